@@ -1,0 +1,1 @@
+"""Accountable federated learning on Flower."""

@@ -1,0 +1,3 @@
+from fedwitness.cli import main
+
+main()

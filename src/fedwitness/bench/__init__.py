@@ -1,0 +1,1 @@
+"""Benchmarks. Every figure in the docs comes from one of these scenarios."""

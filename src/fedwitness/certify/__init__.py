@@ -1,0 +1,1 @@
+"""Clipping, noise, robust aggregation, smoothing, certificates and privacy accounting."""

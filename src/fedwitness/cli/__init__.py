@@ -1,0 +1,35 @@
+"""The `fedwitness` command."""
+
+import importlib
+import pkgutil
+import sys
+
+import typer
+
+from fedwitness.cli import commands
+from fedwitness.cli.output import progress
+from fedwitness.errors import FedwitnessError, InputError
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Accountable federated learning: mark every copy, trace leaks, certify predictions.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # the pretty traceback prints local variables, secrets among them
+    )
+    app.callback()(lambda: None)
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="fedwitness")
+    except FedwitnessError as error:
+        progress(f"error: {error}")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        progress(f"error: {error}")
+        sys.exit(InputError.exit_code)

@@ -1,0 +1,45 @@
+import importlib
+import pkgutil
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedwitness.bench import scenarios
+from fedwitness.cli.output import say
+from fedwitness.errors import InputError
+
+SCENARIOS = [module.name.replace("_", "-") for module in pkgutil.iter_modules(scenarios.__path__)]
+
+
+class Size(StrEnum):
+    smoke = "smoke"
+    standard = "standard"
+    full = "full"
+
+
+def bench(
+    names: Annotated[list[str], typer.Argument(metavar="SCENARIO...", help=", ".join(SCENARIOS))],
+    data: Annotated[Path | None, typer.Option(help="Folder of data sets, as NAME.npz or NAME/.")] = None,
+    out: Annotated[Path, typer.Option(help="Results go here; a second call resumes.")] = Path(
+        "fedwitness-bench"
+    ),
+    size: Annotated[Size, typer.Option(help="smoke: seconds. full: the papers' sizes.")] = Size.standard,
+    seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for several. Default: 0.")] = None,
+) -> None:
+    """Run benchmark scenarios, and write JSON, tables and plots."""
+    if unknown := [name for name in names if name not in SCENARIOS]:
+        raise InputError(f"No scenario is named {', '.join(unknown)}. Choose from: {', '.join(SCENARIOS)}.")
+    from fedwitness.bench.harness import Bench
+
+    for name in names:
+        folder = out.resolve() / name / size.value
+        folder.mkdir(parents=True, exist_ok=True)
+        scenario = importlib.import_module(f"{scenarios.__name__}.{name.replace('-', '_')}")
+        scenario.run(Bench(folder, data and data.resolve(), size.value, seed or [0], say))
+        say(f"Results are in {folder}")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(bench)

@@ -1,0 +1,22 @@
+"""The failures that a user can act on, each with its exit code."""
+
+EXIT_BUG = 1
+EXIT_NOBODY_TRACED = 3
+
+
+class FedwitnessError(Exception):
+    """Base of every error whose message is written for the user."""
+
+    exit_code = EXIT_BUG
+
+
+class InputError(FedwitnessError):
+    """A file, setting, model or address cannot be used as given."""
+
+    exit_code = 2
+
+
+class EvidenceError(FedwitnessError):
+    """A ledger, key or stored model fails its check."""
+
+    exit_code = 4

@@ -1,0 +1,92 @@
+"""The whole configuration, and reading it with every mistake reported at once."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from fedwitness.errors import InputError
+from fedwitness.settings.section import Section
+from fedwitness.settings.task import (
+    ClientSettings,
+    DataSettings,
+    ModelSettings,
+    SimulationSettings,
+    TrainingSettings,
+)
+
+MAX_FILE_BYTES = 1 << 20
+
+
+class Settings(Section):
+    version: int = Field(1, ge=1, le=1)
+    rounds: int = Field(10, ge=1, le=100_000)
+    seed: int = Field(0, ge=0, lt=2**63)
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    data: DataSettings
+    clients: ClientSettings = ClientSettings()
+    training: TrainingSettings = TrainingSettings()
+    simulation: SimulationSettings = SimulationSettings()
+
+
+def load_settings(path: str | Path) -> Settings:
+    """Read a TOML configuration. Paths in it are relative to its folder."""
+    path = Path(path)
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than {MAX_FILE_BYTES} bytes, the limit for a configuration.")
+        table = tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+    return parse_settings(table, folder=path.resolve().parent, source=str(path))
+
+
+def parse_settings(
+    table: Mapping[str, Any], folder: Path = Path(), source: str = "The configuration"
+) -> Settings:
+    try:
+        return Settings.model_validate(table, context={"folder": folder})
+    except ValidationError as error:
+        mistakes = dict(map(_describe, reversed(error.errors())))
+        lines = "".join(f"\n  {key}: {problem}" for key, problem in reversed(mistakes.items()))
+        raise InputError(f"{source} cannot be used:{lines}") from None
+
+
+def _describe(error: ErrorDetails) -> tuple[str, str]:
+    section, keys = _locate(error["loc"])
+    key = ".".join(keys) or "settings"
+    if error["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(keys[-1].lower(), section.model_fields, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"known keys: {', '.join(section.model_fields)}"
+        return key, f"unknown key; {hint}"
+    if error["type"] == "missing":
+        return key, "is required"
+    if error["type"] == "value_error":
+        return key, error["msg"].removeprefix("Value error, ")
+    return key, f"{error['msg'][0].lower()}{error['msg'][1:]} (found {error['input']!r:.60})"
+
+
+def _locate(location: tuple[int | str, ...]) -> tuple[type[BaseModel], list[str]]:
+    """The innermost table on the way to an error, and the keys that lead to it."""
+    section: type[BaseModel] = Settings
+    keys: list[str] = []
+    for part in map(str, location):
+        keys.append(part)
+        field = section.model_fields.get(part)
+        kinds = (field.annotation, *get_args(field.annotation)) if field else ()
+        inner = next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
+        if inner is None:
+            break
+        section = inner
+    return section, keys

@@ -1,0 +1,73 @@
+"""What is learnt, from what, by whom. A client may see all of this."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from fedwitness.settings.section import LocalPath, Section
+
+
+class ModelSettings(Section):
+    name: Literal["small-cnn", "digits-cnn", "preresnet-18", "preresnet-50", "softmax"] | None = None
+    factory: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
+    folder: LocalPath = Field(Path(), validate_default=True)  # where the factory's module is looked for
+    weights: LocalPath | None = None
+    freeze_backbone: bool = False
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.name and self.factory:
+            raise ValueError("give name or factory, not both")
+        return self
+
+
+class DataSettings(Section):
+    name: str | None = None
+    path: LocalPath | None = None
+    domains: list[LocalPath] = Field(default_factory=list)
+    download_to: LocalPath | None = None
+    size: int | None = Field(None, ge=4, le=1024)
+    channels: Literal[1, 3] | None = None
+    train_limit: PositiveInt | None = None
+    test_limit: PositiveInt | None = None
+    partition: Literal["iid", "dirichlet", "classes", "domains"] = "iid"
+    alpha: PositiveFloat = 0.5
+    classes_per_client: PositiveInt = 3
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if sum(map(bool, (self.name, self.path, self.domains))) != 1:
+            raise ValueError("give exactly one of name, path and domains")
+        if self.partition == "domains" and not self.domains:
+            raise ValueError('partition = "domains" needs the list domains')
+        return self
+
+
+class ClientSettings(Section):
+    count: int = Field(10, ge=1, le=100_000)
+    per_round: PositiveInt | None = None
+    evaluate: bool = False
+
+    @model_validator(mode="after")
+    def _sample_fits(self) -> Self:
+        if self.per_round and self.per_round > self.count:
+            raise ValueError(f"per_round ({self.per_round}) is more than count ({self.count})")
+        return self
+
+
+class TrainingSettings(Section):
+    epochs: PositiveInt = 1
+    steps: PositiveInt | None = None  # replaces epochs: exactly this many full batches a round
+    batch_size: PositiveInt = 32
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    lr: PositiveFloat = 0.01
+    momentum: float = Field(0.9, ge=0, lt=1)
+    weight_decay: NonNegativeFloat = 0.0
+    proximal_mu: NonNegativeFloat = 0.0
+
+
+class SimulationSettings(Section):
+    backend: Literal["ray", "inline"] = "ray"
+    workers: PositiveInt | None = None
+    ray_address: str | None = None

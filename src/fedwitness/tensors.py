@@ -1,0 +1,48 @@
+"""A model's state as a plain mapping, and the few operations that every layer of the product needs."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fedwitness.errors import InputError
+
+State = dict[str, Tensor]
+
+
+def state_of(model: nn.Module) -> State:
+    """A CPU copy of the model's `state_dict` that shares no memory with it."""
+    return {
+        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()
+    }
+
+
+def trainable_names(model: nn.Module) -> list[str]:
+    """The tensors that count in norms and get noise: no buffers, nothing frozen."""
+    return [name for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad]
+
+
+def norm(tensors: Iterable[Tensor]) -> float:
+    """The L2 norm of all the tensors as one vector, in float64 so that huge entries cannot overflow."""
+    return math.hypot(*(float(torch.linalg.vector_norm(t, dtype=torch.float64)) for t in tensors))
+
+
+def digest(state: Mapping[str, Tensor]) -> str:
+    """SHA-256 of names, dtypes, shapes and values: the same whatever file or message carries them."""
+    sha = hashlib.sha256()
+    for name in sorted(state):
+        tensor = state[name].detach().cpu().contiguous()
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        sha.update(f"{name}\0{dtype}\0{','.join(map(str, tensor.shape))}\0".encode())
+        sha.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return sha.hexdigest()
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise InputError(f'device is "{name}", but torch finds no CUDA device here. Use "auto" or "cpu".')
+    return torch.device(name)

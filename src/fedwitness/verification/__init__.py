@@ -1,0 +1,1 @@
+"""Load a suspect, align it, score it, decide and report. Needs neither Flower nor Ray."""

@@ -1,0 +1,1 @@
+"""Keys, triggers, decoder and injection. Pure torch: no Flower, no files."""
