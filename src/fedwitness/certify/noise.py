@@ -1,0 +1,44 @@
+"""Random values that nobody can predict or replay: no seed of torch, NumPy or Python reaches them."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from torch import Tensor
+
+_CHUNK = 1 << 16  # keeps the float64 intermediates in cache
+
+
+def gaussian_noise(shape: Sequence[int], sigma: float) -> Tensor:
+    """Independent N(0, sigma^2) values, as float32 on the CPU.
+
+    Each is worked out in float64 and rounded once. The tails end at 9.4 sigma, where less than
+    1e-20 of a true Gaussian is left; `torch.randn` in float32 ends near 5.8.
+    """
+    if not 0 <= sigma < math.inf:
+        raise ValueError(f"sigma must be finite and not negative, not {sigma}")
+    noise = torch.empty(tuple(shape), dtype=torch.float32, device="cpu")
+    for part in noise.view(-1).split(_CHUNK):
+        # Box-Muller: two uniform values give two Gaussian ones.
+        words = _random_integers((2, len(part) // 2 + 1), torch.int64) & (2**63 - 1)
+        uniform = (words.double() + 0.5) * 2.0**-63
+        radius, angle = sigma * (-2 * uniform[0].log()).sqrt(), 2 * math.pi * uniform[1]
+        part.copy_(torch.cat([radius * angle.cos(), radius * angle.sin()])[: len(part)])
+    return noise
+
+
+def uniform_noise(shape: Sequence[int]) -> Tensor:
+    """Independent values uniform on [0, 1) in steps of 2^-24, as float32 on the CPU."""
+    noise = torch.empty(tuple(shape), dtype=torch.float32, device="cpu")
+    for part in noise.view(-1).split(_CHUNK):
+        part.copy_(_random_integers((len(part) + 1,), torch.int32)[1:] & (2**24 - 1))
+    return noise.mul_(2.0**-24)
+
+
+def _random_integers(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    # A fresh key each time, so that a forked or restored process has no stream to repeat.
+    stream = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
+    content = stream.update(bytes(math.prod(shape) * dtype.itemsize))
+    return torch.frombuffer(bytearray(content), dtype=dtype).view(shape)
