@@ -1,0 +1,41 @@
+"""A data set in memory."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Inputs are uint8 NCHW images or a float32 N x D table. Labels and domains are int64, from 0."""
+
+    x_train: Tensor
+    y_train: Tensor
+    x_test: Tensor
+    y_test: Tensor
+    domain_train: Tensor
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return tuple(self.x_train.shape[1:])
+
+    @property
+    def classes(self) -> int:
+        return int(torch.cat([self.y_train, self.y_test]).max()) + 1
+
+
+class Examples(NamedTuple):
+    """What a reader found, before labels are checked. The last `test_count` rows are the test split."""
+
+    x: Tensor
+    y: np.ndarray
+    test_count: int = 0
+    class_names: tuple[str, ...] = ()  # set where the classes came as names, and `y` indexes them
+
+
+def as_inputs(x: Tensor) -> Tensor:
+    """What the model sees: float32, with images scaled to [0, 1]."""
+    return x.float().div_(255) if x.dtype == torch.uint8 else x.float()

@@ -1,0 +1,70 @@
+"""Class labels, and choosing examples so that every class keeps its share."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedwitness.data.dataset import Examples
+from fedwitness.data.images import to_tensor
+from fedwitness.errors import InputError
+
+MAX_CLASSES = 100_000
+
+
+def from_splits(splits: Sequence[tuple[np.ndarray, np.ndarray]], source: str) -> Examples:
+    """Join a training split and an optional test split, so that both get one scale and one numbering."""
+    splits = [splits[0], *(split for split in splits[1:] if split[0].size or split[1].size)]
+    labels = [_one_per_row(y, source) for _, y in splits]
+    for (x, _), y in zip(splits, labels, strict=True):
+        if x.shape[:1] != y.shape:
+            raise InputError(f"{source} has {len(y)} labels for inputs of shape {x.shape}.")
+        if x.shape[1:] != splits[0][0].shape[1:]:
+            raise InputError(
+                f"{source} has training inputs of shape {splits[0][0].shape} but test inputs of {x.shape}."
+            )
+    parts = [x for x, _ in splits]
+    if len(parts) == 2 and parts[0].ndim > 2 and all(x.size and x.dtype.kind in "biuf" for x in parts):
+        peaks = [float(x.max()) for x in parts]
+        if 0 < min(peaks) <= 1 and max(peaks) > 2:
+            raise InputError(f"{source} has one split scaled to [0, 1] and the other to 0..255.")
+    inputs = to_tensor(np.concatenate(parts) if len(parts) > 1 else parts[0], source)
+    y, names = number_classes(np.concatenate(labels), source)
+    return Examples(inputs, y, len(y) - len(labels[0]), names)
+
+
+def _one_per_row(y: np.ndarray, source: str) -> np.ndarray:
+    if y.ndim == 1 or (y.ndim == 2 and 1 in y.shape):
+        return y.reshape(-1)
+    if y.ndim == 2 and y.dtype.kind in "biuf" and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():
+        return y.argmax(1)
+    raise InputError(f"{source} has labels of shape {y.shape}. Expected one class a row, or one-hot rows.")
+
+
+def number_classes(y: np.ndarray, source: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Numbers stand for themselves, also as text. Names are numbered in sorted order and returned too."""
+    if y.dtype.kind in "US":
+        y = np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y
+        if not np.char.isdecimal(y).all() or np.char.str_len(y).max() >= len(str(MAX_CLASSES)):
+            names, numbers = np.unique(y, return_inverse=True)
+            return numbers.astype(np.int64), tuple(map(str, names))
+        y = y.astype(np.int64)
+    if y.dtype.kind not in "biuf" or not 0 <= float(y.min()) <= float(y.max()) < MAX_CLASSES or (y % 1).any():
+        raise InputError(f"{source} has labels that are not whole numbers from 0 to {MAX_CLASSES - 1}.")
+    return y.astype(np.int64), ()
+
+
+def stratified_order(y: Tensor) -> Tensor:
+    """A fixed shuffle that starts with one example of each class, and whose every prefix keeps their shares."""
+    # RandomState's stream is frozen, so a later release holds out the same examples.
+    shuffled = torch.from_numpy(np.random.RandomState(0).permutation(len(y)))
+    labels, by_class = y[shuffled].sort(stable=True)
+    counts = labels.bincount()
+    rank = torch.arange(len(y)) - (counts.cumsum(0) - counts)[labels]
+    return shuffled[by_class[(rank.double() / counts[labels]).argsort(stable=True)]]
+
+
+def spread(count: int, limit: int) -> np.ndarray:
+    """At most `limit` positions from all over a collection, which may be sorted by class."""
+    return np.sort(np.random.RandomState(0).permutation(count)[:limit])

@@ -1,0 +1,71 @@
+"""Data sets known by name: the shipped sample, and torchvision's."""
+
+import os
+import re
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedwitness.data.dataset import Examples
+from fedwitness.data.labels import from_splits
+from fedwitness.data.npz import read_npz
+from fedwitness.errors import InputError
+
+DEMO_DATA = Path(__file__).parent / "sample" / "fashion-mnist-sample.npz"
+
+BY_FLAG = ({"train": True}, {"train": False})
+BY_SPLIT = ({"split": "train"}, {"split": "test"})
+EMNIST_SPLITS = ("balanced", "byclass", "bymerge", "digits", "letters")
+# Name -> torchvision's class, and its arguments for the training and the test split.
+TORCHVISION: dict[str, tuple[str, tuple[dict[str, Any], ...]]] = {
+    "mnist": ("MNIST", BY_FLAG),
+    "fashion-mnist": ("FashionMNIST", BY_FLAG),
+    "kmnist": ("KMNIST", BY_FLAG),
+    "cifar10": ("CIFAR10", BY_FLAG),
+    "cifar100": ("CIFAR100", BY_FLAG),
+    "usps": ("USPS", BY_FLAG),
+    "svhn": ("SVHN", BY_SPLIT),
+    "stl10": ("STL10", BY_SPLIT),
+    **{
+        f"emnist-{split}": ("EMNIST", tuple({"split": split, **flag} for flag in BY_FLAG))
+        for split in EMNIST_SPLITS
+    },
+}
+TORCHVISION["emnist"] = TORCHVISION["emnist-balanced"]
+
+
+def read_named(name: str, download_to: Path | None) -> Examples:
+    known = {_plain(each): each for each in (DEMO_DATA.stem, *TORCHVISION)}
+    if _plain(name) not in known:
+        raise InputError(
+            f'No data set is named "{name}". Use data.path for your own, or one of: '
+            f"{', '.join(sorted(known.values()))}."
+        )
+    name = known[_plain(name)]
+    if name == DEMO_DATA.stem:
+        return read_npz(DEMO_DATA)
+
+    from torchvision import datasets  # slow to import, and needed only here
+
+    root = download_to or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fedwitness")
+    kind, splits = TORCHVISION[name]
+    try:
+        with redirect_stdout(sys.stderr):
+            parts = [getattr(datasets, kind)(str(root), download=True, **split) for split in splits]
+    except Exception as error:  # torchvision passes on whatever urllib, tarfile or its parsers raise
+        raise InputError(
+            f"Cannot download or read {name} in {root}: {str(error).strip()}\n"
+            "Without a network, copy torchvision's files there, or give data.path."
+        ) from error
+    return from_splits([(np.asarray(part.data), np.asarray(_labels(part))) for part in parts], name)
+
+
+def _labels(part: Any) -> Any:
+    return part.targets if hasattr(part, "targets") else part.labels
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())

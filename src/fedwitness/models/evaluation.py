@@ -1,0 +1,45 @@
+"""Scoring a model on labelled data."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from fedwitness.data import as_inputs
+
+BATCH_SIZE = 128
+
+
+def accuracy(model: nn.Module, x: Tensor, y: Tensor) -> float:
+    """The share of `x` that the model labels `y`; NaN when there are no examples."""
+    return loss_and_accuracy(model, x, y)[1]
+
+
+def loss_and_accuracy(model: nn.Module, x: Tensor, y: Tensor) -> tuple[float, float]:
+    if not len(y):
+        return math.nan, math.nan
+    device = device_of(model)
+    with evaluating(model):
+        scores = torch.cat([model(as_inputs(batch.to(device))) for batch in x.split(BATCH_SIZE)])
+    labels = y.to(device, torch.int64)
+    return float(cross_entropy(scores, labels)), int((scores.argmax(1) == labels).sum()) / len(y)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode and no gradients. Each layer gets its own mode back."""
+    modes = [(layer, layer.training) for layer in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
