@@ -24,7 +24,7 @@ def read_folder(folder: Path, channels: int | None, size: tuple[int, int] | None
     inside = {path.name.lower(): path for path in _subfolders(folder)}
     train = next((inside[name] for name in TRAIN_FOLDERS if name in inside), folder)
     test = next((inside[name] for name in TEST_FOLDERS if name in inside), None)
-    if test is None and train is not folder and any(map(_is_image, os.listdir(train))):
+    if test is None and train is not folder and _loose_images(train):
         train = folder  # a class of vehicles, not a split
     elif test and train is folder and _subfolders(test):
         raise InputError(f"{folder} has {test.name}/ but no train/.")
@@ -33,8 +33,8 @@ def read_folder(folder: Path, channels: int | None, size: tuple[int, int] | None
     names = [path.name for path in _subfolders(train)]
     files: list[list[tuple[Path, str]]] = []
     for split in splits:
-        if stray := next(filter(_is_image, sorted(os.listdir(split))), None):
-            raise InputError(f"{split / stray} has no class. Put the images of each class in a subfolder.")
+        if stray := _loose_images(split):
+            raise InputError(f"{stray[0]} has no class. Put the images of each class in a subfolder.")
         files.append([(file, group.name) for group in _subfolders(split) for file in image_files(group)])
         if unknown := sorted({name for _, name in files[-1]} - set(names)):
             raise InputError(f"{split} has classes that {train} lacks: {', '.join(unknown[:10])}.")
@@ -85,6 +85,10 @@ def _decode(file: Path) -> Tensor:
 
 def _subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if _is_visible(path.name) and path.is_dir())
+
+
+def _loose_images(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _is_image(path.name) and path.is_file())
 
 
 def _is_visible(name: str) -> bool:

@@ -56,7 +56,7 @@ def number_classes(y: np.ndarray, source: str) -> tuple[np.ndarray, tuple[str, .
 
 
 def stratified_order(y: Tensor) -> Tensor:
-    """A fixed shuffle that starts with one example of each class, and whose every prefix keeps their shares."""
+    """A fixed shuffle that starts with one example of each class. Every prefix keeps the class shares."""
     # RandomState's stream is frozen, so a later release holds out the same examples.
     shuffled = torch.from_numpy(np.random.RandomState(0).permutation(len(y)))
     labels, by_class = y[shuffled].sort(stable=True)

@@ -1,0 +1,90 @@
+"""Running a server against simulated clients, in this process or on Ray."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.serverapp import Grid, ServerApp
+from flwr.supercore import telemetry
+
+from fedwitness.client.app import make_client_app
+from fedwitness.data import Dataset, load_dataset
+from fedwitness.errors import InputError
+from fedwitness.settings import Settings
+from fedwitness.settings.task import SimulationSettings
+from fedwitness.simulation.gpu import DEFAULT_WORKER_BYTES, worker_bytes
+from fedwitness.simulation.inline import inline_grid
+from fedwitness.simulation.overrides import overridden
+from fedwitness.simulation.sites import SimulatedSites, client_name
+from fedwitness.tensors import pick_device
+
+
+def run_federation(
+    settings: Settings,
+    server_main: Callable[[Grid, Mapping[int, str]], None],
+    members: Sequence[int] | None = None,
+    *,
+    dataset: Dataset | None = None,
+) -> None:
+    """Start the clients and call `server_main(grid, names_by_node_id)` in this thread.
+
+    `members` limits the federation to those partitions. Pass `dataset` if it is already loaded.
+    """
+    count, on_ray = settings.clients.count, settings.simulation.backend == "ray"
+    members = range(count) if members is None else members
+    if not members or len(set(members)) != len(members) or min(members) < 0 or max(members) >= count:
+        raise InputError(f"The members of a federation must be distinct numbers from 0 to {count - 1}.")
+    on_gpu = pick_device(settings.device).type == "cuda"
+    # Ray shows each worker its own card as the only one.
+    device = settings.device.partition(":")[0] if on_ray else settings.device
+    sites = SimulatedSites(settings, dataset or load_dataset(settings.data), members, device)
+    gpu_bytes = DEFAULT_WORKER_BYTES
+    if on_ray and on_gpu:
+        gpu_bytes = worker_bytes(sites.new_model(), sites.input_shape, settings.training.batch_size)
+    app = make_client_app(sites)
+    with (
+        _quiet_flower(),
+        _open_grid(app, len(members), settings.simulation, settings.device, gpu_bytes) as (grid, partitions),
+    ):
+        server_main(grid, {node: client_name(members[at]) for node, at in partitions.items()})
+
+
+def run_apps(
+    server_app: ServerApp,
+    client_app: ClientApp,
+    count: int,
+    simulation: SimulationSettings | None = None,
+    device: str = "auto",
+) -> None:
+    """Run any Flower apps, of either API, with `count` nodes. The default backend is Ray."""
+    if count < 1:
+        raise InputError(f"A simulation needs at least one node, not {count}.")
+    simulation = simulation or SimulationSettings()
+    with _open_grid(client_app, count, simulation, device, DEFAULT_WORKER_BYTES) as (grid, _):
+        server_app(grid, Context(grid.run.run_id, SUPERLINK_NODE_ID, {}, RecordDict(), {}))
+
+
+@contextmanager
+def _open_grid(
+    app: ClientApp, count: int, simulation: SimulationSettings, device: str, gpu_bytes: int
+) -> Iterator[tuple[Grid, Mapping[int, int]]]:
+    # Flower read its variable when it was imported, so setting that now would be too late.
+    with overridden(telemetry, FLWR_TELEMETRY_ENABLED="0"):
+        if simulation.backend == "inline":
+            with inline_grid(app, count) as inline:
+                yield inline, inline.partitions
+        else:
+            from fedwitness.simulation.engine import ray_grid  # slow to import
+
+            with ray_grid(app, count, simulation, device, gpu_bytes) as grid:
+                yield grid, grid.partitions
+
+
+@contextmanager
+def _quiet_flower() -> Iterator[None]:
+    """Failures reach the server as error replies, and it reports them in its own words."""
+    with overridden(logging.getLogger("flwr"), disabled=True):
+        yield
