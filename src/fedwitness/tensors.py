@@ -21,7 +21,18 @@ def state_of(model: nn.Module) -> State:
 
 def trainable_names(model: nn.Module) -> list[str]:
     """The tensors that count in norms and get noise: no buffers, nothing frozen."""
-    return [name for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad]
+    return [name for name, p in model.named_parameters() if p.requires_grad]
+
+
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """For each further name of a shared parameter, its first name."""
+    first = {id(parameter): name for name, parameter in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(parameter)] for name, parameter in every if first[id(parameter)] != name}
+
+
+def size_in_bytes(state: Mapping[str, Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in state.values())
 
 
 def norm(tensors: Iterable[Tensor]) -> float:

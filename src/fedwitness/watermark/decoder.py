@@ -1,0 +1,52 @@
+"""The frozen orthogonal decoder that stands in for the head, and the paper's measures of a mark."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedwitness.watermark.keys import Keys
+
+# Rows beyond the clients' own make a chance hit on an innocent client's row rarer.
+MIN_ROWS = 256
+
+
+def decoder_rows(keys: Keys, features: int, clients: int) -> Tensor:
+    """Row k is client k's target. Adding clients never changes the rows before theirs.
+
+    Only `features` rows can be orthogonal, so further clients get further orthogonal blocks.
+    """
+    step = min(MIN_ROWS, features)
+    count = -(-clients // step) * step
+    blocks = []
+    for block, first in enumerate(range(0, count, features)):
+        gaussian = keys.stream("decoder", block).gaussian(min(features, count - first), features)
+        basis, triangle = torch.linalg.qr(gaussian.double().T)
+        blocks.append((basis * triangle.diagonal().sign()).T)  # the signs make it Gram-Schmidt's one answer
+    return torch.cat(blocks).float()
+
+
+def pooled(head_input: Tensor, features: int) -> Tensor:
+    """One value for each unit of the feature layer, also where the head sees a flattened map."""
+    return head_input.reshape(len(head_input), features, -1).mean(2)
+
+
+def success_rate(features: Tensor, rows: Tensor, target: int) -> float:
+    """WSR: the share of triggers that decode to the client's own row."""
+    return float(((features @ rows.T).argmax(1) == target).float().mean())
+
+
+@dataclass(frozen=True)
+class Tracking:
+    wsr: float
+    gap: float
+    accuracy: float
+
+
+def tracking(rates: Tensor, leakers: Sequence[int]) -> Tracking:
+    """`rates[i, k]` is suspect i's WSR on client k's triggers; `leakers[i]` is whose copy it really is."""
+    own = rates[range(len(rates)), list(leakers)]
+    best, second = rates.topk(2, dim=1).values.T
+    tracked = (own == best) & (best > second)  # a tie names nobody
+    return Tracking(float(own.mean()), float((best - second).mean()), float(tracked.float().mean()))

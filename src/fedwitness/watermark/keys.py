@@ -1,0 +1,88 @@
+"""Every secret value of a run, derived from one server secret.
+
+This construction is part of the stored format: HMAC-SHA-256 turns a label into an AES-256 key, whose
+counter-mode stream gives one byte a value. Changing any of it would orphan the copies already sent.
+"""
+
+import hashlib
+import hmac
+import json
+import math
+from dataclasses import dataclass, field
+from statistics import NormalDist
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from torch import Tensor
+
+SECRET_BYTES = 32
+
+
+def _gaussian_levels() -> npt.NDArray[np.float32]:
+    """The means of 256 equally likely slices of a standard normal, cut to four decimals.
+
+    A mean of a slice varies less than the normal itself, so a weighted sum of these values has tails no
+    heavier than exp(-t^2 / 2). Every p-value of the verifier rests on that.
+    """
+    normal = NormalDist()
+    density = [normal.pdf(normal.inv_cdf(edge / 256)) for edge in range(128, 256)] + [0.0]
+    upper = [math.floor(256e4 * (density[i] - density[i + 1])) / 1e4 for i in range(128)]
+    return np.array([-level for level in reversed(upper)] + upper, dtype=np.float32)
+
+
+GAUSSIAN_LEVELS = _gaussian_levels()
+# Looking up two values at once halves the cost of a long code.
+_LEVEL_PAIRS = GAUSSIAN_LEVELS[np.arange(1 << 16, dtype="<u2").view(np.uint8)].view(np.uint64)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """An endless sequence of values, any stretch of which can be read alone."""
+
+    key: bytes = field(repr=False)
+
+    def octets(self, count: int, start: int = 0) -> npt.NDArray[np.uint8]:
+        block, skip = divmod(start, 16)
+        cipher = Cipher(algorithms.AES(self.key), modes.CTR(block.to_bytes(16, "big")))
+        return np.frombuffer(cipher.encryptor().update(bytes(skip + count)), np.uint8, offset=skip)
+
+    def gaussian(self, *shape: int, start: int = 0) -> Tensor:
+        count = math.prod(shape)
+        pairs = self.octets(count + count % 2, start).view("<u2")
+        return torch.from_numpy(_LEVEL_PAIRS.take(pairs).view(np.float32)[:count]).reshape(shape)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """The 256 grey levels, in [0, 1]."""
+        return torch.from_numpy(self.octets(math.prod(shape)) / np.float32(255)).reshape(shape)
+
+    def below(self, limit: int, count: int) -> list[int]:
+        """Whole numbers in [0, limit), uniform to within limit / 2^64."""
+        return [int(word) % limit for word in self.octets(8 * count).view("<u8")]
+
+
+@dataclass(frozen=True)
+class CopyId:
+    """What a code is fresh for. Asking for the same copy again gives the same code."""
+
+    client: str
+    round: int
+    stage: str
+
+
+@dataclass(frozen=True)
+class Keys:
+    secret: bytes = field(repr=False)
+
+    def commitment(self) -> str:
+        """Safe to publish, and fixes every key and code of the run in advance."""
+        return hashlib.sha256(b"fedwitness commitment 1\0" + self.secret).hexdigest()
+
+    def stream(self, *label: str | int) -> Stream:
+        message = json.dumps(["fedwitness keys 1", *label], separators=(",", ":")).encode()
+        return Stream(hmac.digest(self.secret, message, "sha256"))
+
+    def code(self, copy: CopyId, layer: str) -> Stream:
+        """One value for each weight of the layer, in row-major order."""
+        return self.stream("code", copy.client, copy.round, copy.stage, layer)

@@ -1,0 +1,62 @@
+"""Makes the copies of one unmarked model."""
+
+import torch
+from torch import Tensor, nn
+
+from fedwitness.tensors import State
+from fedwitness.watermark.calibration import calibrate
+from fedwitness.watermark.closed_form import ClosedFormSolver
+from fedwitness.watermark.keys import CopyId
+from fedwitness.watermark.layout import weight_name
+from fedwitness.watermark.paper_solver import PaperSolver
+from fedwitness.watermark.scheme import Scheme
+
+
+class Marker:
+    """A copy gets a fresh code in every carrier, and its client's lasting triggers in the feature layer."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        scheme: Scheme,
+        model: nn.Module,
+        reference: State,
+        anchors: Tensor,
+        *,
+        budget: float,
+        code: bool = True,
+        paper_solver: PaperSolver | None = None,
+    ) -> None:
+        self._scheme, self._model, self._reference = scheme, model.eval(), reference
+        self._paper_solver = paper_solver
+        device = next(model.parameters()).device
+        self._weights = {name: tensor.to(device) for name, tensor in reference.items()}
+        self.amplitudes: dict[str, float] = {}
+        if paper_solver and not code:
+            return
+        inputs = scheme.as_inputs(anchors, model)
+        self._calibration = calibrate(scheme, model, self._weights, inputs, budget)
+        if code:
+            self.amplitudes = self._calibration.amplitudes
+        if scheme.layout.feature_layer is not None and not paper_solver:
+            self._closed_form = ClosedFormSolver(scheme, model, self._weights, self._calibration, inputs)
+
+    @torch.no_grad()
+    def mark(self, copy: CopyId, index: int, clients: int) -> State:
+        """The copy for the client with decoder row `index`, of `clients` so far."""
+        scheme = self._scheme
+        changed = {weight_name(layer): self._coded(copy, layer) for layer in self.amplitudes}
+        if scheme.layout.feature_layer is not None:
+            triggers = scheme.as_inputs(scheme.triggers(copy.client), self._model)
+            weights, rows = self._weights | changed, scheme.decoder(clients)
+            if self._paper_solver:
+                changed |= self._paper_solver.solve(self._model, scheme.layout, weights, triggers, rows, index)
+            else:
+                changed |= self._closed_form.solve(weights, triggers, rows[index])
+        return self._reference | {name: tensor.cpu().contiguous() for name, tensor in changed.items()}
+
+    def _coded(self, copy: CopyId, layer: str) -> Tensor:
+        weight = self._weights[weight_name(layer)]
+        code = self._scheme.keys.code(copy, layer).gaussian(len(weight), weight[0].numel()).to(weight)
+        softened = self._calibration.metrics[layer].soften(code)
+        return weight.add(softened.view(weight.shape), alpha=self.amplitudes[layer])

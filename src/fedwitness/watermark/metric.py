@@ -1,0 +1,39 @@
+"""The distance in which a mark is kept small: how much a change of weights moves a layer's outputs."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Metric:
+    """(I + C / ridge)^-1, where C is the second moment of a layer's inputs, from C's strongest directions."""
+
+    directions: Tensor  # (row width, rank), orthonormal
+    damping: Tensor  # the share of each direction that is taken out
+
+    @classmethod
+    def fit(cls, inputs: Tensor, rank: int, ridge: float) -> Self:
+        """`inputs` has a sample a row. `ridge` is relative to the mean of C's diagonal."""
+        rank = min(rank, *inputs.shape)
+        # One step of subspace iteration from the samples themselves: no random start, so it repeats.
+        start = inputs[:: len(inputs) // rank][:rank]
+        basis = torch.linalg.qr(inputs.T @ (inputs @ start.T)).Q
+        projected = (inputs @ basis).double()
+        energy, rotation = torch.linalg.eigh(projected.T @ projected / len(inputs))
+        energy = energy.clamp(min=0)
+        floor = ridge * float(inputs.square().mean()) + 1e-30
+        return cls(basis @ rotation.to(basis.dtype), (energy / (energy + floor)).to(basis.dtype))
+
+    def soften(self, rows: Tensor) -> Tensor:
+        """The ridge solve: the change nearest to `rows` that also leaves the outputs nearly alone."""
+        return torch.addmm(rows, (rows @ self.directions) * self.damping, self.directions.T, alpha=-1)
+
+    def steer(self, inputs: Tensor, shifts: Tensor, slack: float) -> Tensor:
+        """The smallest dW with inputs @ dW.T close to `shifts`: R' (A C^-1 A' + lambda I)^-1 A C^-1."""
+        softened = self.soften(inputs)
+        gram = (softened @ inputs.T).double()
+        gram.diagonal().add_(slack * gram.diagonal().mean() + 1e-30)
+        return torch.linalg.solve(gram, shifts.double()).to(inputs.dtype).T @ softened

@@ -1,0 +1,50 @@
+"""What stays the same for every copy of a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from fedwitness.watermark.decoder import decoder_rows, pooled, success_rate
+from fedwitness.watermark.encoders import Encoder
+from fedwitness.watermark.images import eight_bit
+from fedwitness.watermark.keys import Keys
+from fedwitness.watermark.layout import Layout, input_of
+
+
+@dataclass
+class Scheme:
+    keys: Keys
+    layout: Layout
+    encoder: Encoder
+    sources: Tensor  # the out-of-distribution images that triggers are made from, in [0, 1]
+    input_range: tuple[float, float] = (0.0, 1.0)  # what black and white are to the model
+    _rows: Tensor = field(default_factory=lambda: torch.empty(0), repr=False)
+
+    def as_inputs(self, images: Tensor, model: nn.Module) -> Tensor:
+        low, high = self.input_range
+        inputs = (low + (high - low) * images).to(next(model.parameters()))
+        return inputs.contiguous(memory_format=torch.channels_last) if inputs.ndim == 4 else inputs
+
+    def triggers(self, client: str) -> Tensor:
+        """The client's own triggers, as ordinary 8-bit images in [0, 1]."""
+        return eight_bit(self.encoder(self.sources, self.keys.stream("client key", client)))
+
+    def assorted_triggers(self, purpose: str, count: int) -> Tensor:
+        """Triggers that belong to no client, each with a key of its own."""
+        encoded = [
+            self.encoder(self.sources[[i % len(self.sources)]], self.keys.stream(purpose, i))
+            for i in range(count)
+        ]
+        return eight_bit(torch.cat(encoded))
+
+    def decoder(self, clients: int) -> Tensor:
+        if len(self._rows) < clients:
+            self._rows = decoder_rows(self.keys, self.layout.features, clients)
+        return self._rows
+
+    def wsr(self, model: nn.Module, weights: Mapping[str, Tensor], client: str, index: int, clients: int) -> float:
+        inputs = self.as_inputs(self.triggers(client), model)
+        features = pooled(input_of(self.layout.head, model, weights, inputs), self.layout.features)
+        return success_rate(features.float().cpu(), self.decoder(clients), index)
