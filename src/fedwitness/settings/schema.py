@@ -4,12 +4,13 @@ import difflib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from fedwitness.errors import InputError
+from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.settings.section import Section
 from fedwitness.settings.task import (
     ClientSettings,
@@ -18,6 +19,7 @@ from fedwitness.settings.task import (
     SimulationSettings,
     TrainingSettings,
 )
+from fedwitness.settings.watermark import WatermarkSettings
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -28,10 +30,21 @@ class Settings(Section):
     seed: int = Field(0, ge=0, lt=2**63)
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     model: ModelSettings = Field(default_factory=ModelSettings)
-    data: DataSettings
+    data: DataSettings | None = None  # a server that only coordinates has none
     clients: ClientSettings = ClientSettings()
     training: TrainingSettings = TrainingSettings()
+    watermark: WatermarkSettings = WatermarkSettings()
+    aggregation: AggregationSettings = AggregationSettings()
     simulation: SimulationSettings = SimulationSettings()
+
+    @model_validator(mode="after")
+    def _tables_agree(self) -> Self:
+        if not self.aggregation.rebase and self.watermark.enabled and self.watermark.has_code:
+            raise ValueError(
+                "aggregation.rebase = false leaves every client's code in the global model, where it would "
+                'accuse innocent clients; it is allowed only with watermark.solver = "paper" and no code'
+            )
+        return self
 
 
 def load_settings(path: str | Path) -> Settings:

@@ -1,0 +1,107 @@
+"""What the ledger records. An entry's meaning is permanent: new behaviour gets a new field or kind."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, TypeAdapter
+
+from fedwitness.certify.clipping import Bounds
+from fedwitness.watermark.layout import Layout
+
+FORMAT = 1
+
+Stage = Literal["train", "evaluate", "release"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Linked(Record):
+    """The ledger fills these in."""
+
+    index: int = -1
+    previous: str = ""
+    time: str = ""
+
+
+class Start(Linked):
+    """The first entry. It commits to the keys before any copy exists."""
+
+    kind: Literal["start"] = "start"
+    format: int = FORMAT
+    public_key: str
+    key_commitment: str
+    settings: dict[str, Any]
+    input_shape: tuple[int, ...]
+    classes: int
+    tensors: list[str]  # in the model's own order, which safetensors does not keep
+    trainable: list[str]
+    bounds: Bounds
+    layout: Layout | None
+    files: dict[str, str]  # SHA-256 of the run folder's other fixed files
+
+
+class Enrolment(Linked):
+    kind: Literal["enrolment"] = "enrolment"
+    client: str
+    row: NonNegativeInt  # of the decoder
+
+
+class Contribution(Record):
+    client: str
+    examples: int
+    norm: float  # before clipping
+    weight: float | None  # its share of the aggregate, where the rule has one
+
+
+class Checkpoint(Linked):
+    """An unmarked model. Writing this entry is what finishes a round."""
+
+    kind: Literal["checkpoint"] = "checkpoint"
+    model: NonNegativeInt
+    round: NonNegativeInt
+    digest: str
+    rule: str  # or "initial", or "external" for weights that the caller changed between rounds
+    contributions: list[Contribution] = Field(default_factory=list)
+    model_clip: float | None = None
+    noise: float = 0.0
+    facts: dict[str, JsonValue] = Field(default_factory=dict)  # whatever else the rule has to declare
+    accuracy: float | None = None
+    seconds: float = 0.0
+
+    @property
+    def finishes_round(self) -> bool:
+        return self.rule not in ("initial", "external")
+
+
+class Strength(Linked):
+    """The amplitude of the code in each layer, for the copies of one model."""
+
+    kind: Literal["strength"] = "strength"
+    model: NonNegativeInt
+    amplitudes: dict[str, float]
+
+
+class Copy(Linked):
+    """Written before the copy leaves."""
+
+    kind: Literal["copy"] = "copy"
+    client: str
+    round: NonNegativeInt
+    stage: Stage
+    model: NonNegativeInt
+    digest: str
+    marked: bool
+    mark_norm: float
+
+
+class Drop(Linked):
+    kind: Literal["drop"] = "drop"
+    client: str
+    round: NonNegativeInt
+    stage: Stage
+    reason: str
+
+
+Entry = Start | Enrolment | Checkpoint | Strength | Copy | Drop
+ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])

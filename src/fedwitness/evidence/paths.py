@@ -1,0 +1,18 @@
+"""The names of a run folder's files."""
+
+LEDGER = "ledger.jsonl"
+METRICS = "metrics.jsonl"
+GLOBAL = "global.safetensors"
+PUBLIC_KEY = "public-key.pem"
+MODEL_CODE = "model"
+MODELS = "models"
+SECRETS = "secrets"
+MARK_KEY = "secrets/mark.key"
+SIGNING_KEY = "secrets/signing.key"
+TRIGGER_MATERIAL = "secrets/triggers.safetensors"
+ANCHORS = "secrets/anchors.safetensors"
+LOCK = ".lock"
+
+
+def model_file(number: int) -> str:
+    return f"{MODELS}/{number:06}.safetensors"

@@ -1,0 +1,172 @@
+"""A run folder, read only. Whatever it hands out has been checked against the signed ledger."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import safetensors.torch
+import torch
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from safetensors import SafetensorError
+from torch import nn
+
+from fedwitness.errors import EvidenceError, InputError
+from fedwitness.evidence import paths
+from fedwitness.evidence.entries import Checkpoint, Copy, Enrolment, Entry, Start, Strength
+from fedwitness.evidence.ledger import Chain, read_chain
+from fedwitness.models import build_model
+from fedwitness.settings import Settings, parse_settings
+from fedwitness.tensors import State, digest
+from fedwitness.watermark.encoders import Encoder, LearnedEncoder, pattern_encoder
+from fedwitness.watermark.keys import Keys
+from fedwitness.watermark.scheme import Scheme
+
+
+def load_public_key(path: Path) -> Ed25519PublicKey:
+    try:
+        key = serialization.load_pem_public_key(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read the public key {path}: {error.strerror}.") from error
+    except (ValueError, UnsupportedAlgorithm) as error:
+        raise InputError(f"{path} is not a public key in PEM form.") from error
+    if not isinstance(key, Ed25519PublicKey):
+        raise InputError(f"{path} is not an Ed25519 key. A run's key is its file {paths.PUBLIC_KEY}.")
+    return key
+
+
+class Evidence:
+    def __init__(self, folder: Path, chain: Chain) -> None:
+        self.folder, self.chain = folder, chain
+        self.start: Start = chain.start
+        self.entries: list[Entry] = []
+        self.clients: dict[str, Enrolment] = {}
+        self.checkpoints: list[Checkpoint] = []
+        self.copies: list[Copy] = []
+        self.amplitudes: dict[int, dict[str, float]] = {}
+        for entry in chain.entries:
+            self._note(entry)
+        if not self.checkpoints:
+            raise EvidenceError("The ledger records no model.")
+
+    @classmethod
+    def open(cls, folder: str | Path, public_key: str | Path | None = None, every_signature: bool = False) -> Self:
+        """Without `public_key`, the folder must be the operator's own, and its own key is trusted."""
+        folder = Path(folder)
+        if not (folder / paths.LEDGER).is_file():
+            if (folder / paths.MODELS).is_dir():
+                raise EvidenceError(f"{folder} has lost its {paths.LEDGER}.")
+            raise InputError(f"{folder} is not a run folder: it has no {paths.LEDGER}.")
+        if public_key is not None:
+            key = load_public_key(Path(public_key))
+        elif (folder / paths.PUBLIC_KEY).exists():
+            try:
+                key = load_public_key(folder / paths.PUBLIC_KEY)
+            except InputError as error:
+                raise EvidenceError(str(error)) from error
+        else:
+            raise InputError(
+                f"{folder} is an export. Give --public-key: the run's {paths.PUBLIC_KEY}, from a source that "
+                "you trust."
+            )
+        return cls(folder, read_chain(folder / paths.LEDGER, key, every_signature))
+
+    def _note(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        if isinstance(entry, Copy):
+            if entry.client not in self.clients or entry.model >= len(self.checkpoints):
+                raise EvidenceError(f"Ledger entry {entry.index} names an unknown client or model.")
+            self.copies.append(entry)
+        elif isinstance(entry, Enrolment):
+            self.clients[entry.client] = entry
+        elif isinstance(entry, Checkpoint):
+            self.checkpoints.append(entry)
+        elif isinstance(entry, Strength):
+            self.amplitudes.setdefault(entry.model, entry.amplitudes)
+
+    @property
+    def latest(self) -> Checkpoint:
+        return self.checkpoints[-1]
+
+    @cached_property
+    def settings(self) -> Settings:
+        return parse_settings(self.start.settings, source="The ledger's configuration")
+
+    def weights(self, model: int) -> State:
+        """The unmarked model of that number."""
+        name = paths.model_file(model)
+        state = self._tensors(name, self._read(name))
+        if digest(state) != self.checkpoints[model].digest:
+            raise EvidenceError(f"{self.folder / name} is not the model that the ledger records.")
+        return {name: state[name] for name in self.start.tensors}
+
+    def fixed_file(self, name: str) -> bytes:
+        content = self._read(name)
+        if hashlib.sha256(content).hexdigest() != self.start.files[name]:
+            raise EvidenceError(f"{self.folder / name} is not the file that the ledger records.")
+        return content
+
+    @cached_property
+    def keys(self) -> Keys:
+        try:
+            keys = Keys(bytes.fromhex(self._read(paths.MARK_KEY).decode()))
+        except ValueError:
+            raise EvidenceError(f"{self.folder / paths.MARK_KEY} is damaged.") from None
+        if keys.commitment() != self.start.key_commitment:
+            raise EvidenceError("The marking key is not the one that the ledger committed to before round 1.")
+        return keys
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        if self.start.layout is None:
+            raise InputError(f"The copies of {self.folder} carry no mark: watermark.enabled was false.")
+        material = self._tensors(paths.TRIGGER_MATERIAL, self.fixed_file(paths.TRIGGER_MATERIAL))
+        sources = material.pop("sources") / 255
+        encoder: Encoder = pattern_encoder
+        if material:
+            with torch.device("meta"):
+                learned = LearnedEncoder(sources.shape[1])
+            learned.load_state_dict(material, assign=True)
+            encoder = learned.encode
+        return Scheme(self.keys, self.start.layout, encoder, sources, self.settings.watermark.input_range)
+
+    def architecture(self) -> nn.Module:
+        """The run's model, without its weights. For a user's own model, this runs the factory's code."""
+        settings = self.settings.model.model_copy(update={"weights": None})
+        if not (settings.name or settings.factory):
+            raise InputError(f"{self.folder} was started with a model object, so it cannot rebuild the model.")
+        kept = [name for name in self.start.files if name.startswith(f"{paths.MODEL_CODE}/")]
+        for name in kept:
+            self.fixed_file(name)
+        if kept:
+            settings = settings.model_copy(update={"folder": self.folder / paths.MODEL_CODE})
+        return build_model(settings, self.start.input_shape, self.start.classes).eval()
+
+    def check_files(self) -> None:
+        """Check every stored file against the ledger."""
+        for checkpoint in self.checkpoints:
+            self.weights(checkpoint.model)
+        for name in self.start.files:
+            # An export leaves the anchors out: a site may have contributed them.
+            if name != paths.ANCHORS or (self.folder / name).exists():
+                self.fixed_file(name)
+        _ = self.keys
+        if (self.folder / paths.GLOBAL).exists():
+            shown = digest(self._tensors(paths.GLOBAL, self._read(paths.GLOBAL)))
+            # It is replaced just after the ledger is written, so a crash can leave it one behind.
+            if shown not in [checkpoint.digest for checkpoint in self.checkpoints[-2:]]:
+                raise EvidenceError(f"{self.folder / paths.GLOBAL} is not the ledger's latest model.")
+
+    def _read(self, name: str) -> bytes:
+        path = self.folder / name
+        if not path.is_file() or ".." in Path(name).parts or Path(name).is_absolute():
+            raise EvidenceError(f"{path} is missing from the evidence.")
+        return path.read_bytes()
+
+    def _tensors(self, name: str, content: bytes) -> State:
+        try:
+            return safetensors.torch.load(content)
+        except SafetensorError as error:
+            raise EvidenceError(f"{self.folder / name} is damaged: {error}") from error

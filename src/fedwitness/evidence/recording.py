@@ -1,0 +1,118 @@
+"""A run folder, held by its one writer."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from filelock import BaseFileLock, FileLock, Timeout
+
+from fedwitness.errors import EvidenceError, InputError
+from fedwitness.evidence import paths
+from fedwitness.evidence.entries import Checkpoint, Enrolment
+from fedwitness.evidence.ledger import AnyEntry, LedgerWriter, mend_tail, read_chain
+from fedwitness.evidence.reading import Evidence
+from fedwitness.files import write_atomically
+from fedwitness.tensors import State, digest
+
+MAX_NAME_LENGTH = 200
+
+
+def lock_folder(folder: Path) -> BaseFileLock:
+    lock = FileLock(folder / paths.LOCK, thread_local=False)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another fedwitness process is writing to {folder}. Wait for it, or stop it.") from None
+    return lock
+
+
+def serialised(state: State) -> bytes:
+    # Cloned, because safetensors refuses tensors that share memory, as tied weights do.
+    return safetensors.torch.save({name: tensor.clone() for name, tensor in state.items()})
+
+
+class Recorder(Evidence):
+    """Opening it takes the folder's lock and finishes whatever a crash interrupted."""
+
+    def __init__(self, folder: str | Path) -> None:
+        folder = Path(folder)
+        if not (folder / paths.SIGNING_KEY).is_file():
+            raise InputError(f"{folder} is not a run folder that can be written to: it has no signing key.")
+        self._lock = lock_folder(folder)
+        try:
+            self.signing_key = _load_signing_key(folder / paths.SIGNING_KEY)
+            if not (folder / paths.LEDGER).is_file():
+                raise EvidenceError(f"{folder} has lost its {paths.LEDGER}.")
+            mend_tail(folder / paths.LEDGER, self.signing_key.public_key())
+            super().__init__(folder, read_chain(folder / paths.LEDGER, self.signing_key.public_key()))
+            self.ledger = LedgerWriter(folder / paths.LEDGER, self.signing_key, self.chain)
+            self._catch_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def record(self, entry: AnyEntry) -> AnyEntry:
+        linked = self.ledger.append(entry)
+        self._note(linked)
+        return linked
+
+    def enrol(self, client: str) -> Enrolment:
+        if not (0 < len(client) <= MAX_NAME_LENGTH and client.isprintable()):
+            raise InputError(f"A client's name is 1 to {MAX_NAME_LENGTH} printable characters, not {client!r:.80}.")
+        return self.clients.get(client) or self.record(Enrolment(client=client, row=len(self.clients)))
+
+    def commit(self, state: State, costs: Mapping[str, Any] | None = None, **fields: Any) -> Checkpoint:
+        """Store the next unmarked model. It counts once its ledger entry is written, and not before."""
+        number, content = len(self.checkpoints), serialised(state)
+        write_atomically(self.folder / paths.model_file(number), content)
+        checkpoint = self.record(Checkpoint(model=number, digest=digest(state), **fields))
+        write_atomically(self.folder / paths.GLOBAL, content)
+        if checkpoint.finishes_round:
+            with (self.folder / paths.METRICS).open("a", encoding="utf-8") as file:
+                file.write(_metrics_line(checkpoint, costs or {}))
+        return checkpoint
+
+    def _catch_up(self) -> None:
+        """The latest model and the metrics follow the ledger, so a crash can leave them behind it."""
+        for leftover in self.folder.glob("**/.*.partial"):
+            leftover.unlink()
+        _replace_if_changed(self.folder / paths.GLOBAL, serialised(self.weights(self.latest.model)))
+        metrics = self.folder / paths.METRICS
+        written = {}
+        for line in metrics.read_bytes().splitlines() if metrics.exists() else []:
+            with suppress(ValueError, LookupError, TypeError):
+                written[json.loads(line)["round"]] = line.decode() + "\n"
+        rounds = [checkpoint for checkpoint in self.checkpoints if checkpoint.finishes_round]
+        _replace_if_changed(metrics, "".join(written.get(c.round) or _metrics_line(c, {}) for c in rounds).encode())
+
+
+def _replace_if_changed(path: Path, content: bytes) -> None:
+    if not path.exists() or path.read_bytes() != content:
+        write_atomically(path, content)
+
+
+def _metrics_line(checkpoint: Checkpoint, costs: Mapping[str, Any]) -> str:
+    summary = checkpoint.model_dump(include={"round", "accuracy", "seconds"})
+    return json.dumps({**summary, "updates": len(checkpoint.contributions), **costs}) + "\n"
+
+
+def _load_signing_key(path: Path) -> Ed25519PrivateKey:
+    with suppress(ValueError, TypeError):
+        key = serialization.load_pem_private_key(path.read_bytes(), password=None)
+        if isinstance(key, Ed25519PrivateKey):
+            return key
+    raise EvidenceError(f"{path} is damaged.")

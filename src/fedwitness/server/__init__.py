@@ -1,0 +1,1 @@
+"""The Flower strategies and ServerApp: mark, record, send, screen, aggregate."""

@@ -1,0 +1,102 @@
+"""The one way for weights to leave the server: marked, and on record first. Needs no Flower."""
+
+import logging
+from functools import cached_property
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fedwitness.errors import InputError
+from fedwitness.evidence import paths
+from fedwitness.evidence.entries import Copy, Stage, Strength
+from fedwitness.evidence.recording import Recorder
+from fedwitness.tensors import State, digest, norm, pick_device
+from fedwitness.watermark.images import make_anchors
+from fedwitness.watermark.keys import CopyId
+from fedwitness.watermark.marker import Marker
+from fedwitness.watermark.ownership import embed_common_mark
+from fedwitness.watermark.paper_solver import PaperSolver
+
+ANCHORS = 384
+
+logger = logging.getLogger(__name__)
+
+
+class Issuer:
+    def __init__(self, run: Recorder, model: nn.Module, device: str = "auto") -> None:
+        self.run = run
+        self.model = model.to(pick_device(device)).eval()
+        self._settings = run.settings.watermark
+        self._reference: tuple[int, State] | None = None
+        self._marker: tuple[int, Marker] | None = None
+        if self._settings.enabled and self._settings.start_round > 1:
+            logger.warning(
+                "watermark.start_round is %d: the copies of earlier rounds carry no mark, and a leak of one "
+                "cannot be traced.",
+                self._settings.start_round,
+            )
+
+    @property
+    def reference(self) -> State:
+        """The latest unmarked model."""
+        number = self.run.latest.model
+        if self._reference is None or self._reference[0] != number:
+            self._reference = number, self.run.weights(number)
+        return self._reference[1]
+
+    def issue(self, client: str, round: int, stage: Stage) -> State:
+        """The client's copy of the latest model. It is in the ledger, on the disk, when this returns."""
+        row = self.run.enrol(client).row
+        marked = self._settings.enabled and (stage == "release" or round >= self._settings.start_round)
+        copy = reference = self.reference
+        if marked:
+            copy = self._current_marker().mark(CopyId(client, round, stage), row, len(self.run.clients))
+        mark_norm = norm(copy[name] - reference[name] for name in copy if copy[name] is not reference[name])
+        if marked and not 0 < mark_norm < float("inf"):
+            raise InputError("This model cannot be marked: its weights are all zero, or training has diverged.")
+        self.run.record(
+            Copy(
+                client=client,
+                round=round,
+                stage=stage,
+                model=self.run.latest.model,
+                digest=digest(copy),
+                marked=marked,
+                mark_norm=mark_norm,
+            )
+        )
+        return copy
+
+    def with_common_mark(self, state: State) -> State:
+        return embed_common_mark(self.run.scheme, self.model, state, self._anchors)
+
+    def _current_marker(self) -> Marker:
+        number, settings = self.run.latest.model, self._settings
+        if self._marker is None or self._marker[0] != number:
+            self._marker = None  # frees the last round's before the next is built
+            paper = PaperSolver(settings.steps, settings.lr, settings.beta) if settings.solver == "paper" else None
+            try:
+                marker = Marker(
+                    self.run.scheme,
+                    self.model,
+                    self.reference,
+                    self._anchors,
+                    budget=settings.budget,
+                    code=settings.has_code,
+                    paper_solver=paper,
+                )
+            except torch.linalg.LinAlgError as error:
+                raise InputError("This model cannot be marked: its activations are not finite.") from error
+            if number not in self.run.amplitudes:
+                self.run.record(Strength(model=number, amplitudes=marker.amplitudes))
+            self._marker = number, marker
+        return self._marker[1]
+
+    @cached_property
+    def _anchors(self) -> Tensor:
+        made = make_anchors(self.run.keys, ANCHORS, self.run.start.input_shape)
+        if paths.ANCHORS not in self.run.start.files:
+            return made
+        given = safetensors.torch.load(self.run.fixed_file(paths.ANCHORS))["anchors"]
+        return torch.cat([given / 255, made])[: max(ANCHORS, len(given) + ANCHORS // 3)]

@@ -1,0 +1,149 @@
+"""One round, apart from any transport: send copies, screen and clip replies, aggregate, checkpoint."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from fedwitness.certify.clipping import clip
+from fedwitness.certify.noise import gaussian_noise
+from fedwitness.evidence.entries import Contribution, Drop, Stage
+from fedwitness.server.costs import Costs
+from fedwitness.server.issuer import Issuer
+from fedwitness.server.rules.base import Rule, Step, Update
+from fedwitness.server.screening import BadReply, screen_examples, screen_tensors
+from fedwitness.tensors import State, size_in_bytes, tied_names
+
+MAX_REASON_LENGTH = 300
+
+logger = logging.getLogger(__name__)
+
+
+class Round:
+    """The copies of one stage of one round. Enough on its own for evaluation."""
+
+    def __init__(self, issuer: Issuer, number: int, stage: Stage) -> None:
+        self.issuer, self.number, self.stage = issuer, number, stage
+        self.costs = Costs()
+        self.dropped: dict[str, str] = {}
+        self._outstanding: dict[str, State] = {}
+
+    def copy_for(self, client: str) -> State:
+        with self.costs.spent("marking"):
+            copy = self._outstanding[client] = self.issuer.issue(client, self.number, self.stage)
+        self.costs.moved(client, sent=size_in_bytes(copy))
+        return copy
+
+    def settle(self, client: str) -> State:
+        """The copy that the client was sent, which is forgotten: only one reply to it counts."""
+        return self._outstanding.pop(client)
+
+    def is_outstanding(self, client: str) -> bool:
+        return client in self._outstanding
+
+    def drop(self, client: str, reason: str) -> None:
+        self._outstanding.pop(client, None)
+        # The reason may quote a client, so it is kept short and to one line.
+        reason = "".join(c if c.isprintable() else " " for c in reason[:MAX_REASON_LENGTH])
+        self.dropped[client] = reason
+        self.issuer.run.record(Drop(client=client, round=self.number, stage=self.stage, reason=reason))
+        logger.warning("round %d: dropped the reply of %s: %s", self.number, client, reason)
+
+    def drop_unanswered(self) -> None:
+        for client in list(self._outstanding):
+            self.drop(client, "no reply arrived")
+
+
+class TrainingRound(Round):
+    def __init__(self, issuer: Issuer, number: int, rule: Rule) -> None:
+        super().__init__(issuer, number, "train")
+        self._rule, self._run = rule, issuer.run
+        self._accepted: dict[str, tuple[int, float]] = {}
+        parameters = dict(issuer.model.named_parameters(remove_duplicate=False))
+        self._moving_buffers = [
+            name
+            for name, tensor in issuer.reference.items()
+            if name not in parameters and not self._run.settings.model.freeze_backbone and _is_statistic(name, tensor)
+        ]
+
+    def accept(self, client: str, reply: Mapping[str, Tensor], examples: object) -> None:
+        """Add the client's update to the round, or raise BadReply."""
+        settings, start = self._run.settings.aggregation, self._run.start
+        with self.costs.spent("aggregating"):
+            sent = self.settle(client)
+            self.costs.moved(client, received=size_in_bytes(reply))
+            count = screen_examples(examples, settings.max_examples)
+            trained = screen_tensors(reply, sent)
+            # Against the copy sent: otherwise the client's mark would settle in the global model.
+            base = sent if settings.rebase else self.issuer.reference
+            parameters, length = clip(
+                {name: trained[name] - base[name] for name in start.trainable}, start.bounds.update_clip
+            )
+            if not math.isfinite(length):
+                raise BadReply("the update overflows")
+            buffers = {name: trained[name].double() - base[name].double() for name in self._moving_buffers}
+            weight = count if settings.weights == "examples" else 1
+            self._rule.add(Update(client, count, weight, parameters, buffers))
+            self._accepted[client] = count, length
+
+    def finish(self, score: Callable[[State], float | None], last: bool = False) -> State | None:
+        """Commit and return the next global model. None, and no commit, if the round has no update.
+
+        As in CRFL, the `last` round's model is clipped but not noised: smoothing adds that noise.
+        """
+        self.drop_unanswered()
+        bounds = self._run.start.bounds
+        rho, sigma = bounds.rho(self.number), 0.0 if last else bounds.noise
+        with self.costs.spent("aggregating"):
+            step = self._rule.finish()
+            if step is None:
+                return None
+            state = self._take(step, rho, sigma)
+            if not all(state[name].isfinite().all() for name in step.parameters):
+                logger.warning("round %d: the aggregate is not finite, so the model stays as it was", self.number)
+                return None
+        if self._run.settings.watermark.enabled and self._run.settings.watermark.common_mark:
+            with self.costs.spent("marking"):
+                state = self.issuer.with_common_mark(state)
+        with self.costs.spent("evaluating"):
+            accuracy = score(state)
+        self._run.commit(
+            state,
+            self.costs.summary(),
+            round=self.number,
+            rule=self._rule.name,
+            contributions=[
+                Contribution(client=client, examples=count, norm=length, weight=step.shares.get(client))
+                for client, (count, length) in self._accepted.items()
+            ],
+            model_clip=rho,
+            noise=sigma,
+            facts=step.facts,
+            accuracy=accuracy,
+            seconds=round(self.costs.seconds, 3),
+        )
+        return state
+
+    def _take(self, step: Step, rho: float | None, sigma: float) -> State:
+        reference = self.issuer.reference
+        moved, _ = clip({name: reference[name] + change for name, change in step.parameters.items()}, rho)
+        if sigma:
+            moved = {name: value + gaussian_noise(value.shape, sigma).to(value) for name, value in moved.items()}
+        for name, change in step.buffers.items():
+            value = reference[name].double() + change
+            if name.endswith("running_var"):
+                value = value.clamp(min=0)  # a mean of variances, so only rounding could take it below
+            moved[name] = (value if reference[name].is_floating_point() else value.round().clamp(0, 2**53)).to(
+                reference[name].dtype
+            )
+        state = reference | moved
+        return state | {alias: state[first] for alias, first in tied_names(self.issuer.model).items()}
+
+
+def _is_statistic(name: str, buffer: Tensor) -> bool:
+    """Index tables and masks are part of the architecture, and no reply changes them."""
+    if buffer.is_floating_point():
+        return bool(torch.isfinite(buffer).all())
+    return name.endswith("num_batches_tracked")

@@ -1,0 +1,1 @@
+"""Aggregation rules: each turns one round's clipped updates into one step."""
