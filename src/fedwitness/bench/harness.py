@@ -4,18 +4,24 @@ import json
 import os
 import platform
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
 
 from fedwitness.errors import InputError
 from fedwitness.files import write_atomically
 
 Result = TypeVar("Result")
+
+
+class Unfinished(Exception):
+    """The scenario needs measurements that this process leaves to others. The argument lists their keys."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Bench:
     size: str  # "smoke" for tests, "standard" for the docs' figures, "full" for the papers' own sizes
     seeds: Sequence[int]
     say: Callable[[str], None]
+    only: Sequence[str] = ()  # patterns for the keys to measure; none means all
+    _machines: set[str] = field(default_factory=set, init=False)
 
     def data(self, name: str) -> Path:
         """`name`.npz, or the folder `name`, in the data folder."""
@@ -37,21 +45,54 @@ class Bench:
 
     def measure(self, key: str, compute: Callable[[], Result]) -> Result:
         """`compute()`, which returns JSON values, unless an earlier call already stored it under `key`."""
-        path = self.out / "measurements" / f"{key}.json"
-        if not path.exists():
-            self.say(f"measuring {key}")
-            started = time.monotonic()
-            record = {"result": compute(), "seconds": time.monotonic() - started, "hardware": hardware()}
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, json.dumps(record, indent=1).encode())
-        result: Result = json.loads(path.read_bytes())["result"]
-        return result
+        return self.measure_all({key: compute})[key]
+
+    def measure_all(self, computations: Mapping[str, Callable[[], Result]]) -> dict[str, Result]:
+        """Independent measurements, which processes that share the folder divide among themselves.
+
+        Only a process that then finds all of them stored goes on. The others get Unfinished.
+        """
+        for key, compute in computations.items():
+            if not self.only or any(fnmatchcase(key, pattern) for pattern in self.only):
+                self._take(key, compute)
+        if missing := [key for key in computations if not self._path(key).exists()]:
+            raise Unfinished(missing)
+        return {key: self._stored(key) for key in computations}
+
+    def _path(self, key: str) -> Path:
+        return self.out / "measurements" / f"{key}.json"
+
+    def _take(self, key: str, compute: Callable[[], object]) -> None:
+        path = self._path(key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_suffix(".lock"))
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            return
+        try:
+            if not path.exists():
+                self.say(f"measuring {key}")
+                started = time.monotonic()
+                record = {"result": compute(), "seconds": time.monotonic() - started, "hardware": hardware()}
+                write_atomically(path, json.dumps(record, indent=1).encode())
+        finally:
+            lock.release()
+
+    def _stored(self, key: str) -> Any:
+        try:
+            record = json.loads(self._path(key).read_bytes())
+            self._machines.add(record["hardware"])
+            return record["result"]
+        except (ValueError, LookupError, TypeError):
+            raise InputError(f"{self._path(key)} is damaged. Delete it to measure it again.") from None
 
     def table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         """Write `name`.json and `name`.md, and show the table."""
         rows = list(rows)
         records = [dict(zip(header, row, strict=True)) for row in rows]
-        document = {"size": self.size, "seeds": list(self.seeds), "hardware": hardware(), "rows": records}
+        machines = "; ".join(sorted(self._machines)) or hardware()  # where the figures were measured
+        document = {"size": self.size, "seeds": list(self.seeds), "hardware": machines, "rows": records}
         (self.out / f"{name}.json").write_text(json.dumps(document, indent=1), encoding="utf-8")
         lines = [header, ["---"] * len(header), *([_cell(value) for value in row] for row in rows)]
         text = "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -27,18 +27,30 @@ def bench(
     ),
     size: Annotated[Size, typer.Option(help="smoke: seconds. full: the papers' sizes.")] = Size.standard,
     seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for several. Default: 0.")] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Take only the measurements with such a key, as in 'digits-*'."),
+    ] = None,
 ) -> None:
-    """Run benchmark scenarios, and write JSON, tables and plots."""
+    """Run benchmark scenarios, and write JSON, tables and plots.
+
+    Start the same command several times, and the processes share the work.
+    """
     if unknown := [name for name in names if name not in SCENARIOS]:
         raise InputError(f"No scenario is named {', '.join(unknown)}. Choose from: {', '.join(SCENARIOS)}.")
-    from fedwitness.bench.harness import Bench
+    from fedwitness.bench.harness import Bench, Unfinished
 
     for name in names:
         folder = out.resolve() / name / size.value
         folder.mkdir(parents=True, exist_ok=True)
         scenario = importlib.import_module(f"{scenarios.__name__}.{name.replace('-', '_')}")
-        scenario.run(Bench(folder, data and data.resolve(), size.value, seed or [0], say))
-        say(f"Results are in {folder}")
+        seeds = list(dict.fromkeys(seed or [0]))
+        try:
+            scenario.run(Bench(folder, data and data.resolve(), size.value, seeds, say, only or ()))
+        except Unfinished as unfinished:
+            say(f"{name} has its tables once these are measured too: {', '.join(unfinished.args[0])}")
+        else:
+            say(f"Results are in {folder}")
 
 
 def register(app: typer.Typer) -> None:
