@@ -1,0 +1,103 @@
+"""Pair the run's layers with a suspect's when the names do not say which is which.
+
+Only the unmarked model is consulted, never a client's code, so a wrong pair can lose a trace but not fake one.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+import numpy as np
+
+from fedwitness.verification.loading.layers import Layer, spread_distance, value_distance
+from fedwitness.verification.loading.tree import natural_key
+
+Pairs = dict[Layer, Layer]  # the run's layer -> the suspect's
+_Item = TypeVar("_Item")
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[Hashable, list[_Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def without_numbers(name: str) -> str:
+    return re.sub(r"[0-9]+", "#", name)
+
+
+def pair_layers(ours: list[Layer], theirs: list[Layer], *, ordered: bool) -> Pairs:
+    """As many pairs as the evidence settles, trying the strongest evidence first."""
+    pairs: Pairs = {}
+    theirs_by_kind = grouped(theirs, lambda layer: layer.kind)
+    for kind, members in grouped(ours, lambda layer: layer.kind).items():
+        pool = _Pool(members, theirs_by_kind[kind], pairs)
+        pool.take_nearest(value_distance, margin=2)
+        for part in pool.split_by_shape():
+            part.take_nearest(spread_distance, margin=3, within=0.02)
+            part.take_in_order(ordered)
+            part.take_nearest(_name_distance, margin=2)
+            if len(part.ours) <= len(part.theirs):  # otherwise some are missing, and a guess would hide which
+                part.take_nearest(spread_distance, margin=2)
+    return pairs
+
+
+def _name_distance(ours: Layer, theirs: Layer) -> float:
+    return 0 if f".{theirs.name}".endswith(f".{ours.name}") else math.inf
+
+
+class _Pool:
+    """Layers of one kind that are still unpaired."""
+
+    def __init__(self, ours: list[Layer], theirs: list[Layer], pairs: Pairs) -> None:
+        self.ours = ours
+        self.theirs = theirs
+        self._pairs = pairs
+
+    def split_by_shape(self) -> list["_Pool"]:
+        """Shapes decide if no width has changed; otherwise an equal shape may be a coincidence."""
+        if Counter(layer.shapes for layer in self.ours) - Counter(layer.shapes for layer in self.theirs):
+            return [self]
+        theirs = grouped(self.theirs, lambda layer: layer.shapes)
+        ours = grouped(self.ours, lambda layer: layer.shapes)
+        return [_Pool(members, theirs[shapes], self._pairs) for shapes, members in ours.items()]
+
+    def take_nearest(
+        self, distance: Callable[[Layer, Layer], float], margin: float, within: float = math.inf
+    ) -> None:
+        """Pair layers that are each other's nearest, with every rival `margin` times as far away."""
+        if not (self.ours and self.theirs):
+            return
+        distances = np.array([[distance(a, b) for b in self.theirs] for a in self.ours]) + 1e-9
+        taken: Pairs = {}
+        progress = True
+        while progress:
+            progress = False
+            for row, layer in enumerate(self.ours):
+                column = int(distances[row].argmin())
+                best = distances[row, column]
+                near = (distances[row] < margin * best).sum() + (distances[:, column] < margin * best).sum()
+                if best < within and near == 2:  # the pair itself, once in its row and once in its column
+                    taken[layer] = self.theirs[column]
+                    distances[row] = distances[:, column] = math.inf
+                    progress = True
+        self._take(taken)
+
+    def take_in_order(self, ordered: bool) -> None:
+        """By the file's order or, where it keeps none, by the numbers in names that are otherwise equal."""
+        if len(self.ours) != len(self.theirs):
+            return
+        if ordered:
+            self._take(dict(zip(self.ours, self.theirs, strict=True)))
+        elif len({without_numbers(layer.name) for layer in self.theirs}) == 1:
+            numbered = sorted(self.theirs, key=lambda layer: natural_key(layer.name))
+            self._take(dict(zip(self.ours, numbered, strict=True)))
+
+    def _take(self, pairs: Pairs) -> None:
+        self._pairs.update(pairs)
+        taken = set(pairs.values())
+        self.ours = [layer for layer in self.ours if layer not in pairs]
+        self.theirs = [layer for layer in self.theirs if layer not in taken]

@@ -1,0 +1,144 @@
+"""Flatten whatever a file holds into tensors with dotted names."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from fedwitness.errors import InputError
+from fedwitness.tensors import State
+from fedwitness.verification.loading.arrays import NPY_MAGIC, Decoder, read_npy
+from fedwitness.verification.loading.limits import MAX_DEPTH, MAX_NAME, Budget
+from fedwitness.verification.loading.pickles import Call, key_text
+
+_Children = Iterator[tuple[str, Any]]
+_WORTH_A_VISIT = (Tensor, Call, dict, list, tuple, bytes)
+
+
+@dataclass
+class Contents:
+    """The tensors of a file, before anything is known about the model that they belong to."""
+
+    tensors: State
+    form: str
+    ordered: bool = True  # whether the file keeps the order in which its tensors were saved
+    notes: list[str] = field(default_factory=list)
+
+
+def natural_key(name: str) -> list[tuple[int, str]]:
+    """Sorts arr_2 before arr_10."""
+    return [(len(part), part) if i % 2 else (0, part) for i, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def flatten(root: Any, form: str, budget: Budget, *, ordered: bool = True) -> Contents:
+    walk = _Walk(budget)
+    walk.visit(root, (), in_object=False)
+    notes = ["dequantised integer weights"] if walk.decoder.saw_quantised else []
+    if walk.foreign:
+        notes.append(f"read Python objects as inert data: {listed(sorted(walk.foreign), 4)}")
+    return Contents(walk.tensors, form, ordered, notes)
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def printable(text: str) -> str:
+    """A suspect's words reach the terminal, so they may hold no control characters."""
+    return text if text.isprintable() else text.encode("unicode_escape").decode()
+
+
+class _Walk:
+    def __init__(self, budget: Budget) -> None:
+        self.tensors: State = {}
+        self.foreign: set[str] = set()
+        self.decoder = Decoder(budget)
+        self._budget = budget
+        self._ancestors: set[int] = set()
+        self._finished: dict[int, Call] = {}  # keeping the object stops its id from being used again
+
+    def visit(self, node: Any, path: tuple[str, ...], *, in_object: bool) -> None:
+        if isinstance(node, Call):
+            node = self.decoder.decode(node)
+        if isinstance(node, bytes):  # Flower keeps each array as the bytes of an .npy file
+            node = read_npy(node, self._budget) if node.startswith(NPY_MAGIC) else None
+            self.visit(node, path, in_object=in_object)
+        elif isinstance(node, Tensor):
+            self._keep(node, path)
+        elif isinstance(node, _WORTH_A_VISIT):
+            self._enter(node, path, in_object=in_object or _is_foreign(node))
+
+    def _enter(self, node: Any, path: tuple[str, ...], *, in_object: bool) -> None:
+        # Trainers and configuration objects point back at their owners, so there a loop is no fault.
+        if id(node) in self._ancestors or len(self._ancestors) >= MAX_DEPTH:
+            if in_object:
+                return
+            if id(node) in self._ancestors:
+                raise InputError("it holds a container that contains itself.")
+            raise InputError(f"it is nested more than {MAX_DEPTH} levels deep.")
+        if id(node) in self._finished:
+            return
+        self._ancestors.add(id(node))
+        for key, child in _children(node):
+            self._budget.fields.spend()
+            if isinstance(child, _WORTH_A_VISIT):
+                self._budget.visits.spend()
+                self.visit(child, (*path, key) if key else path, in_object=in_object)
+        self._ancestors.remove(id(node))
+        if _is_foreign(node):
+            if node.name:
+                self.foreign.add(printable(node.name[:60]))
+            if not _is_module(node.state):  # a layer may be used twice; other objects are read once
+                self._finished[id(node)] = node
+
+    def _keep(self, tensor: Tensor, path: tuple[str, ...]) -> None:
+        self._budget.tensors.spend()
+        if sum(map(len, path)) > MAX_NAME:
+            raise InputError(f"it has a tensor name longer than {MAX_NAME} characters.")
+        name = printable(".".join(path))
+        if name.count(".") >= MAX_DEPTH:
+            raise InputError(f"it is nested more than {MAX_DEPTH} levels deep.")
+        if name in self.tensors:
+            raise InputError(f"it holds two tensors named {name}.")
+        self.tensors[name] = tensor
+
+
+def _is_foreign(node: Any) -> bool:
+    return isinstance(node, Call) and node.name != "OrderedDict"
+
+
+def _is_module(attributes: Any) -> bool:
+    return isinstance(attributes, dict) and "_modules" in attributes and "_parameters" in attributes
+
+
+def _children(node: Any) -> _Children:
+    if isinstance(node, Call):
+        yield from _object_children(node)
+    elif _is_module(node):
+        for registry in ("_parameters", "_buffers", "_modules"):
+            yield "", node.get(registry)
+        yield "_packed_params", node.get("_packed_params")
+    elif isinstance(node, dict):
+        yield from node.items()
+    else:
+        yield from ((str(position), item) for position, item in enumerate(node))
+
+
+def _object_children(call: Call) -> _Children:
+    yield from call.entries.items()
+    yield from _children(call.items)
+    match call.name, call.args, call.state:
+        case "OrderedDict", [list() as pairs], _:  # as Python 2 wrote it
+            yield from ((key_text(key, position), value) for position, (key, value) in enumerate(pairs))
+        case "OrderedDict", _, _:
+            pass
+        case "ScriptObject", _, [[[weight, bias]], str()]:  # a quantised linear layer's packed parameters
+            yield from (("0", weight), ("1", bias))
+        case _, _, [int(), int(), _, _, _, _, bool(), _, int(), str(), weight, bias, _, _, _]:
+            yield from (("weight", weight), ("bias", bias))  # a quantised convolution
+        case _:
+            yield "", call.state
+            yield "args", call.args
