@@ -1,0 +1,42 @@
+"""A page from a template. Whatever a template prints is escaped, so users' text stays text."""
+
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from fedwitness.errors import InputError
+from fedwitness.files import write_atomically
+
+
+def visible(text: str) -> str:
+    """Control codes and direction overrides spelt out, so that a name cannot pass for another."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _printed(value: object) -> object:
+    return value if isinstance(value, Markup) else visible(str(value))
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("fedwitness.reports"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    finalize=_printed,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def write_page(path: Path, template: str, **context: Any) -> None:
+    """Render `templates/TEMPLATE`, which extends base.html, to `path`."""
+    written = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
+    page = _TEMPLATES.get_template(template).render(version=version("fedwitness"), written=written, **context)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, page.encode())
+    except OSError as error:
+        raise InputError(f"Cannot write the page {path}: {error.strerror}.") from error
