@@ -20,6 +20,15 @@ def open_regular(path: Path) -> BinaryIO:
     raise InputError(f"{path.name!r} is not a regular file. Save the checkpoint to disk first.")
 
 
+def inside(folder: Path, name: str) -> Path:
+    """A file of a suspect's folder. A way out could pass off one of the auditor's own files as the leak."""
+    path = folder / name
+    if ".." in Path(name).parts or not path.resolve().is_relative_to(folder.resolve()):
+        advice = " It is a link: if you trust it, copy the folder with `cp -rL`." if path.is_symlink() else ""
+        raise InputError(f"it refers to {name[:200]!r}, which lies outside its folder.{advice}")
+    return path
+
+
 class Folder:
     """The folder that a suspect lies in. Files that the suspect names are read from here or not at all."""
 
@@ -38,10 +47,7 @@ class Folder:
         return self._contents[name]
 
     def read_named_by_suspect(self, name: str) -> bytes:
-        path = self.path / name
-        if ".." in Path(name).parts or not path.resolve().is_relative_to(self.path.resolve()):
-            raise InputError(f"it refers to {name[:200]!r}, which lies outside its folder.")
-        if not path.exists():
+        if not inside(self.path, name).exists():
             raise InputError(f"it needs the file {name[:200]!r} beside it, which is missing.")
         return self.read(name)
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from fedwitness.errors import InputError
-from fedwitness.verification.loading.disk import Folder, open_regular
+from fedwitness.verification.loading.disk import Folder, inside, open_regular
 from fedwitness.verification.loading.formats import format_of, read_contents
 from fedwitness.verification.loading.limits import MAX_INDEX_BYTES, Budget
 from fedwitness.verification.loading.tree import Contents, listed, natural_key, printable
@@ -58,14 +58,14 @@ def checkpoint_in(folder: Path) -> Path:
     """The one checkpoint in a folder: its shard index, its only model file or its first numbered shard."""
     models, indexes = _survey(folder)
     if models and not indexes and {path.name for path in models} <= set(numbered_siblings(models[0].name)):
-        return models[0]
+        models = models[:1]
     choices = list(indexes) or models
     if not choices:
         raise InputError("the folder holds no checkpoint.")
     if len(choices) > 1:
         names = listed(printable(path.name) for path in choices)
         raise InputError(f"the folder holds several checkpoints ({names}). Name one of them.")
-    return choices[0]
+    return inside(folder, choices[0].name)
 
 
 def _survey(folder: Path) -> tuple[list[Path], dict[Path, list[str]]]:
@@ -74,8 +74,6 @@ def _survey(folder: Path) -> tuple[list[Path], dict[Path, list[str]]]:
     json_bytes_left = 4 * MAX_INDEX_BYTES
     for path in sorted(itertools.islice(folder.iterdir(), MAX_FOLDER_ENTRIES)):
         try:
-            if not path.resolve().is_relative_to(folder.resolve()):
-                continue
             with open_regular(path) as file:
                 head = file.read(16)
                 if format_of(head):

@@ -135,7 +135,7 @@ def _object_children(call: Call) -> _Children:
             yield from ((key_text(key, position), value) for position, (key, value) in enumerate(pairs))
         case "OrderedDict", _, _:
             pass
-        case "ScriptObject", _, [[[weight, bias]], str()]:  # a quantised linear layer's packed parameters
+        case "ScriptObject", _, [[weight, bias], str()]:  # a quantised linear layer's packed parameters
             yield from (("0", weight), ("1", bias))
         case _, _, [int(), int(), _, _, _, _, bool(), _, int(), str(), weight, bias, _, _, _]:
             yield from (("weight", weight), ("bias", bias))  # a quantised convolution
