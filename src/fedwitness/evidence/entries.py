@@ -45,6 +45,7 @@ class Enrolment(Linked):
     kind: Literal["enrolment"] = "enrolment"
     client: str
     row: NonNegativeInt  # of the decoder
+    public_key: str | None = None  # in a deployment, the site's identity: hex of its DER form
 
 
 class Contribution(Record):
@@ -103,5 +104,27 @@ class Drop(Linked):
     reason: str
 
 
-Entry = Start | Enrolment | Checkpoint | Strength | Copy | Drop
+class Receipt(Linked):
+    """A site's signature that it got the copy recorded at index `entry`."""
+
+    kind: Literal["receipt"] = "receipt"
+    client: str
+    entry: NonNegativeInt
+    site_signature: str
+
+
+class Withheld(Linked):
+    """A site answered the copy recorded at index `entry`, but gave no valid receipt for it."""
+
+    kind: Literal["withheld"] = "withheld"
+    client: str
+    entry: NonNegativeInt
+
+
+class Revocation(Linked):
+    kind: Literal["revocation"] = "revocation"
+    client: str
+
+
+Entry = Start | Enrolment | Checkpoint | Strength | Copy | Drop | Receipt | Withheld | Revocation
 ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])

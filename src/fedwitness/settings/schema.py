@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from fedwitness.errors import InputError
 from fedwitness.settings.aggregation import AggregationSettings
+from fedwitness.settings.deployment import DeploymentSettings
 from fedwitness.settings.section import Section
 from fedwitness.settings.task import (
     ClientSettings,
@@ -36,6 +37,7 @@ class Settings(Section):
     watermark: WatermarkSettings = WatermarkSettings()
     aggregation: AggregationSettings = AggregationSettings()
     simulation: SimulationSettings = SimulationSettings()
+    deployment: DeploymentSettings = DeploymentSettings()
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:

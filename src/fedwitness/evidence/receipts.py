@@ -1,0 +1,121 @@
+"""What the two sides sign about a copy: the server the ledger's head, and the site a receipt.
+
+Each statement begins with its own label, so that no signature made for one purpose serves another.
+"""
+
+import hashlib
+import json
+from typing import TYPE_CHECKING, Annotated, Self
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+
+from fedwitness.errors import EvidenceError
+from fedwitness.evidence.entries import Copy, Receipt, Stage
+
+if TYPE_CHECKING:
+    from fedwitness.evidence.reading import Evidence
+
+Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Delivery(BaseModel):
+    """One copy, as both sides name it. It leaves out what the ledger says of the mark."""
+
+    model_config = ConfigDict(frozen=True)
+
+    run: Hex32  # the ledger's public key
+    entry: NonNegativeInt
+    client: str
+    round: NonNegativeInt
+    stage: Stage
+    digest: Hex32
+
+    @classmethod
+    def of(cls, run: str, copy: Copy) -> Self:
+        return cls(
+            run=run,
+            entry=copy.index,
+            client=copy.client,
+            round=copy.round,
+            stage=copy.stage,
+            digest=copy.digest,
+        )
+
+    def statement(self, label: str, *more: str) -> bytes:
+        fields = [label, self.run, self.entry, self.client, self.round, self.stage, self.digest, *more]
+        return json.dumps(fields, separators=(",", ":")).encode()
+
+    def receipt(self, site_key: ec.EllipticCurvePrivateKey) -> str:
+        return site_key.sign(self.statement("fedwitness receipt 1"), ec.ECDSA(hashes.SHA256())).hex()
+
+    def has_receipt(self, signature: str, public_key: str) -> bool:
+        try:
+            key = serialization.load_der_public_key(bytes.fromhex(public_key))
+            if not isinstance(key, ec.EllipticCurvePublicKey):
+                return False
+            key.verify(
+                bytes.fromhex(signature), self.statement("fedwitness receipt 1"), ec.ECDSA(hashes.SHA256())
+            )
+        except (InvalidSignature, UnsupportedAlgorithm, ValueError):
+            return False
+        return True
+
+
+class Head(BaseModel):
+    """The server's word that its ledger's line for this delivery has this hash, which covers all before."""
+
+    model_config = ConfigDict(frozen=True)
+
+    delivery: Delivery
+    line_hash: Hex32
+    signature: str
+
+    @classmethod
+    def signed(cls, delivery: Delivery, line_hash: str, key: Ed25519PrivateKey) -> Self:
+        signature = key.sign(delivery.statement("fedwitness head 1", line_hash))
+        return cls(delivery=delivery, line_hash=line_hash, signature=signature.hex())
+
+    def is_signed(self) -> bool:
+        try:
+            key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(self.delivery.run))
+            key.verify(
+                bytes.fromhex(self.signature), self.delivery.statement("fedwitness head 1", self.line_hash)
+            )
+        except (InvalidSignature, ValueError):
+            return False
+        return True
+
+
+def fingerprint(public_key: str) -> str:
+    """What people compare by eye, for a key as `Enrolment.public_key` has it."""
+    return hashlib.sha256(bytes.fromhex(public_key)).hexdigest()[:32]
+
+
+def receipt_for(run: "Evidence", copy: Copy) -> Receipt | None:
+    """The site's receipt for this copy, checked against the key that it was enrolled with."""
+    for entry in run.entries[copy.index :]:
+        if isinstance(entry, Receipt) and entry.entry == copy.index:
+            _check(run, entry)
+            return entry
+    return None
+
+
+def check_receipts(run: "Evidence") -> int:
+    """Check every receipt in the ledger, and return how many there are."""
+    receipts = [entry for entry in run.entries if isinstance(entry, Receipt)]
+    for receipt in receipts:
+        _check(run, receipt)
+    return len(receipts)
+
+
+def _check(run: "Evidence", receipt: Receipt) -> None:
+    copy = run.entries[receipt.entry] if receipt.entry < receipt.index else None
+    if not isinstance(copy, Copy) or copy.client != receipt.client:
+        raise EvidenceError(f"The receipt in line {receipt.index + 1} is not for a copy of {receipt.client}.")
+    key = run.clients[copy.client].public_key or ""
+    if not Delivery.of(run.start.public_key, copy).has_receipt(receipt.site_signature, key):
+        raise EvidenceError(f"The receipt in line {receipt.index + 1} was not signed by {receipt.client}.")
