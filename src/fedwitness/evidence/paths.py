@@ -2,6 +2,7 @@
 
 LEDGER = "ledger.jsonl"
 METRICS = "metrics.jsonl"
+EVALUATIONS = "evaluations.jsonl"
 GLOBAL = "global.safetensors"
 PUBLIC_KEY = "public-key.pem"
 MODEL_CODE = "model"

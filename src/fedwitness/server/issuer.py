@@ -54,7 +54,9 @@ class Issuer:
             copy = self._current_marker().mark(CopyId(client, round, stage), row, len(self.run.clients))
         mark_norm = norm(copy[name] - reference[name] for name in copy if copy[name] is not reference[name])
         if marked and not 0 < mark_norm < float("inf"):
-            raise InputError("This model cannot be marked: its weights are all zero, or training has diverged.")
+            raise InputError(
+                "This model cannot be marked: its weights are all zero, or training has diverged."
+            )
         self.run.record(
             Copy(
                 client=client,
@@ -75,7 +77,11 @@ class Issuer:
         number, settings = self.run.latest.model, self._settings
         if self._marker is None or self._marker[0] != number:
             self._marker = None  # frees the last round's before the next is built
-            paper = PaperSolver(settings.steps, settings.lr, settings.beta) if settings.solver == "paper" else None
+            paper = (
+                PaperSolver(settings.steps, settings.lr, settings.beta)
+                if settings.solver == "paper"
+                else None
+            )
             try:
                 marker = Marker(
                     self.run.scheme,

@@ -29,6 +29,13 @@ class Round:
         self.costs = Costs()
         self.dropped: dict[str, str] = {}
         self._outstanding: dict[str, State] = {}
+        self._addressed: set[str] = set()
+
+    def claim(self, client: str) -> bool:
+        """False if the name is already taken: two holders of one copy could not be told apart."""
+        fresh = client not in self._addressed
+        self._addressed.add(client)
+        return fresh
 
     def copy_for(self, client: str) -> State:
         with self.costs.spent("marking"):
@@ -65,7 +72,9 @@ class TrainingRound(Round):
         self._moving_buffers = [
             name
             for name, tensor in issuer.reference.items()
-            if name not in parameters and not self._run.settings.model.freeze_backbone and _is_statistic(name, tensor)
+            if name not in parameters
+            and not self._run.settings.model.freeze_backbone
+            and _is_statistic(name, tensor)
         ]
 
     def accept(self, client: str, reply: Mapping[str, Tensor], examples: object) -> None:
@@ -102,7 +111,9 @@ class TrainingRound(Round):
                 return None
             state = self._take(step, rho, sigma)
             if not all(state[name].isfinite().all() for name in step.parameters):
-                logger.warning("round %d: the aggregate is not finite, so the model stays as it was", self.number)
+                logger.warning(
+                    "round %d: the aggregate is not finite, so the model stays as it was", self.number
+                )
                 return None
         if self._run.settings.watermark.enabled and self._run.settings.watermark.common_mark:
             with self.costs.spent("marking"):
@@ -130,14 +141,16 @@ class TrainingRound(Round):
         reference = self.issuer.reference
         moved, _ = clip({name: reference[name] + change for name, change in step.parameters.items()}, rho)
         if sigma:
-            moved = {name: value + gaussian_noise(value.shape, sigma).to(value) for name, value in moved.items()}
+            moved = {
+                name: value + gaussian_noise(value.shape, sigma).to(value) for name, value in moved.items()
+            }
         for name, change in step.buffers.items():
             value = reference[name].double() + change
             if name.endswith("running_var"):
                 value = value.clamp(min=0)  # a mean of variances, so only rounding could take it below
-            moved[name] = (value if reference[name].is_floating_point() else value.round().clamp(0, 2**53)).to(
-                reference[name].dtype
-            )
+            moved[name] = (
+                value if reference[name].is_floating_point() else value.round().clamp(0, 2**53)
+            ).to(reference[name].dtype)
         state = reference | moved
         return state | {alias: state[first] for alias, first in tied_names(self.issuer.model).items()}
 

@@ -35,9 +35,13 @@ class Delegated:
         result = self._aggregate(rebased)
         if result is None:
             return None
-        parameters = {name: (result[name] - reference[name]).to(reference[name].dtype) for name in first.parameters}
+        parameters = {
+            name: (result[name] - reference[name]).to(reference[name].dtype) for name in first.parameters
+        }
         return Step(parameters, median_buffers(self._updates))
 
 
 def median_buffers(updates: list[Update]) -> State:
-    return {name: torch.stack([u.buffers[name] for u in updates]).quantile(0.5, 0) for name in updates[0].buffers}
+    return {
+        name: torch.stack([u.buffers[name] for u in updates]).quantile(0.5, 0) for name in updates[0].buffers
+    }

@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedwitness.cli.options import ModelFactory, model_from
+from fedwitness.cli.output import say
+
+
+def release(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.")],
+    client: Annotated[str, typer.Option(metavar="NAME", help="Who gets the copy.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.safetensors", help="Where to write it.")],
+    new_client: Annotated[
+        bool, typer.Option("--new-client", help="Allow a name that took no part in training.")
+    ] = False,
+    model: ModelFactory = None,
+) -> None:
+    """Write a marked, recorded copy of the final model for one client."""
+    from fedwitness.server.release import release
+
+    release(run, client, out, model=model_from(model), new_client=new_client)
+    say(f"Wrote the copy for {client} to {out}, and recorded it in the ledger.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(release)

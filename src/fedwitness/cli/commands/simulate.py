@@ -1,0 +1,28 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedwitness.cli.output import progress, say
+
+
+def simulate(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="The run's configuration.")],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder to write.")],
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last finished round.")] = False,
+) -> None:
+    """Train a federation on this machine, with a marked copy for every client."""
+    from fedwitness.settings import load_settings
+
+    settings = load_settings(config)
+
+    from fedwitness.cli.rounds import show_round
+    from fedwitness.simulation.simulate import simulate
+
+    progress(f"Simulating {settings.clients.count} clients for {settings.rounds} rounds.")
+    simulate(settings, out, resume, on_round=lambda checkpoint: show_round(checkpoint, settings.rounds))
+    say(f"The run is in {out}. It holds the secret keys: keep it private.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(simulate)

@@ -1,0 +1,30 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedwitness.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+ModelFactory = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        metavar="MODULE:FUNCTION",
+        help="Builds the run's model, where the run cannot. The module is looked for in the current folder.",
+    ),
+]
+
+
+def model_from(factory: str | None) -> "nn.Module | None":
+    if factory is None:
+        return None
+    if ":" not in factory:
+        raise InputError(f'--model must be MODULE:FUNCTION, such as "net:make_model", not "{factory}".')
+    from fedwitness.models.factory import call_factory
+
+    return call_factory(factory, Path.cwd())

@@ -1,0 +1,10 @@
+"""A finished round, as a line of progress."""
+
+from fedwitness.cli.output import progress
+from fedwitness.evidence.entries import Checkpoint
+
+
+def show_round(checkpoint: Checkpoint, rounds: int) -> None:
+    accuracy = "" if checkpoint.accuracy is None else f"accuracy {checkpoint.accuracy:.1%}, "
+    updates = len(checkpoint.contributions)
+    progress(f"round {checkpoint.round}/{rounds}: {accuracy}{updates} updates, {checkpoint.seconds:.1f} s")

@@ -1,0 +1,118 @@
+"""The round loop of our own apps, over any Flower grid."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fedwitness.data import Dataset
+from fedwitness.errors import InputError
+from fedwitness.evidence import paths
+from fedwitness.evidence.entries import Checkpoint
+from fedwitness.models import accuracy
+from fedwitness.records import to_record
+from fedwitness.server.exchange import SendRecord, exchange, metrics_in, tensors_in, window_for
+from fedwitness.server.issuer import Issuer
+from fedwitness.server.rounds import Round, TrainingRound
+from fedwitness.server.rules.table import rule_for
+from fedwitness.server.screening import BadReply, screen_examples
+from fedwitness.settings import Settings
+from fedwitness.tensors import State, size_in_bytes
+
+MESSAGE_TYPES = {"train": MessageType.TRAIN, "evaluate": MessageType.EVALUATE}
+
+
+@dataclass
+class Federation:
+    issuer: Issuer
+    settings: Settings
+    grid: Grid
+    connected: Callable[[], Mapping[int, str]]  # each node's client name, by node id
+    test_data: Dataset | None = None
+    timeout: float | None = None
+    window: int | None = None
+
+    def rounds(self) -> Iterator[Checkpoint]:
+        """Run the rounds that the ledger does not have yet."""
+        for number in range(self.issuer.run.latest.round + 1, self.settings.rounds + 1):
+            self.train(number)
+            yield self.issuer.run.latest
+            if self.settings.clients.evaluate:
+                self.evaluate(number)
+
+    def train(self, number: int) -> None:
+        round = TrainingRound(self.issuer, number, rule_for(self.issuer))
+        for client, reply in self._replies(round):
+            try:
+                metrics = metrics_in(reply.content)
+                round.accept(client, tensors_in(reply.content), metrics.get("num-examples"))
+            except BadReply as reason:
+                round.drop(client, str(reason))
+                continue
+            seconds = metrics.get("train-seconds")
+            if isinstance(seconds, float) and 0 <= seconds <= round.costs.seconds:
+                round.costs.clients[client]["training"] += seconds
+        if round.finish(self._score, last=number == self.settings.rounds) is None:
+            example = next((f" {client}: {reason}" for client, reason in round.dropped.items()), "")
+            raise InputError(
+                f"Round {number} gave no usable update, so the run stops at its last model.{example}"
+            )
+
+    def evaluate(self, number: int) -> None:
+        """Have the clients score their own marked copies of the new model."""
+        round, scores = Round(self.issuer, number, "evaluate"), {}
+        for client, reply in self._replies(round):
+            try:
+                metrics = metrics_in(reply.content)
+                examples = screen_examples(
+                    metrics.get("num-examples"), self.settings.aggregation.max_examples
+                )
+                score = metrics.get("accuracy")
+                if not isinstance(score, int | float) or not 0 <= score <= 1:
+                    raise BadReply(f"the accuracy {score!r:.40} is not a number from 0 to 1")
+            except BadReply as reason:
+                round.drop(client, str(reason))
+                continue
+            round.settle(client)
+            scores[client] = {"accuracy": score, "examples": examples}
+        round.drop_unanswered()
+        with (self.issuer.run.folder / paths.EVALUATIONS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"round": number, "clients": scores}) + "\n")
+
+    def _replies(self, round: Round) -> Iterator[tuple[str, Message]]:
+        record, chosen = SendRecord(round), self._sample(round.number)
+        for client in chosen.values():
+            self.issuer.run.enrol(client)
+
+        def messages() -> Iterator[Message]:
+            for node, client in chosen.items():
+                content = RecordDict(
+                    {
+                        "arrays": to_record(round.copy_for(client)),
+                        "config": ConfigRecord({"server-round": round.number}),
+                    }
+                )
+                message = Message(content, node, MESSAGE_TYPES[round.stage], group_id=str(round.number))
+                yield record.note(client, message)
+
+        window = self.window or window_for(size_in_bytes(self.issuer.reference))
+        return record.attribute(exchange(self.grid, messages(), self.timeout, window))
+
+    def _sample(self, number: int) -> dict[int, str]:
+        """Fixed by the seed, the round and the names, so that a resumed round draws the same clients."""
+        nodes = self.connected()
+
+        def lot(node: int) -> bytes:
+            return hashlib.sha256(f"{self.settings.seed}/{number}/{nodes[node]}".encode()).digest()
+
+        drawn = sorted(nodes, key=lot)[: self.settings.clients.per_round]
+        return {node: nodes[node] for node in sorted(drawn, key=lambda n: (len(nodes[n]), nodes[n]))}
+
+    def _score(self, state: State) -> float | None:
+        if self.test_data is None or not len(self.test_data.y_test):
+            return None
+        self.issuer.model.load_state_dict(state)
+        return accuracy(self.issuer.model, self.test_data.x_test, self.test_data.y_test)

@@ -1,0 +1,75 @@
+"""Starting a run, or taking one up again."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fedwitness.errors import InputError
+from fedwitness.evidence.creation import create_run, is_run
+from fedwitness.evidence.recording import Recorder
+from fedwitness.server.issuer import Issuer
+from fedwitness.settings import Settings
+
+# These say where and for how long a run goes on, not what it computes.
+FREE_TO_CHANGE = {"rounds", "device", "simulation", "deployment"}
+
+
+def open_run(
+    folder: Path,
+    settings: Settings,
+    model: nn.Module,
+    input_shape: tuple[int, ...],
+    classes: int,
+    resume: bool = False,
+    *,
+    built_from_settings: bool = True,
+) -> Issuer:
+    """The caller closes `issuer.run`. With `resume`, a folder that holds no run yet starts one."""
+    if built_from_settings and not (settings.model.name or settings.model.factory):
+        settings = settings.model_copy(
+            update={"model": settings.model.model_copy(update={"name": "small-cnn"})}
+        )
+    model = copy.deepcopy(model)
+    if resume and is_run(folder):
+        run = Recorder(folder)
+    else:
+        run = create_run(folder, settings, model, input_shape, classes)
+    try:
+        _refuse_changes(run, settings, model, input_shape)
+        issuer = Issuer(run, model, settings.device)
+        if run.latest.model == 0 and settings.watermark.enabled and settings.watermark.common_mark:
+            run.commit(issuer.with_common_mark(issuer.reference), round=0, rule="initial")
+    except BaseException:
+        run.close()
+        raise
+    return issuer
+
+
+def _refuse_changes(
+    run: Recorder, settings: Settings, model: nn.Module, input_shape: tuple[int, ...]
+) -> None:
+    before, now = (_flat(each.model_dump(exclude=FREE_TO_CHANGE)) for each in (run.settings, settings))
+    changed = [key for key in sorted(before | now) if before.get(key) != now.get(key)]
+    if changed:
+        lines = "".join(f"\n  {key}: was {before.get(key)!r}, is {now.get(key)!r}" for key in changed)
+        raise InputError(
+            f"{run.folder} was started with other settings, and its ledger must stay true:{lines}"
+        )
+    shapes = {name: tensor.shape for name, tensor in run.weights(run.latest.model).items()}
+    if shapes != {n: t.shape for n, t in model.state_dict().items()} or run.start.input_shape != input_shape:
+        raise InputError(f"{run.folder} was started with another model, or with inputs of another shape.")
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Paths are not compared: a run and its inputs can be moved."""
+    flat = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            flat |= _flat(value, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            flat[prefix + key] = ["a path" if isinstance(each, Path) else each for each in value]
+        else:
+            flat[prefix + key] = "a path" if isinstance(value, Path) else value
+    return flat

@@ -1,0 +1,36 @@
+"""Handing the final model to a client."""
+
+import difflib
+from pathlib import Path
+
+from torch import nn
+
+from fedwitness.errors import InputError
+from fedwitness.evidence.recording import Recorder, serialised
+from fedwitness.files import write_atomically
+from fedwitness.server.issuer import Issuer
+
+
+def release(
+    run: str | Path, client: str, out: str | Path, *, model: nn.Module | None = None, new_client: bool = False
+) -> Path:
+    """Write the client's marked copy of the latest model to `out`, once it is in the ledger.
+
+    `model` gives the architecture for a run that was started with a model object. `new_client` enrols
+    someone who took no part in training.
+    """
+    out = Path(out)
+    with Recorder(run) as recorder:
+        if out.is_dir() or not out.parent.is_dir():
+            raise InputError(f"Cannot write {out}: it must be a file in a folder that exists.")
+        if out.exists() and out.resolve().is_relative_to(recorder.folder.resolve()):
+            raise InputError(f"{out} is part of the run folder, and would be overwritten.")
+        if client not in recorder.clients and not new_client:
+            close = difflib.get_close_matches(client, recorder.clients, n=3, cutoff=0)
+            raise InputError(
+                f'The run has no client "{client}". Nearest names: {", ".join(close) or "none"}. '
+                "To give the model to someone new, add --new-client."
+            )
+        issuer = Issuer(recorder, recorder.architecture() if model is None else model)
+        write_atomically(out, serialised(issuer.issue(client, recorder.latest.round, "release")))
+    return out

@@ -1,0 +1,92 @@
+"""The core that both of Flower's APIs wrap someone else's strategy around."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedwitness.errors import InputError
+from fedwitness.models.evaluation import evaluating
+from fedwitness.server.opening import open_run
+from fedwitness.settings import Settings, load_settings, parse_settings
+from fedwitness.tensors import State, digest
+
+SettingsLike = Settings | Mapping[str, Any] | str | Path | None
+Names = Mapping[int, str] | Callable[[int], str] | None
+
+
+class Witness:
+    def __init__(
+        self,
+        model: nn.Module,
+        input_shape: Sequence[int],
+        run: str | Path,
+        settings: SettingsLike,
+        names: Names,
+    ) -> None:
+        if isinstance(settings, str | Path):
+            settings = load_settings(settings)
+        elif not isinstance(settings, Settings):
+            settings = parse_settings(settings or {})
+        # The clients train as they please, so the ledger must not suggest that we know their data.
+        self.settings = settings.model_copy(update={"data": None})
+        shape = tuple(input_shape)
+        self.issuer = open_run(
+            Path(run), self.settings, model, shape, _classes(model, shape), built_from_settings=False
+        )
+        self._names = names
+
+    def name_of(self, node: int) -> str:
+        if callable(self._names):
+            return self._names(node)
+        return (self._names or {}).get(node, f"node-{node}")
+
+    def named(self, tensors: Sequence[Tensor]) -> State:
+        """The caller's own tensors, in state_dict order, under the model's names and dtypes."""
+        reference = self.issuer.reference
+        if [t.numel() for t in tensors] != [t.numel() for t in reference.values()]:
+            raise InputError(
+                f"The strategy sends {len(tensors)} arrays that are not the {len(reference)} tensors of the "
+                "model's state_dict, in that order. Only a whole model can be marked."
+            )
+        return {
+            name: tensor.to(like.dtype).reshape(like.shape)
+            for (name, like), tensor in zip(reference.items(), tensors, strict=True)
+        }
+
+    def adopt(self, state: State) -> None:
+        """Put on record any weights that the caller changed, so that copies of them can be traced."""
+        run = self.issuer.run
+        if digest(state) != run.latest.digest:
+            if self.settings.watermark.enabled and self.settings.watermark.common_mark:
+                state = self.issuer.with_common_mark(state)
+            run.commit(state, round=run.latest.round, rule="external")
+
+
+def _classes(model: nn.Module, input_shape: tuple[int, ...]) -> int:
+    try:
+        with evaluating(model):
+            return int(model(torch.zeros(2, *input_shape).to(next(model.parameters()))).shape[1])
+    except Exception as error:
+        raise InputError(
+            f"This model cannot be marked: it must give a row of class scores for each input of shape "
+            f"{input_shape} ({error})."
+        ) from error
+
+
+def conforming(metrics: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """The clients whose metrics are finite and of the commonest form. Flower fails on any other mix."""
+
+    def form(record: Mapping[str, Any]) -> frozenset[tuple[str, int | None]] | None:
+        values = [v for value in record.values() for v in (value if isinstance(value, list) else [value])]
+        if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+            return None
+        return frozenset((key, len(v) if isinstance(v, list) else None) for key, v in record.items())
+
+    forms = {client: shape for client, record in metrics.items() if (shape := form(record)) is not None}
+    commonest = Counter(forms.values()).most_common(1)
+    return [client for client, shape in forms.items() if shape == commonest[0][0]]

@@ -1,0 +1,55 @@
+"""Runs and a command line that many tests share."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+
+os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+
+import pytest
+import torch
+from hypothesis import settings as hypothesis_settings
+from runs import small_settings
+
+from fedwitness.cli import main
+
+torch.set_num_threads(1)
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=50
+)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_run(tmp_path_factory):
+    """A finished run of `small_settings()`. Read it only; `run` is a copy to change."""
+    from fedwitness.simulation.simulate import simulate
+
+    return simulate(small_settings(), tmp_path_factory.mktemp("shared") / "run")
+
+
+@pytest.fixture
+def run(shared_run, tmp_path):
+    return shutil.copytree(shared_run, tmp_path / "run")
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs `fedwitness ARGUMENTS` in this process."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fedwitness", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Outcome(ended.value.code or 0, *capsys.readouterr())
+
+    return call
