@@ -37,3 +37,7 @@ def worker_bytes(model: nn.Module, input_shape: tuple[int, ...], batch_size: int
 
 def workers_that_fit(free_bytes: int, bytes_each: int) -> int:
     return max(1, int(free_bytes * WORKERS_SHARE) // bytes_each)
+
+
+def free_bytes(card: int) -> int:
+    return torch.cuda.mem_get_info(card)[0]

@@ -1,0 +1,65 @@
+"""What the simulated grids share: their nodes, and how a node answers a message."""
+
+import secrets
+from uuid import uuid4
+
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common.constant import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, ErrorCode
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+
+
+class SimulatedGrid(Grid):
+    """`partitions` maps node ids to partition ids.
+
+    As in Flower's simulation, `push_messages` leaves out the id of a message to an unknown node.
+    """
+
+    def __init__(self, count: int, run: Run) -> None:
+        self._run = run
+        # Random ids, as on a real grid, so that no server comes to rely on their order.
+        self.partitions = {2 + secrets.randbits(62): partition for partition in range(count)}
+        self._contexts = {
+            node: Context(
+                run.run_id, node, {PARTITION_ID_KEY: partition, NUM_PARTITIONS_KEY: count}, RecordDict(), {}
+            )
+            for node, partition in self.partitions.items()
+        }
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        return list(self.partitions)
+
+
+def call_app(app: ClientApp, message: Message, context: Context) -> Message:
+    reply = app(message, context)
+    if not isinstance(reply, Message):
+        raise TypeError(f"the ClientApp returned {type(reply).__name__}, not a Message")
+    return reply
+
+
+def reply_for_exception(message: Message, error: BaseException) -> Message:
+    reason = f"{type(error).__name__}: {error}"
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+
+def assign_id(message: Message) -> str:
+    message.metadata.__dict__["_message_id"] = str(uuid4())  # Flower's own grids set it this way
+    return message.metadata.message_id

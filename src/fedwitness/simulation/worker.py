@@ -1,0 +1,37 @@
+"""The Ray actor that runs a ClientApp for one node at a time."""
+
+import os
+import sys
+
+import ray
+import torch
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+from flwr.supercore import telemetry
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedwitness.simulation.grid import call_app, reply_for_exception
+from fedwitness.simulation.identity import TASK_ID
+
+
+class Worker:
+    app: ClientApp
+
+    def load(self, app: list[ray.ObjectRef], import_path: list[str], variables: dict[str, str]) -> None:
+        """The app comes in a list so that Ray leaves unpickling it until its modules can be found."""
+        telemetry.FLWR_TELEMETRY_ENABLED = "0"
+        os.environ.update(variables)
+        sys.path += [entry for entry in import_path if entry not in sys.path]
+        self.app = ray.get(app[0])
+
+    def ping(self) -> None:
+        pass
+
+    def answer(self, message: Message, context: Context) -> tuple[Message, Context, bool]:
+        """The reply, the node's context after it, and whether the GPU ran out of memory."""
+        TaskIdentity.run_id, TaskIdentity.node_id = context.run_id, context.node_id
+        TaskIdentity.task_id = TASK_ID
+        try:
+            return call_app(self.app, message, context), context, False
+        except Exception as error:
+            return reply_for_exception(message, error), context, isinstance(error, torch.OutOfMemoryError)
