@@ -130,7 +130,7 @@ class Decoder:
         self.saw_quantised = False
 
     def decode(self, call: Call) -> Any:
-        """What the call stands for (None for an array of no use to us), or the call itself if it is foreign."""
+        """What the call stands for (None for an array of no use to us), or itself if it is foreign."""
         args = call.args
         match call.name:
             case "_rebuild_tensor" | "_rebuild_tensor_v2":

@@ -1,6 +1,6 @@
 """Pair the run's layers with a suspect's when the names do not say which is which.
 
-Only the unmarked model is consulted, never a client's code, so a wrong pair can lose a trace but not fake one.
+No client's code is consulted, so a wrong pair can lose a trace but not fake one.
 """
 
 import math

@@ -64,7 +64,7 @@ def _by_name(layers: list[Layer], blueprint: Blueprint) -> Iterator[Copy]:
 
 
 def _subtrees(tensors: State, blueprint: Blueprint) -> list[tuple[str, State]]:
-    """The innermost prefixes that hold enough matrices and kernels to be the model; failing that, the root."""
+    """The innermost prefixes that hold enough matrices and kernels to be the model, or else the root."""
     needed = Counter(
         outline(tensor)
         for name, tensor in blueprint.required.items()
