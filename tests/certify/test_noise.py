@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 from fedwitness.certify import noise
-from fedwitness.certify.noise import gaussian_noise, uniform_noise
+from fedwitness.certify.noise import gaussian_noise, rounded_noise, uniform_noise
 
 # These draws cannot be seeded, so each statistical check fails by chance less than once in 1e8 runs.
 
@@ -17,6 +17,13 @@ def test_gaussian_values_follow_the_normal_law_into_the_tails():
     assert stats.kstest(values[::10], "norm").pvalue > 1e-9
     assert values.std() == pytest.approx(1, abs=0.004)
     assert stats.binomtest(int((abs(values) > 4).sum()), len(values), 2 * stats.norm.sf(4)).pvalue > 1e-9
+
+
+def test_rounded_noise_gives_each_whole_number_its_share_of_the_normal_law():
+    values = rounded_noise([200_000], 1.5)
+    assert values.dtype == torch.int64
+    shares = np.diff(stats.norm.cdf([-np.inf, *np.arange(-3.5, 4), np.inf], scale=1.5))
+    assert stats.chisquare((values.clamp(-4, 4) + 4).bincount(), shares * len(values)).pvalue > 1e-9
 
 
 def test_no_stretch_of_noise_echoes_another():

@@ -10,6 +10,7 @@ import math
 from bisect import bisect_left
 
 import dp_accounting
+import numpy as np
 
 MAX_STEPS = 1 << 20
 
@@ -27,7 +28,9 @@ def epsilon_spent(noise_multiplier: float, steps: int, delta: float, sampling_ra
     if steps == 0:
         return 0.0
     # Gaussians compose to one Gaussian, whose curve is known exactly. Sampling can only improve on it.
-    epsilon = dp_accounting.get_epsilon_gaussian(noise_multiplier / math.sqrt(steps), delta, _ROOT_TOLERANCE)
+    composed = noise_multiplier / math.sqrt(steps)
+    with np.errstate(divide="ignore"):  # its search passes through epsilons whose delta is zero
+        epsilon = dp_accounting.get_epsilon_gaussian(composed, delta, _ROOT_TOLERANCE)
     if sampling_rate < 1 and noise_multiplier >= _SMALLEST_SAMPLED_MULTIPLIER:
         epsilon = min(epsilon, _sampled_epsilon(noise_multiplier, steps, delta, sampling_rate))
     return float(epsilon) * (1 + 1e-9) + 2 * _ROOT_TOLERANCE

@@ -17,15 +17,21 @@ def gaussian_noise(shape: Sequence[int], sigma: float) -> Tensor:
     Each is worked out in float64 and rounded once. The tails end at 9.4 sigma, where less than
     1e-20 of a true Gaussian is left; `torch.randn` in float32 ends near 5.8.
     """
-    if not 0 <= sigma < math.inf:
-        raise ValueError(f"sigma must be finite and not negative, not {sigma}")
     noise = torch.empty(tuple(shape), dtype=torch.float32, device="cpu")
     for part in noise.view(-1).split(_CHUNK):
-        # Box-Muller: two uniform values give two Gaussian ones.
-        words = _random_integers((2, len(part) // 2 + 1), torch.int64) & (2**63 - 1)
-        uniform = (words.double() + 0.5) * 2.0**-63
-        radius, angle = sigma * (-2 * uniform[0].log()).sqrt(), 2 * math.pi * uniform[1]
-        part.copy_(torch.cat([radius * angle.cos(), radius * angle.sin()])[: len(part)])
+        part.copy_(_gaussians(len(part), sigma))
+    return noise
+
+
+def rounded_noise(shape: Sequence[int], sigma: float) -> Tensor:
+    """Independent N(0, sigma^2) values, rounded to int64, on the CPU.
+
+    Added to whole numbers, they give exactly the rounding of a Gaussian release. A sum of floats does
+    not: its last bits tell which numbers were added.
+    """
+    noise = torch.empty(tuple(shape), dtype=torch.int64, device="cpu")
+    for part in noise.view(-1).split(_CHUNK):
+        part.copy_(_gaussians(len(part), sigma).round())
     return noise
 
 
@@ -35,6 +41,16 @@ def uniform_noise(shape: Sequence[int]) -> Tensor:
     for part in noise.view(-1).split(_CHUNK):
         part.copy_(_random_integers((len(part) + 1,), torch.int32)[1:] & (2**24 - 1))
     return noise.mul_(2.0**-24)
+
+
+def _gaussians(count: int, sigma: float) -> Tensor:
+    if not 0 <= sigma < math.inf:
+        raise ValueError(f"sigma must be finite and not negative, not {sigma}")
+    # Box-Muller: two uniform values give two Gaussian ones.
+    words = _random_integers((2, count // 2 + 1), torch.int64) & (2**63 - 1)
+    uniform = (words.double() + 0.5) * 2.0**-63
+    radius, angle = sigma * (-2 * uniform[0].log()).sqrt(), 2 * math.pi * uniform[1]
+    return torch.cat([radius * angle.cos(), radius * angle.sin()])[:count]
 
 
 def _random_integers(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

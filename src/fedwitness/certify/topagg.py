@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedwitness.certify.noise import gaussian_noise, uniform_noise
+from fedwitness.certify.noise import rounded_noise, uniform_noise
+
+_VOTES_AT_ONCE = 1 << 19
 
 
 class Votes(NamedTuple):
@@ -48,17 +50,20 @@ def tally(votes: Votes, dimension: int) -> Tensor:
     if ((indices < 0) | (indices >= dimension)).any():
         raise ValueError(f"a vote names a coordinate outside 0 to {dimension - 1}")
     total = indices.new_zeros((*indices.shape[1:-1], dimension))
-    voters_at_once = max(1, (1 << 22) // max(1, total.numel()))
+    query_starts = torch.arange(0, total.numel(), dimension, device=total.device).view(*total.shape[:-1], 1)
+    voters_at_once = max(1, _VOTES_AT_ONCE // max(1, math.prod(indices.shape[1:])))
     for where, signs in zip(indices.split(voters_at_once), positive.split(voters_at_once), strict=True):
-        ballots = where.new_zeros((len(where), *total.shape), dtype=torch.int8)
-        total += ballots.scatter_(-1, where, 2 * signs.to(torch.int8) - 1).sum(0)
+        where, order = where.sort(stable=True)
+        values = 2 * signs.gather(-1, order).long() - 1
+        values[..., 1:] *= where[..., 1:] != where[..., :-1]
+        total.view(-1).index_add_(0, (where + query_starts).flatten(), values.flatten())
     return total
 
 
 def noisy_tally(votes: Votes, dimension: int, sigma: float) -> Tensor:
-    """The tally plus N(0, sigma^2): per query, a Gaussian release with multiplier sigma / sensitivity(k)."""
+    """The tally plus N(0, sigma^2): per query, a Gaussian release of multiplier sigma / sensitivity(k)."""
     total = tally(votes, dimension)
-    return total + gaussian_noise(total.shape, sigma).to(total.device)
+    return (total + rounded_noise(total.shape, sigma).to(total.device)).float()
 
 
 def threshold(noisy: Tensor, level: float) -> Tensor:

@@ -1,0 +1,96 @@
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedwitness.cli.output import progress, say, say_json
+from fedwitness.errors import InputError
+from fedwitness.files import write_atomically
+
+
+def synthesize(
+    data: Annotated[Path, typer.Argument(metavar="DATA.npz", help="The private images and their labels.")],
+    epsilon: Annotated[float, typer.Option(help="The privacy budget for one image and its label.")],
+    out: Annotated[Path, typer.Option(help="The .npz to write. Its contact sheet goes beside it, as .png.")],
+    delta: Annotated[float, typer.Option(help="Keep it well under 1 / the number of images.")] = 1e-5,
+    count: Annotated[int | None, typer.Option(help="Images to make. Default: as many as DATA has.")] = None,
+    classes: Annotated[int | None, typer.Option(help="Default: the highest label, plus 1.")] = None,
+    size: Annotated[
+        int | None, typer.Option(min=4, max=128, help="Resize to this many pixels a side.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    json: Annotated[bool, typer.Option("--json", help="Print the guarantee as JSON.")] = False,
+) -> None:
+    """Make labelled synthetic images under differential privacy (DataLens)."""
+    sheet = _sheet_beside(out, data)
+    import torch
+
+    from fedwitness import synthesis
+    from fedwitness.data.images import conform
+    from fedwitness.data.npz import read_npz
+    from fedwitness.settings import parse_settings
+    from fedwitness.synthesis.archive import as_npz
+    from fedwitness.synthesis.sheet import contact_sheet
+    from fedwitness.tensors import pick_device
+
+    chosen = pick_device(parse_settings({"device": device}, source="--device").device)
+    # Not load_dataset: it picks a test split by label, so one changed label could move many images.
+    found = read_npz(data)
+    private = len(found.y) - found.test_count
+    if found.x.ndim != 4:
+        raise InputError(f"{data} holds a table of {found.x.shape[1]} columns. Synthesis needs images.")
+    if found.class_names and classes not in (None, len(found.class_names)):
+        raise InputError(f"{data} names {len(found.class_names)} classes, and --classes is {classes}.")
+    made = synthesis.synthesize(
+        conform(found.x[:private], None, (size, size) if size else None, str(data)),
+        torch.from_numpy(found.y[:private]),
+        int(found.y.max()) + 1 if classes is None else classes,
+        epsilon,
+        delta,
+        count=count,
+        device=str(chosen),
+        progress=progress,
+    )
+    write_atomically(out, as_npz(made, found.class_names))
+    write_atomically(sheet, contact_sheet(made.images, made.labels))
+
+    if delta * private >= 1:
+        progress(
+            f"warning: delta is at least 1 / {private:,}, the number of images. Choose a smaller --delta."
+        )
+    if made.mostly_noise:
+        progress("warning: there are too few images a class for this epsilon. The output is mostly noise.")
+    if made.absent_classes:
+        progress(f"warning: left out, as they seem to have no images: classes {made.absent_classes}.")
+    guarantee = made.guarantee
+    if json:
+        files = {"out": str(out), "contact_sheet": str(sheet)}
+        say_json(asdict(guarantee) | {"images": len(made.labels), **files})
+        return
+    say(f"Wrote {len(made.labels):,} images to {out}, and a contact sheet to {sheet}.")
+    say(
+        f"Spent epsilon {epsilon:g} at delta {delta:g}: {guarantee.queries} queries to "
+        f"{guarantee.teachers:,} teachers, top-k {guarantee.top_k}, sigma {guarantee.sigma:.4g}."
+    )
+    say("That protects each image with its label against whoever sees these files. Another call spends more.")
+
+
+def _sheet_beside(out: Path, data: Path) -> Path:
+    """Checked first, so that a slip in a path costs no wait and no data."""
+    if out.is_dir() or out.suffix.lower() == ".png":
+        raise InputError(f"--out must name the .npz file to write, not {out}.")
+    sheet = out.with_suffix(".png")
+    if not data.is_file():
+        raise InputError(f"{data} is not a file. Give an .npz with x_train and y_train, or x and y.")
+    if any(path.exists() and path.samefile(data) for path in (out, sheet)):
+        raise InputError(f"--out would overwrite {data}, the private data. Choose another name.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if sheet.is_dir() or not os.access(out.parent, os.W_OK):
+        raise InputError(f"Cannot write {out} and {sheet}. Choose another --out.")
+    return sheet
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(synthesize)
