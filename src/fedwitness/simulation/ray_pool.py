@@ -8,13 +8,14 @@ import copy
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import ray
 from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 from flwr.supercore.run import Run
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from fedwitness.errors import InputError
 from fedwitness.simulation.grid import SimulatedGrid, assign_id, reply_for_exception
@@ -205,6 +206,6 @@ class RayGrid(SimulatedGrid):
 
     def _result(self, future: ray.ObjectRef) -> Any:
         while not self._closed:
-            if ray.wait([future], timeout=TICK_SECONDS)[0]:
-                return ray.get(future)
+            with suppress(GetTimeoutError):
+                return ray.get(future, timeout=TICK_SECONDS)
         raise _Closed

@@ -24,6 +24,7 @@ from fedwitness.simulation.signals import sigterm_as_exit, uninterrupted
 
 CONNECT_SECONDS = 5
 EXIT_SECONDS = 10
+DIRECT_MESSAGE_BYTES = 4 << 20  # smaller messages skip the round trips to the object store
 LONGEST_TEMP_FOLDER = 26  # Ray's socket paths must fit in 103 bytes
 
 
@@ -33,9 +34,17 @@ def private_ray(cpus: int, gpus: int, variables: dict[str, str]) -> Iterator[Non
     with sigterm_as_exit(), _private_home() as home, ExitStack() as stack:
         with uninterrupted(), environment(variables):
             stack.callback(_shut_down, home)
-            options = {"num_cpus": cpus, "num_gpus": gpus, "resources": dict(NO_TPU), "_temp_dir": str(home)}
             try:
-                _init(home, "local", include_dashboard=False, **options)
+                _init(
+                    home,
+                    "local",
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    resources=dict(NO_TPU),
+                    include_dashboard=False,
+                    _temp_dir=str(home),
+                    _system_config={"max_direct_call_object_size": DIRECT_MESSAGE_BYTES},
+                )
             except Exception as error:  # Ray raises plain Exceptions here too
                 raise InputError(
                     f'Ray did not start: {error}\nsimulation.backend = "inline" runs without it.'
