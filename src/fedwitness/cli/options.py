@@ -18,6 +18,12 @@ ModelFactory = Annotated[
         help="Builds the run's model, where the run cannot. The module is looked for in the current folder.",
     ),
 ]
+PublicKey = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE.pem", help="The run's public key, from a source that you trust. An export needs it."
+    ),
+]
 
 
 def model_from(factory: str | None) -> "nn.Module | None":

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors.torch
@@ -14,11 +15,11 @@ from fedwitness.certify.clipping import Bounds
 from fedwitness.data import load_images
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
+from fedwitness.evidence.appending import LedgerWriter
 from fedwitness.evidence.entries import Checkpoint, Start
-from fedwitness.evidence.ledger import LedgerWriter
 from fedwitness.evidence.model_code import model_code
 from fedwitness.evidence.recording import Recorder, lock_folder, serialised
-from fedwitness.files import write_atomically
+from fedwitness.files import sync_folder, write_atomically
 from fedwitness.settings import Settings
 from fedwitness.settings.watermark import WatermarkSettings
 from fedwitness.tensors import digest, state_of, trainable_names
@@ -35,7 +36,14 @@ def is_run(folder: Path) -> bool:
     return (folder / paths.LEDGER).exists() and not (folder / UNFINISHED).exists()
 
 
-def create_run(folder: Path, settings: Settings, model: nn.Module, input_shape: Shape, classes: int) -> Recorder:
+def create_run(
+    folder: Path,
+    settings: Settings,
+    model: nn.Module,
+    input_shape: Shape,
+    classes: int,
+    training_data: str | None = None,
+) -> Recorder:
     """Start a run from the model's present weights. A model that cannot be marked leaves nothing behind."""
     _refuse_if_taken(folder)
     keys, signing_key = Keys(secrets.token_bytes(SECRET_BYTES)), Ed25519PrivateKey.generate()
@@ -56,6 +64,7 @@ def create_run(folder: Path, settings: Settings, model: nn.Module, input_shape: 
         trainable=trainable,
         bounds=Bounds.resolve(settings.aggregation, {name: state[name] for name in trainable}),
         layout=layout,
+        training_data=training_data,
         files={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
     )
     pem = serialization.Encoding.PEM
@@ -75,14 +84,15 @@ def create_run(folder: Path, settings: Settings, model: nn.Module, input_shape: 
     try:
         _refuse_if_taken(folder)
         (folder / UNFINISHED).touch()
-        (folder / paths.LEDGER).unlink(missing_ok=True)
+        with suppress(PermissionError):  # another's folder, such as a mount: each secret has its own mode
+            folder.chmod(0o700)
         for name, content in files.items():
             (folder / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(folder / name, content)
-        ledger = LedgerWriter(folder / paths.LEDGER, signing_key)
-        ledger.append(start)
-        ledger.append(Checkpoint(model=0, round=0, digest=digest(state), rule="initial"))
+        initial = Checkpoint(model=0, round=0, digest=digest(state), rule="initial")
+        LedgerWriter.create(folder / paths.LEDGER, signing_key).append([start, initial])
         (folder / UNFINISHED).unlink()
+        sync_folder(folder)
     finally:
         lock.release()
     return Recorder(folder)
@@ -91,9 +101,10 @@ def create_run(folder: Path, settings: Settings, model: nn.Module, input_shape: 
 def _refuse_if_taken(folder: Path) -> None:
     if is_run(folder):
         raise InputError(f"{folder} already holds a run. Resume it, or choose another folder.")
-    if folder.exists() and not (folder / UNFINISHED).exists():
-        if not folder.is_dir() or any(path.name != paths.LOCK for path in folder.iterdir()):
-            raise InputError(f"{folder} is not an empty folder. A run needs one of its own.")
+    if not folder.exists() or (folder / UNFINISHED).exists():
+        return
+    if not folder.is_dir() or any(path.name != paths.LOCK for path in folder.iterdir()):
+        raise InputError(f"{folder} is not an empty folder. A run needs one of its own.")
 
 
 def _layout(settings: WatermarkSettings, model: nn.Module, input_shape: Shape) -> Layout:
@@ -110,7 +121,9 @@ def _layout(settings: WatermarkSettings, model: nn.Module, input_shape: Shape) -
 
 
 def _marking_material(settings: WatermarkSettings, keys: Keys, shape: Shape) -> dict[str, bytes]:
-    if len(shape) != 3 and (settings.encoder == "learned" or isinstance(settings.ood, Path) or settings.anchors):
+    if len(shape) != 3 and (
+        settings.encoder == "learned" or isinstance(settings.ood, Path) or settings.anchors
+    ):
         raise InputError("The learned encoder, watermark.ood files and watermark.anchors need image inputs.")
     if isinstance(settings.ood, Path):
         sources = load_images(settings.ood, (shape[0], shape[1], shape[2]), settings.triggers)

@@ -1,186 +1,131 @@
-"""The hash-chained, signed ledger.
+"""Reading the hash-chained, signed ledger.
 
-A line is one JSON object. Its `previous` is the SHA-256 of the line before, and its last member is an
-Ed25519 signature of the line without that member. The head file repeats the newest line, so a ledger
-that was cut short is noticed.
+A line is one signed JSON object that opens with its `index`, the SHA-256 of the line before as `previous`,
+its `time` and its `kind`. So the last signature vouches for every byte, and checking that needs no parser.
 """
 
-import hashlib
+import codecs
 import json
-import os
+from binascii import hexlify
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from hashlib import sha256
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, get_args
 
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
-from pydantic import ValidationError
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from fedwitness.errors import EvidenceError, InputError
-from fedwitness.evidence.entries import ENTRY, FORMAT, Entry, Start
-from fedwitness.files import write_atomically
+from fedwitness.evidence.entries import FORMAT, Entry, Start
+from fedwitness.evidence.entry_list import AnyEntry, EntryList, parse_entry
+from fedwitness.evidence.head import MAX_LINE_BYTES, read_head
+from fedwitness.evidence.signing import is_signed
 
-MAX_LINE_BYTES = 32 << 20
-_SIGNATURE_KEY = b',"signature":"'
-_SIGNATURE_BYTES = len(_SIGNATURE_KEY) + 128 + len(b'"}')
-
-AnyEntry = TypeVar("AnyEntry", bound=Entry)
-
-
-def head_path(ledger: Path) -> Path:
-    return ledger.with_suffix(".head")
+_OPENING = b'{"index":%d,"previous":"%s",'
+_KINDS = {kind: kind.model_fields["kind"].default.encode() for kind in get_args(Entry)}
 
 
-def line_hash(line: bytes) -> str:
-    return hashlib.sha256(line).hexdigest()
-
-
-def is_signed(line: bytes, key: Ed25519PublicKey) -> bool:
-    body, member = line[:-_SIGNATURE_BYTES], line[-_SIGNATURE_BYTES:]
-    try:
-        signature = bytes.fromhex(member[len(_SIGNATURE_KEY) : -2].decode())
-        key.verify(signature, body + b"}")
-    except (InvalidSignature, ValueError):
-        return False
-    return member == _SIGNATURE_KEY + signature.hex().encode() + b'"}'
-
-
-@dataclass(frozen=True)
 class Chain:
-    """A ledger that passed its check."""
+    """A ledger's lines, each linked to the one before."""
 
-    start: Start
-    entries: list[Entry]
-    last_line: bytes
-    length: int  # in bytes, without a torn last line
-    torn: bool
+    def __init__(self, key: Ed25519PublicKey) -> None:
+        self.key = key
+        self.lines: list[bytes] = []
+        self.entries: EntryList[Entry] = EntryList(self.lines)
+        self.torn = b""  # what a crash left of a last line; the copy that it names never left
+        self.seal = b""  # the head file's first line, when the chain was read
+        self._by_kind: dict[bytes, list[bytes]] = defaultdict(list)
+        self._head = b""
 
     @property
     def head(self) -> str:
-        return line_hash(self.last_line)
+        """The hash of the newest line, which stands for the whole ledger."""
+        return self._head.decode()
+
+    @property
+    def start(self) -> Start:
+        if not isinstance(first := self.entries[0], Start):
+            raise EvidenceError("The ledger does not begin with its start entry.")
+        return first
+
+    def of_kind(self, kind: type[AnyEntry]) -> EntryList[AnyEntry]:
+        return EntryList(self._by_kind[_KINDS[kind]])
+
+    def add(self, line: bytes) -> None:
+        if not line.startswith(_OPENING % (len(self.lines), self._head)):
+            raise EvidenceError(self._why_broken(line))
+        at = line.find(b',"kind":"') + 9
+        self._by_kind[line[at : line.find(b'"', at)]].append(line)
+        self.lines.append(line)
+        self._head = hexlify(sha256(line).digest())
+
+    def each_signed_entry(self) -> Iterator[Entry]:
+        """Checks each line's own signature, though the last already vouches for them all."""
+        for number, line in enumerate(self.lines, start=1):
+            if not is_signed(line, self.key):
+                raise EvidenceError(_changed(number))
+            yield parse_entry(line)
+
+    def refuse_unknown_kinds(self) -> None:
+        if unknown := sorted(self._by_kind.keys() - _KINDS.values()):
+            kind = unknown[0].decode(errors="replace")
+            raise InputError(
+                f"This run has entries of kind {kind!r:.60}, from a newer fedwitness. Upgrade it."
+            )
+
+    def _why_broken(self, line: bytes) -> str:
+        number = len(self.lines) + 1
+        if self.lines and not is_signed(self.lines[-1], self.key):
+            return _changed(number - 1)
+        if not is_signed(line, self.key):
+            return _changed(number)
+        return f"The ledger's chain breaks at line {number}: a line was removed, repeated, moved or replaced."
 
 
-def read_chain(path: Path, public_key: Ed25519PublicKey | None = None, every_signature: bool = False) -> Chain:
-    """Check a ledger. The last signature covers the whole chain; `every_signature` finds the bad line too."""
-    try:
-        head = head_path(path).read_bytes().strip()
-    except FileNotFoundError:
-        raise EvidenceError(f"{head_path(path)} is missing, so the ledger may have been cut short.") from None
-    chain = _read_lines(path, public_key, every_signature)
-    try:
-        newest = ENTRY.validate_json(head)
-    except ValidationError:
-        raise EvidenceError(f"{head_path(path)} is damaged.") from None
-    if not is_signed(head, _key_of(chain.start)):
-        raise EvidenceError(f"{head_path(path)} has a bad signature.")
-    if newest.index >= len(chain.entries):
-        raise EvidenceError(
-            f"The ledger was cut short: it has {len(chain.entries)} entries, and its signed head is "
-            f"entry {newest.index + 1}."
-        )
-    if newest != chain.entries[newest.index]:
-        raise EvidenceError(f"The ledger was rewritten: line {newest.index + 1} is not its signed head.")
+def read_chain(path: Path, public_key: Ed25519PublicKey) -> Chain:
+    head = read_head(path, public_key)  # before the ledger, which a running server extends first
+    chain = read_lines(path, public_key)
+    head.check(chain.lines, public_key)
+    chain.seal = head.seal
     return chain
 
 
-def _read_lines(path: Path, public_key: Ed25519PublicKey | None, every_signature: bool) -> Chain:
-    entries: list[Entry] = []
-    previous, last_line, torn = "", b"", False
-    for number, raw in enumerate(_raw_lines(path), start=1):
-        line = raw.strip()
-        if not line:
-            continue
-        try:
-            entry = ENTRY.validate_json(line)
-        except ValidationError:
-            if not entries:
-                _refuse_newer_format(line)
-            if torn := not raw.endswith(b"\n"):
-                break  # a crash during the write; the copy it names never left
-            raise EvidenceError(f"Line {number} of the ledger is not a valid entry.") from None
-        if not entries:
-            _refuse_newer_format(line)
-            if not isinstance(entry, Start):
-                raise EvidenceError("The ledger does not begin with its start entry.")
-            start, key = entry, _key_of(entry)
-            if public_key and public_key.public_bytes_raw() != key.public_bytes_raw():
-                raise EvidenceError("The ledger was not signed with the public key that you supplied.")
-        if entry.index != len(entries) or entry.previous != previous:
-            raise EvidenceError(f"The ledger's chain breaks at line {number}: a line was changed, added or lost.")
-        if every_signature and not is_signed(line, key):
-            raise EvidenceError(f"Line {number} of the ledger has a bad signature.")
-        entries.append(entry)
-        previous, last_line = line_hash(line), line
-    if not entries:
-        raise EvidenceError("The ledger has no entries.")
-    if not is_signed(last_line, key):
-        raise EvidenceError("The last line of the ledger has a bad signature.")
-    return Chain(start, entries, last_line, path.stat().st_size - len(raw) * torn, torn)
-
-
-def _raw_lines(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
+def read_lines(path: Path, public_key: Ed25519PublicKey) -> Chain:
+    """The ledger, checked for everything but entries missing from its end."""
+    chain = Chain(public_key)
+    with path.open("rb", buffering=1 << 18) as file:
+        chain.add(_first_line(file, public_key))
         while raw := file.readline(MAX_LINE_BYTES):
-            if len(raw) == MAX_LINE_BYTES:
-                raise EvidenceError(f"A line of the ledger is longer than {MAX_LINE_BYTES} bytes.")
-            yield raw
+            line = raw.strip()
+            if not raw.endswith(b"\n") and not is_signed(line, public_key):
+                if len(raw) == MAX_LINE_BYTES:
+                    raise EvidenceError(f"A line of the ledger is longer than {MAX_LINE_BYTES} bytes.")
+                chain.torn = raw
+                break
+            if line:
+                chain.add(line)
+    if not is_signed(chain.lines[-1], public_key):
+        raise EvidenceError(_changed(len(chain.lines)))
+    chain.refuse_unknown_kinds()
+    return chain
 
 
-def _refuse_newer_format(line: bytes) -> None:
+def _first_line(file: BinaryIO, key: Ed25519PublicKey) -> bytes:
+    """Every format will sign its first line in this way, so that a newer run never looks tampered with."""
+    line = file.readline(MAX_LINE_BYTES).removeprefix(codecs.BOM_UTF8).strip()
     try:
-        version = json.loads(line)["format"]
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return
-    if isinstance(version, int) and version > FORMAT:
+        first = json.loads(line)
+        named, version = first["public_key"], int(first["format"])
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        raise EvidenceError("The ledger does not begin with its start entry.") from None
+    if named != key.public_bytes_raw().hex():
+        raise EvidenceError("The ledger was signed with another key than the one it is checked against.")
+    if not is_signed(line, key):
+        raise EvidenceError(_changed(1))
+    if version > FORMAT:
         raise InputError(f"This run has format {version}; this fedwitness reads up to {FORMAT}. Upgrade it.")
+    return line
 
 
-def _key_of(start: Start) -> Ed25519PublicKey:
-    try:
-        return Ed25519PublicKey.from_public_bytes(bytes.fromhex(start.public_key))
-    except ValueError:
-        raise EvidenceError("The ledger's public key is damaged.") from None
-
-
-def mend_tail(path: Path, public_key: Ed25519PublicKey) -> None:
-    """Drop a torn last line, or complete it from the head file if that holds it. Needs the run's lock."""
-    chain = _read_lines(path, public_key, every_signature=False)
-    head = head_path(path).read_bytes().strip() if head_path(path).exists() else b""
-    with path.open("r+b") as file:
-        file.truncate(chain.length)
-        file.seek(chain.length - 1)
-        if file.read(1) != b"\n":
-            file.write(b"\n")
-        if is_signed(head, public_key) and ENTRY.validate_json(head).previous == chain.head:
-            file.write(head + b"\n")
-        file.flush()
-        os.fsync(file.fileno())
-
-
-class LedgerWriter:
-    def __init__(self, path: Path, key: Ed25519PrivateKey, chain: Chain | None = None) -> None:
-        self._path, self._key = path, key
-        self.count, self.last_line = (len(chain.entries), chain.last_line) if chain else (0, b"")
-
-    def append(self, entry: AnyEntry) -> AnyEntry:
-        """Returns once the entry is on the disk. A failed write leaves the ledger as it was."""
-        previous = line_hash(self.last_line) if self.count else ""
-        time = datetime.now(UTC).isoformat(timespec="seconds")
-        linked = entry.model_copy(update={"index": self.count, "previous": previous, "time": time})
-        body = linked.model_dump_json().encode()
-        line = body[:-1] + _SIGNATURE_KEY + self._key.sign(body).hex().encode() + b'"}'
-        with self._path.open("ab", buffering=0) as file:
-            length = file.tell()
-            try:
-                remaining = memoryview(line + b"\n")
-                while remaining:
-                    remaining = remaining[file.write(remaining) :]
-                os.fsync(file.fileno())
-            except OSError:
-                file.truncate(length)
-                raise
-        self.count, self.last_line = self.count + 1, line
-        write_atomically(head_path(self._path), line + b"\n")
-        return linked  # type: ignore[return-value]
+def _changed(number: int) -> str:
+    return f"Line {number} of the ledger was changed or added: its signature does not match."

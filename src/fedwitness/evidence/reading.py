@@ -1,6 +1,8 @@
 """A run folder, read only. Whatever it hands out has been checked against the signed ledger."""
 
 import hashlib
+import tempfile
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -15,7 +17,8 @@ from torch import nn
 
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
-from fedwitness.evidence.entries import Checkpoint, Copy, Enrolment, Entry, Start, Strength
+from fedwitness.evidence.entries import Checkpoint, Copy, Enrolment, Entry, Strength
+from fedwitness.evidence.head import head_path
 from fedwitness.evidence.ledger import Chain, read_chain
 from fedwitness.models import build_model
 from fedwitness.settings import Settings, parse_settings
@@ -40,28 +43,25 @@ def load_public_key(path: Path) -> Ed25519PublicKey:
 class Evidence:
     def __init__(self, folder: Path, chain: Chain) -> None:
         self.folder, self.chain = folder, chain
-        self.start: Start = chain.start
-        self.entries: list[Entry] = []
+        self.start, self.entries, self.of_kind = chain.start, chain.entries, chain.of_kind
+        self.checkpoints, self.copies = chain.of_kind(Checkpoint), chain.of_kind(Copy)
         self.clients: dict[str, Enrolment] = {}
-        self.checkpoints: list[Checkpoint] = []
-        self.copies: list[Copy] = []
         self.amplitudes: dict[int, dict[str, float]] = {}
-        for entry in chain.entries:
-            self._note(entry)
+        self._note([*chain.of_kind(Enrolment), *chain.of_kind(Strength)])
         if not self.checkpoints:
             raise EvidenceError("The ledger records no model.")
 
     @classmethod
-    def open(cls, folder: str | Path, public_key: str | Path | None = None, every_signature: bool = False) -> Self:
+    def open(cls, folder: str | Path, public_key: str | Path | None = None) -> Self:
         """Without `public_key`, the folder must be the operator's own, and its own key is trusted."""
         folder = Path(folder)
         if not (folder / paths.LEDGER).is_file():
-            if (folder / paths.MODELS).is_dir():
+            if head_path(folder / paths.LEDGER).exists():
                 raise EvidenceError(f"{folder} has lost its {paths.LEDGER}.")
             raise InputError(f"{folder} is not a run folder: it has no {paths.LEDGER}.")
         if public_key is not None:
             key = load_public_key(Path(public_key))
-        elif (folder / paths.PUBLIC_KEY).exists():
+        elif (folder / paths.PUBLIC_KEY).exists() or (folder / paths.SIGNING_KEY).exists():
             try:
                 key = load_public_key(folder / paths.PUBLIC_KEY)
             except InputError as error:
@@ -71,20 +71,18 @@ class Evidence:
                 f"{folder} is an export. Give --public-key: the run's {paths.PUBLIC_KEY}, from a source that "
                 "you trust."
             )
-        return cls(folder, read_chain(folder / paths.LEDGER, key, every_signature))
+        return cls(folder, read_chain(folder / paths.LEDGER, key))
 
-    def _note(self, entry: Entry) -> None:
-        self.entries.append(entry)
-        if isinstance(entry, Copy):
-            if entry.client not in self.clients or entry.model >= len(self.checkpoints):
-                raise EvidenceError(f"Ledger entry {entry.index} names an unknown client or model.")
-            self.copies.append(entry)
-        elif isinstance(entry, Enrolment):
-            self.clients[entry.client] = entry
-        elif isinstance(entry, Checkpoint):
-            self.checkpoints.append(entry)
-        elif isinstance(entry, Strength):
-            self.amplitudes.setdefault(entry.model, entry.amplitudes)
+    def reopened(self) -> "Evidence":
+        """The folder as it is now: a running server may have added to it."""
+        return Evidence(self.folder, read_chain(self.folder / paths.LEDGER, self.chain.key))
+
+    def _note(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if isinstance(entry, Enrolment):
+                self.clients[entry.client] = entry
+            elif isinstance(entry, Strength):
+                self.amplitudes.setdefault(entry.model, entry.amplitudes)
 
     @property
     def latest(self) -> Checkpoint:
@@ -97,7 +95,7 @@ class Evidence:
     def weights(self, model: int) -> State:
         """The unmarked model of that number."""
         name = paths.model_file(model)
-        state = self._tensors(name, self._read(name))
+        state = self.stored_tensors(name)
         if digest(state) != self.checkpoints[model].digest:
             raise EvidenceError(f"{self.folder / name} is not the model that the ledger records.")
         return {name: state[name] for name in self.start.tensors}
@@ -111,18 +109,20 @@ class Evidence:
     @cached_property
     def keys(self) -> Keys:
         try:
-            keys = Keys(bytes.fromhex(self._read(paths.MARK_KEY).decode()))
+            keys = Keys(bytes.fromhex(self._read(paths.MARK_KEY).decode("utf-8-sig")))
         except ValueError:
             raise EvidenceError(f"{self.folder / paths.MARK_KEY} is damaged.") from None
         if keys.commitment() != self.start.key_commitment:
-            raise EvidenceError("The marking key is not the one that the ledger committed to before round 1.")
+            raise EvidenceError(
+                f"{self.folder / paths.MARK_KEY} is not the one that the ledger committed to before round 1."
+            )
         return keys
 
     @cached_property
     def scheme(self) -> Scheme:
         if self.start.layout is None:
             raise InputError(f"The copies of {self.folder} carry no mark: watermark.enabled was false.")
-        material = self._tensors(paths.TRIGGER_MATERIAL, self.fixed_file(paths.TRIGGER_MATERIAL))
+        material = safetensors.torch.load(self.fixed_file(paths.TRIGGER_MATERIAL))
         sources = material.pop("sources") / 255
         encoder: Encoder = pattern_encoder
         if material:
@@ -136,28 +136,18 @@ class Evidence:
         """The run's model, without its weights. For a user's own model, this runs the factory's code."""
         settings = self.settings.model.model_copy(update={"weights": None})
         if not (settings.name or settings.factory):
-            raise InputError(f"{self.folder} was started with a model object, so it cannot rebuild the model.")
+            raise InputError(
+                f"{self.folder} was started with a model object, so it cannot rebuild the model."
+            )
         kept = [name for name in self.start.files if name.startswith(f"{paths.MODEL_CODE}/")]
-        for name in kept:
-            self.fixed_file(name)
-        if kept:
-            settings = settings.model_copy(update={"folder": self.folder / paths.MODEL_CODE})
-        return build_model(settings, self.start.input_shape, self.start.classes).eval()
-
-    def check_files(self) -> None:
-        """Check every stored file against the ledger."""
-        for checkpoint in self.checkpoints:
-            self.weights(checkpoint.model)
-        for name in self.start.files:
-            # An export leaves the anchors out: a site may have contributed them.
-            if name != paths.ANCHORS or (self.folder / name).exists():
-                self.fixed_file(name)
-        _ = self.keys
-        if (self.folder / paths.GLOBAL).exists():
-            shown = digest(self._tensors(paths.GLOBAL, self._read(paths.GLOBAL)))
-            # It is replaced just after the ledger is written, so a crash can leave it one behind.
-            if shown not in [checkpoint.digest for checkpoint in self.checkpoints[-2:]]:
-                raise EvidenceError(f"{self.folder / paths.GLOBAL} is not the ledger's latest model.")
+        # Imported from a copy, so that no file or cached bytecode that was slipped in beside it can run.
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in kept:
+                content, copy = self.fixed_file(name), Path(scratch, name)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(content)
+            settings = settings.model_copy(update={"folder": Path(scratch, paths.MODEL_CODE)})
+            return build_model(settings, self.start.input_shape, self.start.classes).eval()
 
     def _read(self, name: str) -> bytes:
         path = self.folder / name
@@ -165,8 +155,10 @@ class Evidence:
             raise EvidenceError(f"{path} is missing from the evidence.")
         return path.read_bytes()
 
-    def _tensors(self, name: str, content: bytes) -> State:
+    def stored_tensors(self, name: str) -> State:
+        """Unchecked: the caller compares them with the ledger."""
+        content = self._read(name)
         try:
             return safetensors.torch.load(content)
-        except SafetensorError as error:
+        except (SafetensorError, KeyError) as error:
             raise EvidenceError(f"{self.folder / name} is damaged: {error}") from error

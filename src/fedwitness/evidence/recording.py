@@ -1,7 +1,7 @@
 """A run folder, held by its one writer."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -13,8 +13,9 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
+from fedwitness.evidence.appending import LedgerWriter
 from fedwitness.evidence.entries import Checkpoint, Enrolment
-from fedwitness.evidence.ledger import AnyEntry, LedgerWriter, mend_tail, read_chain
+from fedwitness.evidence.entry_list import AnyEntry
 from fedwitness.evidence.reading import Evidence
 from fedwitness.files import write_atomically
 from fedwitness.tensors import State, digest
@@ -27,7 +28,9 @@ def lock_folder(folder: Path) -> BaseFileLock:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise InputError(f"Another fedwitness process is writing to {folder}. Wait for it, or stop it.") from None
+        raise InputError(
+            f"Another fedwitness process is writing to {folder}. Wait for it, or stop it."
+        ) from None
     return lock
 
 
@@ -45,12 +48,11 @@ class Recorder(Evidence):
             raise InputError(f"{folder} is not a run folder that can be written to: it has no signing key.")
         self._lock = lock_folder(folder)
         try:
-            self.signing_key = _load_signing_key(folder / paths.SIGNING_KEY)
+            self.signing_key = load_signing_key(folder / paths.SIGNING_KEY)
             if not (folder / paths.LEDGER).is_file():
                 raise EvidenceError(f"{folder} has lost its {paths.LEDGER}.")
-            mend_tail(folder / paths.LEDGER, self.signing_key.public_key())
-            super().__init__(folder, read_chain(folder / paths.LEDGER, self.signing_key.public_key()))
-            self.ledger = LedgerWriter(folder / paths.LEDGER, self.signing_key, self.chain)
+            self.ledger = LedgerWriter.resume(folder / paths.LEDGER, self.signing_key)
+            super().__init__(folder, self.ledger.chain)
             self._catch_up()
         except BaseException:
             self.close()
@@ -66,13 +68,19 @@ class Recorder(Evidence):
         self._lock.release()
 
     def record(self, entry: AnyEntry) -> AnyEntry:
-        linked = self.ledger.append(entry)
+        return self.record_all([entry])[0]
+
+    def record_all(self, entries: Iterable[AnyEntry]) -> list[AnyEntry]:
+        """The entries as the ledger holds them, once they are on the disk."""
+        linked = self.ledger.append(entries)
         self._note(linked)
         return linked
 
     def enrol(self, client: str) -> Enrolment:
         if not (0 < len(client) <= MAX_NAME_LENGTH and client.isprintable()):
-            raise InputError(f"A client's name is 1 to {MAX_NAME_LENGTH} printable characters, not {client!r:.80}.")
+            raise InputError(
+                f"A client's name is 1 to {MAX_NAME_LENGTH} printable characters, not {client!r:.80}."
+            )
         return self.clients.get(client) or self.record(Enrolment(client=client, row=len(self.clients)))
 
     def commit(self, state: State, costs: Mapping[str, Any] | None = None, **fields: Any) -> Checkpoint:
@@ -97,7 +105,9 @@ class Recorder(Evidence):
             with suppress(ValueError, LookupError, TypeError):
                 written[json.loads(line)["round"]] = line.decode() + "\n"
         rounds = [checkpoint for checkpoint in self.checkpoints if checkpoint.finishes_round]
-        _replace_if_changed(metrics, "".join(written.get(c.round) or _metrics_line(c, {}) for c in rounds).encode())
+        _replace_if_changed(
+            metrics, "".join(written.get(c.round) or _metrics_line(c, {}) for c in rounds).encode()
+        )
 
 
 def _replace_if_changed(path: Path, content: bytes) -> None:
@@ -110,7 +120,7 @@ def _metrics_line(checkpoint: Checkpoint, costs: Mapping[str, Any]) -> str:
     return json.dumps({**summary, "updates": len(checkpoint.contributions), **costs}) + "\n"
 
 
-def _load_signing_key(path: Path) -> Ed25519PrivateKey:
+def load_signing_key(path: Path) -> Ed25519PrivateKey:
     with suppress(ValueError, TypeError):
         key = serialization.load_pem_private_key(path.read_bytes(), password=None)
         if isinstance(key, Ed25519PrivateKey):

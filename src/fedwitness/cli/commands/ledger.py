@@ -1,0 +1,42 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedwitness.cli.options import PublicKey
+from fedwitness.cli.output import say, say_json
+from fedwitness.errors import EvidenceError
+
+
+def verify(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or an export.")],
+    public_key: PublicKey = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Check every signature and every stored file. Exits 4 if any was tampered with."""
+    from fedwitness.evidence.checking import check_everything
+    from fedwitness.evidence.reading import Evidence
+
+    try:
+        checked = check_everything(Evidence.open(run, public_key))
+    except EvidenceError as error:
+        if as_json:
+            say_json({"intact": False, "problems": str(error).splitlines()})
+        raise
+    if as_json:
+        say_json({"intact": True, "problems": [], **asdict(checked), "key_supplied": public_key is not None})
+        return
+    say(f"The evidence in {run} is intact.")
+    for name in ("entries", "rounds", "clients", "copies", "receipts", "models", "head", "public_key"):
+        say(f"  {name.replace('_', ' '):<12}{getattr(checked, name)}")
+    if checked.torn_last_line:
+        say("An unfinished last line, as a crash leaves, was ignored. Resuming the run removes it.")
+    if public_key is None:
+        say("This trusts the folder's own key. To rule out a replaced folder, give --public-key.")
+
+
+def register(app: typer.Typer) -> None:
+    ledger = typer.Typer(help="Check a run's evidence.", no_args_is_help=True)
+    ledger.command()(verify)
+    app.add_typer(ledger, name="ledger")

@@ -1,0 +1,121 @@
+"""The thorough check of a run folder or an export: every signature and every stored file."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from fedwitness.errors import EvidenceError, InputError
+from fedwitness.evidence import paths
+from fedwitness.evidence.entries import Copy, Enrolment
+from fedwitness.evidence.reading import Evidence, load_public_key
+from fedwitness.evidence.receipts import check_receipts
+from fedwitness.evidence.recording import load_signing_key
+from fedwitness.tensors import digest
+
+MAX_PROBLEMS_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Checked:
+    entries: int
+    rounds: int
+    clients: int
+    copies: int
+    receipts: int
+    models: int
+    head: str
+    public_key: str
+    torn_last_line: bool
+
+
+def check_everything(run: Evidence) -> Checked:
+    """Raises an EvidenceError that names each thing that is wrong."""
+    problems = []
+    for check in _checks(run):
+        try:
+            check()
+        except EvidenceError as error:
+            problems.append(str(error))
+    if problems:
+        more = len(problems) - MAX_PROBLEMS_LISTED
+        raise EvidenceError("\n".join(problems[:MAX_PROBLEMS_LISTED] + [f"And {more} more."] * (more > 0)))
+    return Checked(
+        entries=len(run.entries),
+        rounds=run.latest.round,
+        clients=len(run.clients),
+        copies=len(run.copies),
+        receipts=check_receipts(run),
+        models=len(run.checkpoints),
+        head=run.chain.head,
+        public_key=run.start.public_key,
+        torn_last_line=bool(run.chain.torn),
+    )
+
+
+def _checks(run: Evidence) -> Iterator[Callable[[], object]]:
+    is_export = not (run.folder / paths.SIGNING_KEY).exists()
+    # An export leaves these out; whatever is there must be right. The first changes as a server runs.
+    left_out: dict[str, Callable[[], object]] = {
+        paths.GLOBAL: partial(_check_global, run),
+        paths.PUBLIC_KEY: partial(_check_public_key, run),
+        paths.SIGNING_KEY: partial(_check_signing_key, run),
+    }
+    if paths.ANCHORS in run.start.files:
+        left_out[paths.ANCHORS] = partial(run.fixed_file, paths.ANCHORS)
+    yield from (check for name, check in left_out.items() if not is_export or (run.folder / name).exists())
+    yield partial(_check_metrics, run)
+    yield lambda: run.keys
+    yield from (partial(run.fixed_file, name) for name in run.start.files if name not in left_out)
+    yield from (partial(run.weights, number) for number in range(len(run.checkpoints)))
+    yield partial(_check_entries, run)
+
+
+def _check_entries(run: Evidence) -> None:
+    enrolled: set[str] = set()
+    for entry in run.chain.each_signed_entry():
+        if isinstance(entry, Enrolment):
+            enrolled.add(entry.client)
+        elif isinstance(entry, Copy):
+            stored = entry.model < len(run.checkpoints) and run.checkpoints[entry.model].index < entry.index
+            if entry.client not in enrolled or not stored:
+                raise EvidenceError(
+                    f"Line {entry.index + 1} of the ledger names a client or model that no earlier line has."
+                )
+
+
+def _check_global(run: Evidence) -> None:
+    shown = digest(run.stored_tensors(paths.GLOBAL))
+
+    # It is replaced just after the ledger is written, so a crash can leave it one behind.
+    oldest = max(0, len(run.checkpoints) - 2)
+
+    def is_latest(seen: Evidence) -> bool:
+        return shown in [checkpoint.digest for checkpoint in seen.checkpoints[oldest:]]
+
+    if not is_latest(run) and not is_latest(run.reopened()):
+        raise EvidenceError(f"{run.folder / paths.GLOBAL} is not the ledger's latest model.")
+
+
+def _check_public_key(run: Evidence) -> None:
+    with suppress(InputError):
+        if load_public_key(run.folder / paths.PUBLIC_KEY) == run.chain.key:
+            return
+    raise EvidenceError(f"{run.folder / paths.PUBLIC_KEY} is not the key that signed the ledger.")
+
+
+def _check_signing_key(run: Evidence) -> None:
+    if load_signing_key(run.folder / paths.SIGNING_KEY).public_key() != run.chain.key:
+        raise EvidenceError(f"{run.folder / paths.SIGNING_KEY} is not the key that signed the ledger.")
+
+
+def _check_metrics(run: Evidence) -> None:
+    """The metrics are not signed and may be missing, but must not contradict the ledger."""
+    path = run.folder / paths.METRICS
+    recorded = {each.round: each.accuracy for each in run.checkpoints if each.finishes_round}
+    for number, line in enumerate(path.read_bytes().splitlines() if path.is_file() else [], start=1):
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            shown = json.loads(line)
+            if shown["accuracy"] != recorded[shown["round"]]:
+                raise EvidenceError(f"Line {number} of {path} gives another accuracy than the ledger.")

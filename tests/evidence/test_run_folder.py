@@ -1,0 +1,133 @@
+"""What a run folder and its export hold, and who may read them."""
+
+import json
+import os
+import shutil
+import stat
+
+import numpy as np
+import pytest
+from runs import small_settings
+
+from fedwitness.errors import EvidenceError, InputError
+from fedwitness.evidence.creation import create_run
+from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.recording import Recorder
+from fedwitness.models import build_model
+from fedwitness.server.issuer import Issuer
+
+SHAPE = (1, 12, 12)
+NETWORK = """
+from torch import nn
+from widths import HIDDEN
+
+def make():
+    return nn.Sequential(nn.Flatten(), nn.Linear(144, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 10))
+"""
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+
+
+def is_private(folder):
+    paths = [folder, *(path for path in folder.rglob("*") if path.name not in (".lock", "metrics.jsonl"))]
+    return all(stat.S_IMODE(path.stat().st_mode) & 0o077 == 0 for path in paths)
+
+
+@pytest.fixture
+def own_run(tmp_path):
+    """A run of the user's own model with the user's anchors, whose originals are gone."""
+    source, folder = tmp_path / "source", tmp_path / "own"
+    source.mkdir()
+    (source / "kept_network.py").write_text(NETWORK)
+    (source / "widths.py").write_text("HIDDEN = 32")
+    (source / "passwords.py").write_text("")
+    np.savez(source / "anchors.npz", x=np.random.default_rng(0).integers(0, 256, (8, 12, 12), np.uint8))
+    settings = small_settings(
+        model={"factory": "kept_network:make", "folder": source},
+        watermark={"anchors": source / "anchors.npz"},
+    )
+    umask = os.umask(0)
+    try:
+        folder.mkdir()
+        create_run(folder, settings, build_model(settings.model, SHAPE, 10), SHAPE, 10).close()
+    finally:
+        os.umask(umask)
+    shutil.rmtree(source)
+    return folder
+
+
+def test_only_the_owner_can_read_a_run(own_run):
+    assert is_private(own_run)
+
+
+def test_evidence_does_not_grow_with_clients_times_model_size(run):
+    def size():
+        return sum(path.stat().st_size for path in files_in(run).values())
+
+    before = size()
+    with Recorder(run) as recorder:
+        issuer = Issuer(recorder, recorder.architecture(), "cpu")
+        for number in range(20):
+            issuer.issue(f"new-{number}", 4, "train")
+    assert size() - before < 20 * 1500 < (run / "global.safetensors").stat().st_size
+
+
+def test_a_run_has_one_writer(run):
+    with Recorder(run), pytest.raises(InputError, match="Another fedwitness process"):
+        Recorder(run)
+
+
+def test_resuming_rebuilds_what_follows_the_ledger(run, shared_run):
+    shutil.copy(run / "models/000002.safetensors", run / "global.safetensors")
+    (run / "metrics.jsonl").write_bytes((run / "metrics.jsonl").read_bytes()[:-20])
+    Recorder(run).close()
+    assert (run / "global.safetensors").read_bytes() == (shared_run / "global.safetensors").read_bytes()
+    assert [json.loads(line)["round"] for line in (run / "metrics.jsonl").read_text().splitlines()] == [
+        1,
+        2,
+        3,
+    ]
+
+
+def test_only_the_recorded_model_code_runs(own_run):
+    (own_run / "model/widths").mkdir()
+    (own_run / "model/widths/__init__.py").write_text("HIDDEN = 5")  # a package would win over the module
+    assert Evidence.open(own_run).architecture()[1].out_features == 32
+    (own_run / "model/widths.py").write_text("HIDDEN = 5")
+    with pytest.raises(EvidenceError, match=r"widths\.py"):
+        Evidence.open(own_run).architecture()
+
+
+def test_an_export_holds_what_tracing_needs_and_no_more(own_run, cli, tmp_path):
+    (own_run / "notes.txt").write_text("private")
+    outcome = cli("export", own_run, "--out", tmp_path / "for/auditor")
+    assert outcome.code == 0 and "forge" in outcome.err
+    assert is_private(tmp_path / "for/auditor")
+    assert set(files_in(tmp_path / "for")) == {
+        f"auditor/{name}"
+        for name in (
+            *("README.txt", "ledger.jsonl", "ledger.head", "models/000000.safetensors"),
+            *("model/kept_network.py", "model/widths.py", "secrets/mark.key", "secrets/triggers.safetensors"),
+        )
+    }
+    key = own_run / "public-key.pem"
+    assert cli("ledger", "verify", tmp_path / "for/auditor", "--public-key", key).code == 0
+
+
+def test_an_export_needs_the_auditors_own_key_and_cannot_be_extended(run, own_run, cli, tmp_path):
+    out = tmp_path / "export"
+    cli("export", run, "--out", out)
+    unkeyed = cli("ledger", "verify", out)
+    assert unkeyed.code == 2 and "--public-key" in unkeyed.err
+    assert cli("ledger", "verify", out, "--public-key", own_run / "public-key.pem").code == 4
+    assert cli("release", out, "--client", "client-0", "--out", tmp_path / "copy.safetensors").code == 2
+
+
+def test_a_refused_export_leaves_nothing(run, cli, tmp_path):
+    assert cli("export", run, "--out", tmp_path).code == 2
+    assert cli("export", run, "--out", run / "export").code == 2
+    shutil.copy(run / "models/000000.safetensors", run / "models/000003.safetensors")
+    assert cli("export", run, "--out", tmp_path / "export").code == 4
+    assert list(tmp_path.iterdir()) == [run]
