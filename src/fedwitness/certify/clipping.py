@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+import torch
+
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.tensors import State, norm
 
@@ -20,7 +22,8 @@ def clip(tensors: State, bound: float | None) -> tuple[State, float]:
     length = norm(tensors.values())
     if bound is None or length <= bound:
         return tensors, length
-    factor = bound / length * (1 - 1e-6)  # float32 rounding must not carry the result past the bound
+    # Rounding to the tensors' own types must not carry the result past the bound.
+    factor = bound / length * (1 - max(1e-6, *(torch.finfo(t.dtype).eps for t in tensors.values())))
     return {name: (tensor.double() * factor).to(tensor.dtype) for name, tensor in tensors.items()}, length
 
 

@@ -4,9 +4,12 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
+from torch import nn
 
 from fedwitness.data import Dataset
 from fedwitness.errors import InputError
@@ -25,6 +28,14 @@ from fedwitness.tensors import State, size_in_bytes
 MESSAGE_TYPES = {"train": MessageType.TRAIN, "evaluate": MessageType.EVALUATE}
 
 
+class Adversary(Protocol):
+    """A simulated attack. Its clients are drawn in every round in which they strike."""
+
+    def strikes(self, client: str, round: int) -> bool: ...
+
+    def success(self, model: nn.Module) -> float: ...
+
+
 @dataclass
 class Federation:
     issuer: Issuer
@@ -34,6 +45,7 @@ class Federation:
     test_data: Dataset | None = None
     timeout: float | None = None
     window: int | None = None
+    adversary: Adversary | None = None
 
     def rounds(self) -> Iterator[Checkpoint]:
         """Run the rounds that the ledger does not have yet."""
@@ -55,7 +67,7 @@ class Federation:
             seconds = metrics.get("train-seconds")
             if isinstance(seconds, float) and 0 <= seconds <= round.costs.seconds:
                 round.costs.clients[client]["training"] += seconds
-        if round.finish(self._score, last=number == self.settings.rounds) is None:
+        if round.finish(partial(self._score, round), last=number == self.settings.rounds) is None:
             example = next((f" {client}: {reason}" for client, reason in round.dropped.items()), "")
             raise InputError(
                 f"Round {number} gave no usable update, so the run stops at its last model.{example}"
@@ -106,13 +118,17 @@ class Federation:
         nodes = self.connected()
 
         def lot(node: int) -> bytes:
+            if self.adversary and self.adversary.strikes(nodes[node], number):
+                return b""
             return hashlib.sha256(f"{self.settings.seed}/{number}/{nodes[node]}".encode()).digest()
 
         drawn = sorted(nodes, key=lot)[: self.settings.clients.per_round]
         return {node: nodes[node] for node in sorted(drawn, key=lambda n: (len(nodes[n]), nodes[n]))}
 
-    def _score(self, state: State) -> float | None:
+    def _score(self, round: TrainingRound, state: State) -> float | None:
         if self.test_data is None or not len(self.test_data.y_test):
             return None
         self.issuer.model.load_state_dict(state)
+        if self.adversary:
+            round.metrics["attack_success"] = self.adversary.success(self.issuer.model)
         return accuracy(self.issuer.model, self.test_data.x_test, self.test_data.y_test)

@@ -67,6 +67,7 @@ class TrainingRound(Round):
     def __init__(self, issuer: Issuer, number: int, rule: Rule) -> None:
         super().__init__(issuer, number, "train")
         self._rule, self._run = rule, issuer.run
+        self.metrics: dict[str, float] = {}  # further figures for the round's line of metrics
         self._accepted: dict[str, tuple[int, float]] = {}
         parameters = dict(issuer.model.named_parameters(remove_duplicate=False))
         self._moving_buffers = [
@@ -122,7 +123,7 @@ class TrainingRound(Round):
             accuracy = score(state)
         self._run.commit(
             state,
-            self.costs.summary(),
+            self.metrics | self.costs.summary(),
             round=self.number,
             rule=self._rule.name,
             contributions=[
@@ -147,7 +148,7 @@ class TrainingRound(Round):
         for name, change in step.buffers.items():
             value = reference[name].double() + change
             if name.endswith("running_var"):
-                value = value.clamp(min=0)  # a mean of variances, so only rounding could take it below
+                value = value.clamp(min=0)  # only rounding could take it below
             moved[name] = (
                 value if reference[name].is_floating_point() else value.round().clamp(0, 2**53)
             ).to(reference[name].dtype)

@@ -3,12 +3,15 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    model_validator,
 )
 
 from fedwitness.settings.section import Section
@@ -27,7 +30,7 @@ Bound = Annotated[PositiveFloat | Literal["auto", "off"], WrapValidator(_one_mes
 
 
 class AggregationSettings(Section):
-    rule: Literal["fedavg"] = "fedavg"
+    rule: Literal["fedavg", "rfa", "median", "trimmed-mean", "krum"] = "fedavg"
     weights: Literal["examples", "equal"] = "examples"
     max_examples: PositiveInt = 10_000_000
     update_clip: Bound = "auto"
@@ -36,3 +39,14 @@ class AggregationSettings(Section):
     model_clip_max: PositiveFloat | None = None
     noise: Annotated[NonNegativeFloat | Literal["auto", "off"], WrapValidator(_one_message)] = "auto"
     rebase: bool = True
+    trim: float = Field(0.2, ge=0, lt=0.5)
+    krum_malicious: NonNegativeInt = 1
+    krum_keep: PositiveInt = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _robust_rules_ignore_claims(cls, table: Any) -> Any:
+        """Under example weights, one client could claim a majority for itself."""
+        if isinstance(table, dict) and table.get("rule") in ("rfa", "median", "trimmed-mean", "krum"):
+            return {"weights": "equal"} | table
+        return table

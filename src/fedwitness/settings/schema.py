@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from fedwitness.errors import InputError
 from fedwitness.settings.aggregation import AggregationSettings
+from fedwitness.settings.attack import AttackSettings
 from fedwitness.settings.deployment import DeploymentSettings
 from fedwitness.settings.section import Section
 from fedwitness.settings.task import (
@@ -37,10 +38,13 @@ class Settings(Section):
     watermark: WatermarkSettings = WatermarkSettings()
     aggregation: AggregationSettings = AggregationSettings()
     simulation: SimulationSettings = SimulationSettings()
+    attack: AttackSettings | None = None
     deployment: DeploymentSettings = DeploymentSettings()
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
+        if self.attack:
+            self.attack.check_fits(self.clients.count, self.rounds, self.training)
         if not self.aggregation.rebase and self.watermark.enabled and self.watermark.has_code:
             raise ValueError(
                 "aggregation.rebase = false leaves every client's code in the global model, where it would "

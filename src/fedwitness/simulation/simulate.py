@@ -1,19 +1,21 @@
 """A whole run, from its settings."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from flwr.serverapp import Grid
 
+from fedwitness.attacks.backdoor import Backdoor
 from fedwitness.data import Dataset, load_dataset
-from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.models import build_model
 from fedwitness.server.federation import Federation
 from fedwitness.server.opening import open_run
 from fedwitness.settings import Settings
 from fedwitness.simulation.backends import run_federation
+from fedwitness.simulation.groups import Clients, simulate_groups
+from fedwitness.simulation.sites import client_name, data_settings
 
 
 def simulate(
@@ -22,23 +24,38 @@ def simulate(
     resume: bool = False,
     *,
     on_round: Callable[[Checkpoint], None] = lambda _: None,
-    members: Sequence[int] | None = None,
     dataset: Dataset | None = None,
+    clients: Clients | None = None,
 ) -> Path:
-    """Train a federation into the run folder `out`. `dataset` is `settings.data`, if already loaded."""
-    if settings.data is None:
-        raise InputError("A simulation needs a [data] table, with a name, a path or domains.")
-    data = dataset or load_dataset(settings.data)
+    """Train a federation into the run folder `out`.
+
+    `dataset` is `settings.data`, if already loaded. `clients` are its clients, if already started.
+    """
+    data = dataset or load_dataset(data_settings(settings))
+    if settings.clients.groups > 1 and settings.clients.group is None:
+
+        def one_group(own: Settings, folder: Path, started: Clients) -> None:
+            simulate(own, folder, resume, on_round=on_round, dataset=data, clients=started)
+
+        return simulate_groups(settings, Path(out), resume, data, one_group)
+    backdoor = settings.attack and Backdoor(settings.attack, data, client_name)
     model = build_model(settings.model, data.input_shape, data.classes, settings.seed)
-    issuer = open_run(Path(out), settings, model, data.input_shape, data.classes, resume)
+    issuer = open_run(
+        Path(out), settings, model, data.input_shape, data.classes, resume, training_data=data.training_digest
+    )
     # Enough to keep every worker busy while the next copy is marked.
     window = 2 * (settings.simulation.workers or os.cpu_count() or 1)
 
     def serve(grid: Grid, names: Mapping[int, str]) -> None:
-        for checkpoint in Federation(issuer, settings, grid, lambda: names, data, window=window).rounds():
+        federation = Federation(
+            issuer, settings, grid, lambda: names, data, window=window, adversary=backdoor
+        )
+        for checkpoint in federation.rounds():
             on_round(checkpoint)
 
     with issuer.run:
-        if issuer.run.latest.round < settings.rounds:
-            run_federation(settings, serve, members, dataset=data)
+        if clients:
+            serve(*clients)
+        elif issuer.run.latest.round < settings.rounds:
+            run_federation(settings, serve, settings.clients.members, dataset=data)
     return Path(out)

@@ -1,21 +1,31 @@
 """The simulated sites, each with its share of one data set."""
 
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from flwr.app import Context
 from flwr.common.constant import PARTITION_ID_KEY
 from torch import nn
 
+from fedwitness.attacks.backdoor import BackdoorSite
 from fedwitness.client.site import Site
 from fedwitness.data import Dataset, partition
+from fedwitness.errors import InputError
+from fedwitness.evidence.model_code import model_code
+from fedwitness.evidence.paths import MODEL_CODE
 from fedwitness.models import build_model
 from fedwitness.settings import Settings
+from fedwitness.settings.task import DataSettings
+from fedwitness.simulation.grid import client_name
 from fedwitness.tensors import pick_device
 
 
-def client_name(index: int) -> str:
-    return f"client-{index}"
+def data_settings(settings: Settings) -> DataSettings:
+    if settings.data is None:
+        raise InputError("A simulation needs a [data] table, with a name, a path or domains.")
+    return settings.data
 
 
 class SimulatedSites:
@@ -23,13 +33,16 @@ class SimulatedSites:
 
     def __init__(self, settings: Settings, dataset: Dataset, members: Sequence[int], device: str) -> None:
         self.members, self.device, self.seed = list(members), device, settings.seed
-        self.model_settings, self.training = settings.model, settings.training
+        self.model_settings, self.training, self.attack = settings.model, settings.training, settings.attack
         self.input_shape, self.classes = dataset.input_shape, dataset.classes
-        shares = partition(dataset, settings.data, settings.clients.count, settings.seed)
+        shares = partition(dataset, data_settings(settings), settings.clients.count, settings.seed)
         # NumPy arrays, which Ray maps from shared memory where it would copy tensors into each worker.
         self.shares = [share.numpy() for share in shares]
         self.train = [tensor.numpy() for tensor in (dataset.x_train, dataset.y_train, dataset.domain_train)]
         self.test = [tensor.numpy() for tensor in (dataset.x_test, dataset.y_test)]
+        self.code = {
+            Path(name).relative_to(MODEL_CODE): source for name, source in model_code(settings.model).items()
+        }
         self._model: nn.Module | None = None
 
     def __call__(self, context: Context) -> Site:
@@ -37,15 +50,28 @@ class SimulatedSites:
         if self._model is None:
             self._model = self.new_model()
         device = pick_device(self.device)
-        return Site(client_name(index), self._model, self.data_of(index), self.training, device, self.seed)
+        usual = client_name(index), self._model, self.data_of(index), self.training, device, self.seed
+        if self.attack and index in self.attack.attackers:
+            return BackdoorSite(*usual, attack=self.attack, index=index)
+        return Site(*usual)
 
     def new_model(self) -> nn.Module:
         # Weights come with each message, so workers need not have the file of starting weights.
         settings = self.model_settings.model_copy(update={"weights": None})
-        return build_model(settings, self.input_shape, self.classes, self.seed)
+        with tempfile.TemporaryDirectory() as scratch:
+            if not all(_holds(settings.folder / name, source) for name, source in self.code.items()):
+                for name, source in self.code.items():  # on another machine of a cluster
+                    Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+                    Path(scratch, name).write_bytes(source)
+                settings = settings.model_copy(update={"folder": Path(scratch)})
+            return build_model(settings, self.input_shape, self.classes, self.seed)
 
     def data_of(self, index: int) -> Dataset:
         """The client's partition, and an even share of the test split."""
         x, y, domain = (torch.from_numpy(array[self.shares[index]]) for array in self.train)
         x_test, y_test = (torch.from_numpy(array[index :: len(self.shares)].copy()) for array in self.test)
         return Dataset(x, y, x_test, y_test, domain)
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content

@@ -1,6 +1,7 @@
 """FedAvg, one update at a time, so that memory does not grow with the number of clients."""
 
 from fedwitness.server.rules.base import Step, Update
+from fedwitness.server.rules.buffers import median_buffers
 from fedwitness.tensors import State
 
 
@@ -19,19 +20,27 @@ class RunningMean:
 
 
 class Mean:
+    """With `guard_buffers` the buffers take their median: clipping is no use if one reply can set those."""
+
     name = "fedavg"
 
-    def __init__(self) -> None:
+    def __init__(self, guard_buffers: bool = False) -> None:
+        self._guard_buffers = guard_buffers
+        self._held_buffers: list[State] = []
         self._parameters, self._buffers = RunningMean(), RunningMean()
         self._weights: dict[str, float] = {}
 
     def add(self, update: Update) -> None:
         self._parameters.add(update.parameters, update.weight)
-        self._buffers.add(update.buffers, update.weight)
+        if self._guard_buffers:
+            self._held_buffers.append(update.buffers)
+        else:
+            self._buffers.add(update.buffers, update.weight)
         self._weights[update.client] = update.weight
 
     def finish(self) -> Step | None:
         if not self._weights:
             return None
         shares = {client: weight / self._parameters.weight for client, weight in self._weights.items()}
-        return Step(self._parameters.mean, self._buffers.mean, shares)
+        buffers = median_buffers(self._held_buffers) if self._guard_buffers else self._buffers.mean
+        return Step(self._parameters.mean, buffers, shares)

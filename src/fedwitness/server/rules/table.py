@@ -1,10 +1,24 @@
 """Which rule the settings ask for."""
 
+from flwr.serverapp.strategy import FedMedian, FedTrimmedAvg, MultiKrum
+
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rules.base import Rule
+from fedwitness.server.rules.flower import FlowerRule
 from fedwitness.server.rules.mean import Mean
+from fedwitness.server.rules.rfa import Rfa
 
 
 def rule_for(issuer: Issuer) -> Rule:
     """A fresh rule for one round."""
-    return Mean()
+    settings = issuer.run.settings.aggregation
+    if settings.rule == "rfa":
+        return Rfa()
+    if settings.rule == "median":
+        return FlowerRule(settings.rule, FedMedian())
+    if settings.rule == "trimmed-mean":
+        return FlowerRule(settings.rule, FedTrimmedAvg(beta=settings.trim))
+    if settings.rule == "krum":
+        krum = MultiKrum(num_malicious_nodes=settings.krum_malicious, num_nodes_to_select=settings.krum_keep)
+        return FlowerRule(settings.rule, krum)
+    return Mean(guard_buffers=issuer.run.start.bounds.update_clip is not None)

@@ -1,0 +1,1 @@
+"""What hostile clients and leakers do, so that the defences can be measured."""

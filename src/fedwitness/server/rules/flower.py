@@ -1,0 +1,32 @@
+"""Flower's own median, trimmed mean and Krum, run on the clipped updates."""
+
+from flwr.app import Message, MessageType, Metadata, MetricRecord, RecordDict
+from flwr.serverapp.strategy import FedAvg
+
+from fedwitness.records import from_record, to_record
+from fedwitness.server.rules.base import Step, Update
+from fedwitness.server.rules.holding import Holding
+
+
+class FlowerRule(Holding):
+    """For strategies that keep no state and commute with a shift, so that updates can stand in for models.
+
+    That matters to Krum, which takes distances from float32 inner products: whole models would drown them.
+    """
+
+    def __init__(self, name: str, strategy: FedAvg) -> None:
+        super().__init__(name)
+        self._strategy = strategy
+
+    def combine(self, updates: list[Update]) -> Step | None:
+        arrays, _ = self._strategy.aggregate_train(1, [_as_reply(update) for update in updates])
+        if arrays is None:
+            return None
+        step = from_record(arrays)
+        return Step({name: step[name].to(like.dtype) for name, like in updates[0].parameters.items()}, {})
+
+
+def _as_reply(update: Update) -> Message:
+    metrics = MetricRecord({"num-examples": update.weight})
+    content = RecordDict({"arrays": to_record(update.parameters), "metrics": metrics})
+    return Message(content=content, metadata=Metadata(0, "", 0, 0, "", "", 0.0, 1.0, MessageType.TRAIN))

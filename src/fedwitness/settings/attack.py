@@ -1,0 +1,64 @@
+"""Malicious clients, for simulations only."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from fedwitness.settings.section import Section
+from fedwitness.settings.task import TrainingSettings
+
+
+class AttackSettings(Section):
+    kind: Literal["centralised", "dba"] = "centralised"
+    clients: list[NonNegativeInt] = Field(default_factory=list)  # by number; see `attackers`
+    trigger: Literal["bars", "faint"] = "bars"
+    trigger_norm: PositiveFloat = 0.1  # of the faint trigger
+    target: NonNegativeInt = 0
+    relabel: bool = True
+    poison_ratio: float = Field(0.3125, ge=0, le=1)
+    shots: Literal["single", "multi"] = "single"
+    round: PositiveInt = 1
+    interval: NonNegativeInt = 0  # rounds from one attacker's start to the next one's
+    last_round: PositiveInt | None = None
+    scale: PositiveFloat = 1.0
+    epochs: PositiveInt | None = None
+    lr: PositiveFloat | None = None
+
+    @property
+    def attackers(self) -> list[int]:
+        return self.clients or ([0, 1, 2, 3] if self.kind == "dba" else [0])
+
+    def strikes(self, client: int, round: int) -> bool:
+        """Whether that client attacks in that round."""
+        if client not in self.attackers:
+            return False
+        first = self.round + self.interval * self.attackers.index(client)
+        return round == first if self.shots == "single" else first <= round <= (self.last_round or round)
+
+    def poisoned(self, batch_size: int) -> int:
+        """Examples in a batch. Rounded down, so that the attack stays within the ratio that it declares."""
+        return int(self.poison_ratio * batch_size + 1e-9)
+
+    def check_fits(self, clients: int, rounds: int, training: TrainingSettings) -> None:
+        if max(self.attackers) >= clients:
+            raise ValueError(
+                f"attack.clients has {max(self.attackers)}, but clients run from 0 to {clients - 1}"
+            )
+        if (latest := self.round + self.interval * (len(self.attackers) - 1)) > rounds:
+            raise ValueError(f"an attacker would start in round {latest}, but the run has {rounds} rounds")
+        if self.poison_ratio and not self.poisoned(training.batch_size):
+            raise ValueError(
+                f"attack.poison_ratio is less than one example in a batch of {training.batch_size}"
+            )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(set(self.clients)) < len(self.clients):
+            raise ValueError("clients names a client twice")
+        if self.kind == "dba" and len(self.attackers) < 2:
+            raise ValueError('kind = "dba" shares the trigger out, so it needs at least two clients')
+        if self.last_round and self.shots == "single":
+            raise ValueError('last_round needs shots = "multi"')
+        if self.last_round and self.last_round < self.round:
+            raise ValueError(f"last_round ({self.last_round}) is before round ({self.round})")
+        return self
