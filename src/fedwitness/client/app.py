@@ -7,6 +7,7 @@ from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedwitness.client.site import Site
+from fedwitness.client.voting import as_requested
 from fedwitness.records import from_record, to_record
 
 __all__ = ["Site", "make_client_app"]
@@ -28,7 +29,7 @@ def make_client_app(site_of: Callable[[Context], Site]) -> ClientApp:
             raise ValueError(f"server-round is {server_round!r:.40}, not a whole number")
         received = from_record(message.content.array_records["arrays"])
         site.loss, started = None, time.perf_counter()
-        trained = site.train(received, server_round)
+        trained = as_requested(site.train(received, server_round), received, site.model, config)
         metrics = MetricRecord(
             {"num-examples": len(site.data.y_train), "train-seconds": time.perf_counter() - started}
         )

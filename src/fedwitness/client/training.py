@@ -1,6 +1,5 @@
 """One client's training for one round."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count, islice
@@ -16,6 +15,9 @@ from fedwitness.models.evaluation import device_of
 from fedwitness.settings.task import TrainingSettings
 
 BatchTransform = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+RESIDENT_BYTES = 256 << 20  # data up to this size goes to the GPU at once, not a batch at a time
+LAYOUT_SAFE_MODULES = ("torch.nn.modules.", "fedwitness.models.")
 
 
 def train_locally(
@@ -41,10 +43,12 @@ def train_locally(
             if isinstance(layer, _BatchNorm):
                 layer.eval()  # one example has no batch statistics
     total, seen = torch.zeros((), device=device), 0
-    with _seeded(seed, device), torch.enable_grad():
+    if x.nbytes <= RESIDENT_BYTES:
+        x, y = x.to(device), y.to(device)
+    with _seeded(seed, device), torch.enable_grad(), _channels_last(model):
         optimizer = _optimizer(parameters, settings)
         received = [p.detach().clone() for p in parameters] if settings.proximal_mu else []
-        for rows in _batches(len(y), settings, seed):
+        for rows in _batches(len(y), settings, seed, x.device):
             inputs, labels = as_inputs(x[rows].to(device)), y[rows].to(device, torch.int64)
             if transform_batch:
                 inputs, labels = transform_batch(inputs, labels)
@@ -67,23 +71,35 @@ def _optimizer(parameters: list[nn.Parameter], settings: TrainingSettings) -> to
     return torch.optim.SGD(parameters, settings.lr, settings.momentum, weight_decay=settings.weight_decay)
 
 
-def _batches(examples: int, settings: TrainingSettings, seed: int) -> Iterator[Tensor]:
+def _batches(examples: int, settings: TrainingSettings, seed: int, device: torch.device) -> Iterator[Tensor]:
     generator = torch.Generator().manual_seed(seed)
     size = min(settings.batch_size, examples)
-    if settings.steps:
-        per_epoch = examples // size
-    else:
-        per_epoch = math.ceil(examples / size) - (examples % size == 1)
+    partial_batch = not settings.steps and examples % size > 1
+    per_epoch = examples // size + partial_batch
 
     def endless() -> Iterator[Tensor]:
         for _ in count():
-            order = torch.randperm(examples, generator=generator)
+            order = torch.randperm(examples, generator=generator).to(device)
             if settings.steps:
                 order = order[: per_epoch * size]
             # The last batch takes all that is left, so a lone trailing example joins the batch before it.
             yield from order.tensor_split(list(range(size, per_epoch * size, size)))
 
     return islice(endless(), settings.steps or settings.epochs * per_epoch)
+
+
+@contextmanager
+def _channels_last(model: nn.Module) -> Iterator[None]:
+    """The faster layout for convolutions, where it is safe: a user's own `forward` may call `view`."""
+    safe = all(type(layer).__module__.startswith(LAYOUT_SAFE_MODULES) for layer in model.modules())
+    kernels = [layer.weight for layer in model.modules() if safe and isinstance(layer, nn.Conv2d)]
+    try:
+        for kernel in kernels:
+            kernel.data = kernel.data.to(memory_format=torch.channels_last)
+        yield
+    finally:
+        for kernel in kernels:
+            kernel.data = kernel.data.to(memory_format=torch.contiguous_format)
 
 
 @contextmanager

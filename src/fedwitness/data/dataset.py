@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedwitness.tensors import digest
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -25,6 +27,10 @@ class Dataset:
     @property
     def classes(self) -> int:
         return int(torch.cat([self.y_train, self.y_test]).max()) + 1
+
+    @property
+    def training_digest(self) -> str:
+        return digest({"x": self.x_train, "y": self.y_train})
 
 
 class Examples(NamedTuple):

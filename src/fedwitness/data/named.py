@@ -18,7 +18,7 @@ DEMO_DATA = Path(__file__).parent / "sample" / "fashion-mnist-sample.npz"
 
 BY_FLAG = ({"train": True}, {"train": False})
 BY_SPLIT = ({"split": "train"}, {"split": "test"})
-EMNIST_SPLITS = ("balanced", "byclass", "bymerge", "digits", "letters")
+EMNIST_SPLITS = ("balanced", "byclass", "bymerge", "digits", "letters", "mnist")
 # Name -> torchvision's class, and its arguments for the training and the test split.
 TORCHVISION: dict[str, tuple[str, tuple[dict[str, Any], ...]]] = {
     "mnist": ("MNIST", BY_FLAG),
@@ -60,7 +60,10 @@ def read_named(name: str, download_to: Path | None) -> Examples:
             f"Cannot download or read {name} in {root}: {str(error).strip()}\n"
             "Without a network, copy torchvision's files there, or give data.path."
         ) from error
-    return from_splits([(np.asarray(part.data), np.asarray(_labels(part))) for part in parts], name)
+    arrays = [(np.asarray(part.data), np.asarray(_labels(part))) for part in parts]
+    if kind == "EMNIST":  # its files hold the images transposed, and number the letters from 1
+        arrays = [(x.swapaxes(1, 2), y - (name == "emnist-letters")) for x, y in arrays]
+    return from_splits(arrays, name)
 
 
 def _labels(part: Any) -> Any:

@@ -26,6 +26,7 @@ from fedwitness.tensors import State
 
 Instruction = TypeVar("Instruction", FitIns, EvaluateIns)
 Metrics = dict[str, Scalar]
+Failure = tuple[ClientProxy, FitRes | EvaluateRes] | BaseException
 
 
 class ClassicWitnessStrategy(Strategy):
@@ -97,7 +98,8 @@ class ClassicWitnessStrategy(Strategy):
                 round.drop(client, str(reason))
                 continue
             self._results[client] = proxy, result
-        state = round.finish(partial(self._score, server_round))
+        self._drop_failed(round, failures)
+        state = round.finish(partial(self._score, server_round), last=self._witness.is_last(server_round))
         if state is None:
             return None, {}
         if self._averages and (summarise := cast(FedAvg, self.strategy).fit_metrics_aggregation_fn):
@@ -131,7 +133,7 @@ class ClassicWitnessStrategy(Strategy):
                 continue
             round.settle(client)
             kept[client] = proxy, result
-        round.drop_unanswered()
+        self._drop_failed(round, failures)
         usual = conforming({client: {**res.metrics, "loss": res.loss} for client, (_, res) in kept.items()})
         return self.strategy.aggregate_evaluate(server_round, [kept[client] for client in usual], failures)
 
@@ -160,7 +162,19 @@ class ClassicWitnessStrategy(Strategy):
         return _parameters(self._issuer.reference)
 
     def _name(self, proxy: ClientProxy) -> str:
-        return self._witness.name_of(int(proxy.cid)) if proxy.cid.isdecimal() else f"node-{proxy.cid}"
+        if not proxy.cid.isdecimal():
+            return f"node-{proxy.cid}"
+        return self._witness.name_of(int(proxy.cid), getattr(proxy, "grid", None))
+
+    def _drop_failed(self, round: Round, failures: Sequence[Failure]) -> None:
+        """Flower does not say whose an exception is, so each silent client's entry lists them all."""
+        for failure in failures:
+            if isinstance(failure, tuple) and round.is_outstanding(client := self._name(failure[0])):
+                round.drop(client, f"status {failure[1].status.code.name}: {failure[1].status.message}")
+        if errors := sorted({str(failure) for failure in failures if not isinstance(failure, tuple)}):
+            for client in filter(round.is_outstanding, self._addressed):
+                round.drop(client, f"no reply; among this round's failures: {' | '.join(errors)}")
+        round.drop_unanswered()
 
     def _marked(
         self, plain: list[tuple[ClientProxy, Instruction]], parameters: Parameters, round: Round
@@ -175,6 +189,7 @@ class ClassicWitnessStrategy(Strategy):
                     "cannot be wrapped."
                 )
             marked.append((proxy, replace(instruction, parameters=_parameters(round.copy_for(client)))))
+        self._addressed = [self._name(proxy) for proxy, _ in marked]
         return marked
 
     def _score(self, server_round: int, state: State) -> float | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -12,7 +12,8 @@ from torch import nn
 
 from fedwitness.errors import InputError
 from fedwitness.records import from_record, to_record
-from fedwitness.server.exchange import SendRecord, exchange, metrics_in, tensors_in, window_for
+from fedwitness.server.exchange import SendRecord, metrics_in, tensors_in, window_for
+from fedwitness.server.grids import WindowedGrid, weightless
 from fedwitness.server.rounds import Round, TrainingRound
 from fedwitness.server.rules.base import Rule, Update
 from fedwitness.server.rules.delegated import Delegated
@@ -81,7 +82,7 @@ class WitnessStrategy(Strategy):
             return results.get(number)
 
         self._last_round, self._evaluate = num_rounds, evaluate_fn and evaluate_once
-        windowed = cast(Grid, _WindowedGrid(grid, self._window))
+        windowed = cast(Grid, WindowedGrid(grid, self._window))
         try:
             return super().start(
                 windowed, initial_arrays, num_rounds, timeout, train_config, evaluate_config, self._evaluate
@@ -98,7 +99,7 @@ class WitnessStrategy(Strategy):
         self._replies, self._inner_metrics = {}, None
         self._training = TrainingRound(self._issuer, server_round, self._rule(server_round))
         self._train_record = SendRecord(self._training)
-        plain = self.strategy.configure_train(server_round, arrays, config, grid)
+        plain = self.strategy.configure_train(server_round, arrays, config, weightless(grid))
         return self._marked(plain, arrays, self._training, self._train_record, grid)
 
     def aggregate_train(
@@ -116,7 +117,8 @@ class WitnessStrategy(Strategy):
                 round.drop(client, str(reason))
                 continue
             self._replies[client] = _without_arrays(reply)
-        state = round.finish(partial(self._score, server_round), last=server_round == self._last_round)
+        last = server_round == self._last_round if self._last_round else self._witness.is_last(server_round)
+        state = round.finish(partial(self._score, server_round), last=last)
         if state is None:
             return None, None
         if self._averages and (contents := [reply.content for reply in self._conforming(self._replies)]):
@@ -131,7 +133,7 @@ class WitnessStrategy(Strategy):
         arrays = self._adopt(arrays)
         self._evaluation = Round(self._issuer, server_round, "evaluate")
         self._evaluate_record = SendRecord(self._evaluation)
-        plain = self.strategy.configure_evaluate(server_round, arrays, config, grid)
+        plain = self.strategy.configure_evaluate(server_round, arrays, config, weightless(grid))
         return self._marked(plain, arrays, self._evaluation, self._evaluate_record, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
@@ -191,7 +193,7 @@ class WitnessStrategy(Strategy):
         def messages() -> Iterator[Message]:
             for message in plain:
                 about, content = message.metadata, message.content
-                client = self._witness.name_of(about.dst_node_id)
+                client = self._witness.name_of(about.dst_node_id, grid)
                 if not round.claim(client):
                     raise InputError(f'Two nodes or messages of one round share the name "{client}".')
                 records = list(content.array_records.items())
@@ -209,7 +211,7 @@ class WitnessStrategy(Strategy):
                 )
 
         # Flower's own grids need a list.
-        return messages() if isinstance(grid, _WindowedGrid) else list(messages())
+        return messages() if isinstance(grid, WindowedGrid) else list(messages())
 
     def _score(self, server_round: int, state: State) -> float | None:
         metrics = self._evaluate and self._evaluate(server_round, self._record(state))
@@ -231,20 +233,3 @@ def _same(first: ArrayRecord, second: ArrayRecord) -> bool:
 def _without_arrays(reply: Message) -> Message:
     content = RecordDict({"metrics": metrics_in(reply.content)})
     return Message(content=content, metadata=reply.metadata)
-
-
-class _WindowedGrid:
-    """A grid that draws messages and hands back replies one by one."""
-
-    def __init__(self, grid: Grid, window: int) -> None:
-        self._grid, self._window = grid, window
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._grid, name)
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        if isinstance(messages, list):  # the wrapped strategy's own questions to the nodes
-            return self._grid.send_and_receive(messages, timeout=timeout)
-        return exchange(self._grid, messages, timeout, self._window)

@@ -1,5 +1,6 @@
 """The core that both of Flower's APIs wrap someone else's strategy around."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -11,12 +12,15 @@ from torch import Tensor, nn
 
 from fedwitness.errors import InputError
 from fedwitness.models.evaluation import evaluating
+from fedwitness.models.rebuilding import settings_that_rebuild
 from fedwitness.server.opening import open_run
 from fedwitness.settings import Settings, load_settings, parse_settings
 from fedwitness.tensors import State, digest
 
 SettingsLike = Settings | Mapping[str, Any] | str | Path | None
 Names = Mapping[int, str] | Callable[[int], str] | None
+
+logger = logging.getLogger(__name__)
 
 
 class Witness:
@@ -33,17 +37,33 @@ class Witness:
         elif not isinstance(settings, Settings):
             settings = parse_settings(settings or {})
         # The clients train as they please, so the ledger must not suggest that we know their data.
-        self.settings = settings.model_copy(update={"data": None})
+        changes: dict[str, Any] = {"data": None}
         shape = tuple(input_shape)
-        self.issuer = open_run(
-            Path(run), self.settings, model, shape, _classes(model, shape), built_from_settings=False
-        )
+        classes = _classes(model, shape)
+        if not (settings.model.name or settings.model.factory):
+            if found := settings_that_rebuild(model, shape):
+                changes["model"] = settings.model.model_copy(
+                    update={"factory": found.factory, "folder": found.folder}
+                )
+            else:
+                logger.warning(
+                    "The run cannot rebuild this model by itself. Set model.factory, or give "
+                    "`fedwitness trace` and `fedwitness release` the option --model."
+                )
+        self._last_round = settings.rounds if "rounds" in settings.model_fields_set else None
+        self.settings = settings.model_copy(update=changes)
+        self.issuer = open_run(Path(run), self.settings, model, shape, classes, built_from_settings=False)
         self._names = names
 
-    def name_of(self, node: int) -> str:
+    def name_of(self, node: int, grid: object) -> str:
         if callable(self._names):
             return self._names(node)
-        return (self._names or {}).get(node, f"node-{node}")
+        names = self._names or getattr(grid, "names", {})  # our simulated grids name their nodes
+        return names.get(node, f"node-{node}")
+
+    def is_last(self, server_round: int) -> bool:
+        """Known only where the settings give `rounds`."""
+        return server_round == self._last_round
 
     def named(self, tensors: Sequence[Tensor]) -> State:
         """The caller's own tensors, in state_dict order, under the model's names and dtypes."""

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from flwr.app import Context, RecordDict
+from flwr.app import Context, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid, ServerApp
@@ -16,10 +16,10 @@ from fedwitness.errors import InputError
 from fedwitness.settings import Settings
 from fedwitness.settings.task import SimulationSettings
 from fedwitness.simulation.gpu import DEFAULT_WORKER_BYTES, worker_bytes
+from fedwitness.simulation.grid import SimulatedGrid, client_name
 from fedwitness.simulation.inline import inline_grid
 from fedwitness.simulation.overrides import overridden
-from fedwitness.simulation.sites import SimulatedSites, client_name
-from fedwitness.tensors import pick_device
+from fedwitness.simulation.sites import SimulatedSites, data_settings
 
 
 def run_federation(
@@ -37,19 +37,18 @@ def run_federation(
     members = range(count) if members is None else members
     if not members or len(set(members)) != len(members) or min(members) < 0 or max(members) >= count:
         raise InputError(f"The members of a federation must be distinct numbers from 0 to {count - 1}.")
-    on_gpu = pick_device(settings.device).type == "cuda"
     # Ray shows each worker its own card as the only one.
     device = settings.device.partition(":")[0] if on_ray else settings.device
-    sites = SimulatedSites(settings, dataset or load_dataset(settings.data), members, device)
+    sites = SimulatedSites(settings, dataset or load_dataset(data_settings(settings)), members, device)
     gpu_bytes = DEFAULT_WORKER_BYTES
-    if on_ray and on_gpu:
+    if on_ray and settings.device != "cpu":
         gpu_bytes = worker_bytes(sites.new_model(), sites.input_shape, settings.training.batch_size)
     app = make_client_app(sites)
     with (
         _quiet_flower(),
-        _open_grid(app, len(members), settings.simulation, settings.device, gpu_bytes) as (grid, partitions),
+        _open_grid(app, len(members), settings.simulation, settings.device, gpu_bytes) as grid,
     ):
-        server_main(grid, {node: client_name(members[at]) for node, at in partitions.items()})
+        server_main(grid, {node: client_name(members[at]) for node, at in grid.partitions.items()})
 
 
 def run_apps(
@@ -58,29 +57,37 @@ def run_apps(
     count: int,
     simulation: SimulationSettings | None = None,
     device: str = "auto",
+    *,
+    run_config: UserConfig | None = None,
 ) -> None:
-    """Run any Flower apps, of either API, with `count` nodes. The default backend is Ray."""
+    """Run any Flower apps, of either API, with `count` nodes. The default backend is Ray.
+
+    Both apps find `run_config` in their context, as they do under `flwr run`.
+    """
     if count < 1:
         raise InputError(f"A simulation needs at least one node, not {count}.")
     simulation = simulation or SimulationSettings()
-    with _open_grid(client_app, count, simulation, device, DEFAULT_WORKER_BYTES) as (grid, _):
-        server_app(grid, Context(grid.run.run_id, SUPERLINK_NODE_ID, {}, RecordDict(), {}))
+    with _open_grid(client_app, count, simulation, device, DEFAULT_WORKER_BYTES) as grid:
+        grid.set_run_config(run_config or {})
+        server_app(
+            grid, Context(grid.run.run_id, SUPERLINK_NODE_ID, {}, RecordDict(), dict(run_config or {}))
+        )
 
 
 @contextmanager
 def _open_grid(
     app: ClientApp, count: int, simulation: SimulationSettings, device: str, gpu_bytes: int
-) -> Iterator[tuple[Grid, Mapping[int, int]]]:
+) -> Iterator[SimulatedGrid]:
     # Flower read its variable when it was imported, so setting that now would be too late.
     with overridden(telemetry, FLWR_TELEMETRY_ENABLED="0"):
         if simulation.backend == "inline":
             with inline_grid(app, count) as inline:
-                yield inline, inline.partitions
+                yield inline
         else:
             from fedwitness.simulation.engine import ray_grid  # slow to import
 
             with ray_grid(app, count, simulation, device, gpu_bytes) as grid:
-                yield grid, grid.partitions
+                yield grid
 
 
 @contextmanager

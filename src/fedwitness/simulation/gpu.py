@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from fedwitness.client.training import RESIDENT_BYTES
 from fedwitness.models.evaluation import BATCH_SIZE as EVALUATION_BATCH
 
 GIB = 1 << 30
@@ -32,7 +33,7 @@ def worker_bytes(model: nn.Module, input_shape: tuple[int, ...], batch_size: int
     training = sum(activations.values()) * batch_size
     evaluation = 3 * max(activations.values(), default=0) * EVALUATION_BATCH  # a few layers at a time
     needed = WEIGHT_COPIES * sum(weights.values()) + max(training, evaluation) // 2
-    return CUDA_CONTEXT_BYTES + ALLOCATOR_SLACK * needed
+    return CUDA_CONTEXT_BYTES + RESIDENT_BYTES + ALLOCATOR_SLACK * needed
 
 
 def workers_that_fit(free_bytes: int, bytes_each: int) -> int:

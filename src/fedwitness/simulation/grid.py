@@ -3,15 +3,19 @@
 import secrets
 from uuid import uuid4
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import Context, Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 from flwr.common.constant import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, ErrorCode
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
 
+def client_name(index: int) -> str:
+    return f"client-{index}"
+
+
 class SimulatedGrid(Grid):
-    """`partitions` maps node ids to partition ids.
+    """`partitions` maps node ids to partition ids, and `names` to the names that verdicts use.
 
     As in Flower's simulation, `push_messages` leaves out the id of a message to an unknown node.
     """
@@ -20,12 +24,17 @@ class SimulatedGrid(Grid):
         self._run = run
         # Random ids, as on a real grid, so that no server comes to rely on their order.
         self.partitions = {2 + secrets.randbits(62): partition for partition in range(count)}
+        self.names = {node: client_name(partition) for node, partition in self.partitions.items()}
         self._contexts = {
             node: Context(
                 run.run_id, node, {PARTITION_ID_KEY: partition, NUM_PARTITIONS_KEY: count}, RecordDict(), {}
             )
             for node, partition in self.partitions.items()
         }
+
+    def set_run_config(self, run_config: UserConfig) -> None:
+        for context in self._contexts.values():
+            context.run_config.update(run_config)
 
     def set_run(self, run: Run) -> None:
         self._run = run

@@ -14,8 +14,9 @@ from fedwitness.server.federation import Federation
 from fedwitness.server.opening import open_run
 from fedwitness.settings import Settings
 from fedwitness.simulation.backends import run_federation
+from fedwitness.simulation.grid import client_name
 from fedwitness.simulation.groups import Clients, simulate_groups
-from fedwitness.simulation.sites import client_name, data_settings
+from fedwitness.simulation.sites import data_settings
 
 
 def simulate(
