@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import norm
 
-from fedwitness.certify.accounting import MAX_STEPS, epsilon_spent, noise_for_budget, steps_for_budget
+from fedwitness.certify.accounting import epsilon_spent, noise_for_budget
 
 
 def exact_delta(epsilon, mu):
@@ -38,16 +38,13 @@ def test_the_ends_of_the_range():
     assert epsilon_spent(1, 0, 1e-5) == 0
     assert epsilon_spent(0, 1, 1e-5, 0.5) == math.inf
     assert epsilon_spent(1e-4, 100, 1e-5, 0.5) > 1e9
-    assert steps_for_budget(0.1, 0.5, 1e-5) == 0
-    assert steps_for_budget(10, 1e6, 1e-5) == MAX_STEPS
 
 
 @pytest.mark.parametrize(("epsilon", "rate"), [(0.05, 1.0), (1.0, 1.0), (500.0, 1.0), (2.0, 0.2)])
-def test_the_inverses_stay_just_inside_the_budget(epsilon, rate):
+def test_the_noise_for_a_budget_stays_just_inside_it(epsilon, rate):
     multiplier = noise_for_budget(epsilon, 6, 1e-5, rate)
     assert epsilon_spent(multiplier, 6, 1e-5, rate) <= epsilon
     assert epsilon_spent(0.999 * multiplier, 6, 1e-5, rate) > epsilon
-    assert steps_for_budget(epsilon, multiplier, 1e-5, rate) == 6
 
 
 @pytest.mark.parametrize(

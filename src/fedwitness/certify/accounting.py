@@ -7,18 +7,16 @@ and who joined must stay hidden from the observer. Every answer is rounded again
 """
 
 import math
-from bisect import bisect_left
+from functools import lru_cache
 
-import dp_accounting
 import numpy as np
-
-MAX_STEPS = 1 << 20
 
 _ROOT_TOLERANCE = 1e-12
 _SMALLEST_SAMPLED_MULTIPLIER = 0.1  # below it the accountant's exponentials lose their precision
 _LOSS_GRID_POINTS = 10_000
 
 
+@lru_cache(maxsize=64)
 def epsilon_spent(noise_multiplier: float, steps: int, delta: float, sampling_rate: float = 1.0) -> float:
     """An epsilon for which `steps` adaptive releases are (epsilon, delta)-private; infinite without noise."""
     _require(0 <= noise_multiplier < math.inf, "the noise multiplier must be finite and not negative")
@@ -27,6 +25,8 @@ def epsilon_spent(noise_multiplier: float, steps: int, delta: float, sampling_ra
     _require(0 < sampling_rate <= 1, "the sampling rate must be above 0 and at most 1")
     if steps == 0:
         return 0.0
+    import dp_accounting  # slow to import, and most runs never get here
+
     # Gaussians compose to one Gaussian, whose curve is known exactly. Sampling can only improve on it.
     composed = noise_multiplier / math.sqrt(steps)
     with np.errstate(divide="ignore"):  # its search passes through epsilons whose delta is zero
@@ -36,6 +36,7 @@ def epsilon_spent(noise_multiplier: float, steps: int, delta: float, sampling_ra
     return float(epsilon) * (1 + 1e-9) + 2 * _ROOT_TOLERANCE
 
 
+@lru_cache(maxsize=8)
 def noise_for_budget(epsilon: float, steps: int, delta: float, sampling_rate: float = 1.0) -> float:
     """A noise multiplier, within 0.01% of the least, at which `epsilon_spent` is at most `epsilon`."""
     _require(1e-9 <= epsilon < math.inf, "epsilon must be finite and at least 1e-9")
@@ -53,22 +54,9 @@ def noise_for_budget(epsilon: float, steps: int, delta: float, sampling_rate: fl
     return high
 
 
-def steps_for_budget(
-    epsilon: float, noise_multiplier: float, delta: float, sampling_rate: float = 1.0
-) -> int:
-    """The most steps, from 0 to MAX_STEPS, after which `epsilon_spent` is at most `epsilon`."""
-    _require(0 <= epsilon < math.inf, "epsilon must be finite and not negative")
-
-    def overspends(steps: int) -> bool:
-        return epsilon_spent(noise_multiplier, steps, delta, sampling_rate) > epsilon
-
-    high = 1
-    while high <= MAX_STEPS and not overspends(high):
-        high *= 2
-    return bisect_left(range(min(high, MAX_STEPS + 1)), True, lo=high // 2, key=overspends) - 1
-
-
 def _sampled_epsilon(noise_multiplier: float, steps: int, delta: float, sampling_rate: float) -> float:
+    import dp_accounting
+
     # Any grid gives an upper bound. One that follows the range of a step's loss keeps the cost level.
     loss_range = 0.5 / noise_multiplier**2 + 10 / noise_multiplier
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=loss_range / _LOSS_GRID_POINTS)

@@ -39,6 +39,7 @@ class Start(Linked):
     bounds: Bounds
     layout: Layout | None
     files: dict[str, str]  # SHA-256 of the run folder's other fixed files
+    training_data: str | None = None  # digest of the examples dealt to simulated clients
 
 
 class Enrolment(Linked):
@@ -50,8 +51,8 @@ class Enrolment(Linked):
 
 class Contribution(Record):
     client: str
-    examples: int
-    norm: float  # before clipping
+    examples: int | None  # a private run keeps neither this nor the norm
+    norm: float | None  # before clipping
     weight: float | None  # its share of the aggregate, where the rule has one
 
 
@@ -126,5 +127,17 @@ class Revocation(Linked):
     client: str
 
 
-Entry = Start | Enrolment | Checkpoint | Strength | Copy | Drop | Receipt | Withheld | Revocation
+class Spend(Linked):
+    """One noisy sum, written before its noise is drawn. The epsilons are the run's totals with it."""
+
+    kind: Literal["spend"] = "spend"
+    round: NonNegativeInt
+    noise_multiplier: float
+    sampling_rate: float
+    delta: float
+    epsilon: float
+    epsilon_if_sampling_known: float
+
+
+Entry = Start | Enrolment | Checkpoint | Strength | Copy | Drop | Spend | Receipt | Withheld | Revocation
 ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])

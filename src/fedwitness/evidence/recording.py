@@ -117,6 +117,7 @@ def _replace_if_changed(path: Path, content: bytes) -> None:
 
 def _metrics_line(checkpoint: Checkpoint, costs: Mapping[str, Any]) -> str:
     summary = checkpoint.model_dump(include={"round", "accuracy", "seconds"})
+    summary["epsilon"] = checkpoint.facts.get("epsilon")  # null: no privacy guarantee
     return json.dumps({**summary, "updates": len(checkpoint.contributions), **costs}) + "\n"
 
 

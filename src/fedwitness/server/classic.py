@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fedwitness.errors import InputError
 from fedwitness.records import from_record, to_record
+from fedwitness.server.budget import is_exhausted
 from fedwitness.server.rounds import Round, TrainingRound
 from fedwitness.server.rules.base import Rule, Update
 from fedwitness.server.rules.delegated import Delegated
@@ -65,6 +66,8 @@ class ClassicWitnessStrategy(Strategy):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
+        if is_exhausted(self._issuer.run):
+            return []
         parameters = self._adopt(parameters)
         # These two would go on from their own output, without our clipping and noise.
         if isinstance(self.strategy, FedOpt):

@@ -17,6 +17,7 @@ from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.models import accuracy
 from fedwitness.records import to_record
+from fedwitness.server.budget import is_exhausted, secretly_sampled
 from fedwitness.server.exchange import SendRecord, exchange, metrics_in, tensors_in, window_for
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rounds import Round, TrainingRound
@@ -50,6 +51,8 @@ class Federation:
     def rounds(self) -> Iterator[Checkpoint]:
         """Run the rounds that the ledger does not have yet."""
         for number in range(self.issuer.run.latest.round + 1, self.settings.rounds + 1):
+            if is_exhausted(self.issuer.run):
+                return
             self.train(number)
             yield self.issuer.run.latest
             if self.settings.clients.evaluate:
@@ -104,7 +107,7 @@ class Federation:
                 content = RecordDict(
                     {
                         "arrays": to_record(round.copy_for(client)),
-                        "config": ConfigRecord({"server-round": round.number}),
+                        "config": ConfigRecord({"server-round": round.number, **round.request}),
                     }
                 )
                 message = Message(content, node, MESSAGE_TYPES[round.stage], group_id=str(round.number))
@@ -115,7 +118,7 @@ class Federation:
 
     def _sample(self, number: int) -> dict[int, str]:
         """Fixed by the seed, the round and the names, so that a resumed round draws the same clients."""
-        nodes = self.connected()
+        nodes = secretly_sampled(self.issuer.run, self.connected())
 
         def lot(node: int) -> bytes:
             if self.adversary and self.adversary.strikes(nodes[node], number):

@@ -9,6 +9,7 @@ from torch import nn
 from fedwitness.errors import InputError
 from fedwitness.evidence.creation import create_run, is_run
 from fedwitness.evidence.recording import Recorder
+from fedwitness.server.budget import check_setup
 from fedwitness.server.issuer import Issuer
 from fedwitness.settings import Settings
 
@@ -25,19 +26,23 @@ def open_run(
     resume: bool = False,
     *,
     built_from_settings: bool = True,
+    training_data: str | None = None,
 ) -> Issuer:
     """The caller closes `issuer.run`. With `resume`, a folder that holds no run yet starts one."""
     if built_from_settings and not (settings.model.name or settings.model.factory):
         settings = settings.model_copy(
             update={"model": settings.model.model_copy(update={"name": "small-cnn"})}
         )
+    check_setup(settings, model, simulated=training_data is not None)
     model = copy.deepcopy(model)
     if resume and is_run(folder):
         run = Recorder(folder)
     else:
-        run = create_run(folder, settings, model, input_shape, classes)
+        run = create_run(folder, settings, model, input_shape, classes, training_data)
     try:
         _refuse_changes(run, settings, model, input_shape)
+        if run.start.training_data != training_data:
+            raise InputError(f"{folder} was started with other training data, and its ledger must stay true.")
         issuer = Issuer(run, model, settings.device)
         if run.latest.model == 0 and settings.watermark.enabled and settings.watermark.common_mark:
             run.commit(issuer.with_common_mark(issuer.reference), round=0, rule="initial")

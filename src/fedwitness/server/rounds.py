@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from fedwitness.certify import ballots
 from fedwitness.certify.clipping import clip
 from fedwitness.certify.noise import gaussian_noise
 from fedwitness.evidence.entries import Contribution, Drop, Stage
+from fedwitness.server.budget import check_rule
 from fedwitness.server.costs import Costs
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rules.base import Rule, Step, Update
+from fedwitness.server.rules.topagg import TopAgg
 from fedwitness.server.screening import BadReply, screen_examples, screen_tensors
 from fedwitness.tensors import State, size_in_bytes, tied_names
 
@@ -30,6 +33,7 @@ class Round:
         self.dropped: dict[str, str] = {}
         self._outstanding: dict[str, State] = {}
         self._addressed: set[str] = set()
+        self.request: dict[str, int | float] = {}  # further settings for the clients
 
     def claim(self, client: str) -> bool:
         """False if the name is already taken: two holders of one copy could not be told apart."""
@@ -66,9 +70,12 @@ class Round:
 class TrainingRound(Round):
     def __init__(self, issuer: Issuer, number: int, rule: Rule) -> None:
         super().__init__(issuer, number, "train")
+        check_rule(issuer.run, rule.name)
         self._rule, self._run = rule, issuer.run
+        if isinstance(rule, TopAgg):
+            self.request = rule.request
         self.metrics: dict[str, float] = {}  # further figures for the round's line of metrics
-        self._accepted: dict[str, tuple[int, float]] = {}
+        self._accepted: dict[str, tuple[int | None, float | None]] = {}
         parameters = dict(issuer.model.named_parameters(remove_duplicate=False))
         self._moving_buffers = [
             name
@@ -85,6 +92,10 @@ class TrainingRound(Round):
             sent = self.settle(client)
             self.costs.moved(client, received=size_in_bytes(reply))
             count = screen_examples(examples, settings.max_examples)
+            if isinstance(self._rule, TopAgg) and ballots.CHOSEN in reply:
+                self._rule.add_ballot(reply)
+                self._note(client, count, None)
+                return
             trained = screen_tensors(reply, sent)
             # Against the copy sent: otherwise the client's mark would settle in the global model.
             base = sent if settings.rebase else self.issuer.reference
@@ -96,7 +107,11 @@ class TrainingRound(Round):
             buffers = {name: trained[name].double() - base[name].double() for name in self._moving_buffers}
             weight = count if settings.weights == "examples" else 1
             self._rule.add(Update(client, count, weight, parameters, buffers))
-            self._accepted[client] = count, length
+            self._note(client, count, length)
+
+    def _note(self, client: str, count: int, length: float | None) -> None:
+        # Both tell of the client's data, without noise, and a ledger may be shown to auditors.
+        self._accepted[client] = (None, None) if self._run.settings.privacy else (count, length)
 
     def finish(self, score: Callable[[State], float | None], last: bool = False) -> State | None:
         """Commit and return the next global model. None, and no commit, if the round has no update.

@@ -10,8 +10,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, FedAvgM, Result, Strategy
 from torch import nn
 
+from fedwitness.certify.ballots import CHOSEN, SIGNS
 from fedwitness.errors import InputError
 from fedwitness.records import from_record, to_record
+from fedwitness.server.budget import is_exhausted
 from fedwitness.server.exchange import SendRecord, metrics_in, tensors_in, window_for
 from fedwitness.server.grids import WindowedGrid, weightless
 from fedwitness.server.rounds import Round, TrainingRound
@@ -55,6 +57,7 @@ class WitnessStrategy(Strategy):
         # Known only inside `start`.
         self._last_round: int | None = None
         self._evaluate: Evaluate | None = None
+        self._out_of_budget = False
 
     def close(self) -> None:
         """Let go of the run folder. `start` does so when it ends."""
@@ -93,20 +96,26 @@ class WitnessStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        self._out_of_budget = self._out_of_budget or is_exhausted(self._issuer.run)
+        if self._out_of_budget:
+            return []
         arrays = self._adopt(arrays)
         if isinstance(self.strategy, FedAvgM):
             self.strategy.current_arrays = arrays  # it would go on from its own output, without our clipping
         self._replies, self._inner_metrics = {}, None
         self._training = TrainingRound(self._issuer, server_round, self._rule(server_round))
         self._train_record = SendRecord(self._training)
+        config = ConfigRecord({**config, **self._training.request})
         plain = self.strategy.configure_train(server_round, arrays, config, weightless(grid))
         return self._marked(plain, arrays, self._training, self._train_record, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if self._out_of_budget:
+            return None, None
         round = self._training
-        names = {key: name for name, key in self._keys.items()}
+        names = {key: name for name, key in self._keys.items()} | {CHOSEN: CHOSEN, SIGNS: SIGNS}
         for client, reply in self._train_record.attribute(replies):
             try:
                 metrics, tensors = metrics_in(reply.content), tensors_in(reply.content)

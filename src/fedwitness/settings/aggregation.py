@@ -30,7 +30,7 @@ Bound = Annotated[PositiveFloat | Literal["auto", "off"], WrapValidator(_one_mes
 
 
 class AggregationSettings(Section):
-    rule: Literal["fedavg", "rfa", "median", "trimmed-mean", "krum"] = "fedavg"
+    rule: Literal["fedavg", "rfa", "median", "trimmed-mean", "krum", "topagg"] = "fedavg"
     weights: Literal["examples", "equal"] = "examples"
     max_examples: PositiveInt = 10_000_000
     update_clip: Bound = "auto"

@@ -13,6 +13,7 @@ from fedwitness.errors import InputError
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.settings.attack import AttackSettings
 from fedwitness.settings.deployment import DeploymentSettings
+from fedwitness.settings.privacy import PrivacySettings, TopAggSettings, check_privacy, with_private_defaults
 from fedwitness.settings.section import Section
 from fedwitness.settings.task import (
     ClientSettings,
@@ -37,12 +38,18 @@ class Settings(Section):
     training: TrainingSettings = TrainingSettings()
     watermark: WatermarkSettings = WatermarkSettings()
     aggregation: AggregationSettings = AggregationSettings()
+    privacy: PrivacySettings | None = None
+    topagg: TopAggSettings = TopAggSettings()
     simulation: SimulationSettings = SimulationSettings()
     attack: AttackSettings | None = None
     deployment: DeploymentSettings = DeploymentSettings()
 
+    _private_defaults = model_validator(mode="before")(staticmethod(with_private_defaults))
+
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
+        if self.privacy:
+            check_privacy(self.aggregation, self.clients)
         if self.attack:
             self.attack.check_fits(self.clients.count, self.rounds, self.training)
         if not self.aggregation.rebase and self.watermark.enabled and self.watermark.has_code:

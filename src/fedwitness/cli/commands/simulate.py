@@ -17,10 +17,14 @@ def simulate(
     settings = load_settings(config)
 
     from fedwitness.cli.rounds import show_round
+    from fedwitness.evidence.groups import run_folders
+    from fedwitness.evidence.reading import Evidence
+    from fedwitness.evidence.spending import privacy_statement
     from fedwitness.simulation.simulate import simulate
 
     progress(f"Simulating {settings.clients.count} clients for {settings.rounds} rounds.")
     simulate(settings, out, resume, on_round=lambda checkpoint: show_round(checkpoint, settings.rounds))
+    say("\n".join(dict.fromkeys(privacy_statement(Evidence.open(each)) for each in run_folders(out))))
     say(f"The run is in {out}. It holds the secret keys: keep it private.")
 
 

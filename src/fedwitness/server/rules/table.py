@@ -6,12 +6,18 @@ from fedwitness.server.issuer import Issuer
 from fedwitness.server.rules.base import Rule
 from fedwitness.server.rules.flower import FlowerRule
 from fedwitness.server.rules.mean import Mean
+from fedwitness.server.rules.private import PrivateMean
 from fedwitness.server.rules.rfa import Rfa
+from fedwitness.server.rules.topagg import TopAgg
 
 
 def rule_for(issuer: Issuer) -> Rule:
     """A fresh rule for one round."""
     settings = issuer.run.settings.aggregation
+    if settings.rule == "topagg":
+        return TopAgg(issuer.run, issuer.reference)
+    if issuer.run.settings.privacy:
+        return PrivateMean(issuer.run, issuer.reference)
     if settings.rule == "rfa":
         return Rfa()
     if settings.rule == "median":

@@ -1,0 +1,36 @@
+"""What a run's ledger says of its privacy, in words."""
+
+from decimal import ROUND_CEILING, Context
+
+from fedwitness.evidence.entries import Spend
+from fedwitness.evidence.reading import Evidence
+
+
+def rounded_up(epsilon: float) -> str:
+    return f"{float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(repr(epsilon))):g}"
+
+
+def changed_from_outside(run: Evidence) -> bool:
+    """Whether the caller of a wrapped strategy replaced the weights once training had begun."""
+    return any(checkpoint.rule == "external" and checkpoint.round > 0 for checkpoint in run.checkpoints)
+
+
+def privacy_statement(run: Evidence) -> str:
+    if run.settings.privacy is None:
+        return "Privacy: no guarantee. The run has no [privacy] table."
+    spends = run.of_kind(Spend)
+    if not spends:
+        return "Privacy: nothing is spent yet."
+    last = spends[-1]
+    sentences = [
+        f"Privacy: epsilon {rounded_up(last.epsilon)} at delta {last.delta:g} is spent, over {len(spends)} "
+        "noisy sums. It protects a client's whole data against those who see models, not against the server."
+    ]
+    if last.sampling_rate < 1:
+        known = rounded_up(last.epsilon_if_sampling_known)
+        sentences.append(
+            f"Against anyone who knows who was sampled, as the ledger shows, epsilon is {known}."
+        )
+    if changed_from_outside(run):
+        sentences.append("It does not cover the changes to the weights that were made between rounds.")
+    return " ".join(sentences)

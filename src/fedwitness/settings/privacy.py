@@ -1,0 +1,71 @@
+"""Client-level differential privacy and TopAgg, and the set-ups under which the guarantee would be false."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from fedwitness.settings.aggregation import AggregationSettings
+from fedwitness.settings.section import Section
+from fedwitness.settings.task import ClientSettings
+
+# The noise grows with the clip, so "auto", which only stops outliers, would drown the updates.
+PRIVATE_DEFAULTS = {"weights": "equal", "update_clip": 1.0, "model_clip": "off", "noise": "off"}
+
+
+class PrivacySettings(Section):
+    """`epsilon` alone sets the noise to last for all rounds. With `noise_multiplier`, it is when to stop."""
+
+    epsilon: float | None = Field(None, ge=1e-3, le=1e4)
+    delta: float = Field(1e-5, ge=1e-12, lt=1)
+    noise_multiplier: float | None = Field(None, ge=1e-3, le=1e6)
+    sampling_rate: float = Field(1.0, ge=1e-4, le=1)
+
+    @model_validator(mode="after")
+    def _has_noise(self) -> Self:
+        if self.epsilon is None and self.noise_multiplier is None:
+            raise ValueError("give epsilon, noise_multiplier or both")
+        return self
+
+
+class TopAggSettings(Section):
+    top_k: PositiveInt | None = None  # by default, a tenth of the trainable weights
+    clip: PositiveFloat = 1e-5
+    threshold: float = Field(0.1, ge=0, le=1)  # as a share of the clients that a round expects
+    step: PositiveFloat = 0.005
+
+
+def with_private_defaults(table: Any) -> Any:
+    """The whole configuration, with the [aggregation] defaults that suit its [privacy] table."""
+    if not isinstance(table, Mapping) or table.get("privacy") is None:
+        return table
+    aggregation = table.get("aggregation", {})
+    if not isinstance(aggregation, Mapping):
+        return table
+    return {**table, "aggregation": {**PRIVATE_DEFAULTS, **aggregation}}
+
+
+def check_privacy(aggregation: AggregationSettings, clients: ClientSettings) -> None:
+    if conflicts := list(_conflicts(aggregation, clients)):
+        raise ValueError("[privacy] cannot keep its promise:" + "".join(f"\n    {c}" for c in conflicts))
+
+
+def _conflicts(aggregation: AggregationSettings, clients: ClientSettings) -> Iterator[str]:
+    if aggregation.rule not in ("fedavg", "topagg"):
+        yield (
+            f'aggregation.rule = "{aggregation.rule}" lets one client change what the others count for. '
+            'Use "fedavg" or "topagg".'
+        )
+    if aggregation.weights != "equal":
+        yield 'aggregation.weights = "examples" lets a large client outweigh the noise. Use "equal".'
+    if aggregation.update_clip == "off" and aggregation.rule != "topagg":
+        yield 'aggregation.update_clip = "off" leaves the effect of one client unbounded. Give a number.'
+    if "count" not in clients.model_fields_set:
+        yield "clients.count is missing. The sum is divided by it, as the number of replies would leak."
+    if clients.per_round:
+        yield (
+            "clients.per_round draws by the seed, which hides nobody, and one client's absence lets another "
+            "in. Use privacy.sampling_rate."
+        )
+    if clients.evaluate:
+        yield "clients.evaluate records each client's accuracy on its own data, without noise. Turn it off."
