@@ -11,6 +11,7 @@ from runs import small_settings
 
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence.creation import create_run
+from fedwitness.evidence.groups import group_folder
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models import build_model
@@ -131,3 +132,14 @@ def test_a_refused_export_leaves_nothing(run, cli, tmp_path):
     shutil.copy(run / "models/000000.safetensors", run / "models/000003.safetensors")
     assert cli("export", run, "--out", tmp_path / "export").code == 4
     assert list(tmp_path.iterdir()) == [run]
+
+
+def test_groups_are_verified_and_exported_together(run, own_run, cli, tmp_path):
+    parent, out, keys = tmp_path / "parent", tmp_path / "export", tmp_path / "keys.pem"
+    groups = [shutil.copytree(each, group_folder(parent, n, 2)) for n, each in enumerate([run, own_run])]
+    keys.write_bytes(b"".join((group / "public-key.pem").read_bytes() for group in groups))
+    assert cli("export", parent, "--out", out).code == 0
+    verified = json.loads(cli("ledger", "verify", out, "--public-key", keys, "--json").out)
+    assert [ledger["rounds"] for ledger in verified["ledgers"]] == [3, 0]
+    half = cli("ledger", "verify", out, "--public-key", run / "public-key.pem")
+    assert half.code == 4 and groups[1].name in half.err

@@ -43,9 +43,8 @@ def another_key(run):
 
 def test_an_untouched_run_verifies(cli, shared_run):
     outcome = cli("ledger", "verify", shared_run, "--json", "--public-key", shared_run / "public-key.pem")
-    result = json.loads(outcome.out)
-    assert outcome.code == 0
-    assert result["intact"] and result["key_supplied"]
+    (result,) = json.loads(outcome.out)["ledgers"]
+    assert outcome.code == 0 and json.loads(outcome.out)["intact"]
     assert (result["rounds"], result["clients"], result["copies"], result["models"]) == (3, 4, 12, 4)
     assert result["entries"] == len(lines_of(shared_run))
 

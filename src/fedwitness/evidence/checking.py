@@ -9,7 +9,7 @@ from functools import partial
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Copy, Enrolment
-from fedwitness.evidence.reading import Evidence, load_public_key
+from fedwitness.evidence.reading import Evidence, load_public_keys
 from fedwitness.evidence.receipts import check_receipts
 from fedwitness.evidence.recording import load_signing_key
 from fedwitness.tensors import digest
@@ -19,6 +19,7 @@ MAX_PROBLEMS_LISTED = 20
 
 @dataclass(frozen=True)
 class Checked:
+    folder: str
     entries: int
     rounds: int
     clients: int
@@ -42,6 +43,7 @@ def check_everything(run: Evidence) -> Checked:
         more = len(problems) - MAX_PROBLEMS_LISTED
         raise EvidenceError("\n".join(problems[:MAX_PROBLEMS_LISTED] + [f"And {more} more."] * (more > 0)))
     return Checked(
+        folder=str(run.folder),
         entries=len(run.entries),
         rounds=run.latest.round,
         clients=len(run.clients),
@@ -100,7 +102,7 @@ def _check_global(run: Evidence) -> None:
 
 def _check_public_key(run: Evidence) -> None:
     with suppress(InputError):
-        if load_public_key(run.folder / paths.PUBLIC_KEY) == run.chain.key:
+        if load_public_keys(run.folder / paths.PUBLIC_KEY) == [run.chain.key]:
             return
     raise EvidenceError(f"{run.folder / paths.PUBLIC_KEY} is not the key that signed the ledger.")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
+from fedwitness.evidence.groups import run_folders
 from fedwitness.evidence.head import head_path
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import serialised
@@ -30,19 +31,22 @@ A folder {paths.MODEL_CODE}/, if any, is the operator's Python code, which `trac
 """
 
 
-def export(run: Evidence, out: Path) -> None:
+def export(folder: Path, out: Path, public_key: Path | None = None) -> None:
     """Each file is checked against the ledger as it is copied. `out` appears whole or not at all."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. An export needs one of its own.")
     out = out.resolve()
-    if out.is_relative_to(run.folder.resolve()):
+    if out.is_relative_to(folder.resolve()):
         raise InputError(f"{out} is inside the run folder. Choose a place outside it.")
+    runs = [Evidence.open(each, public_key) for each in run_folders(folder)]
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.", suffix=".partial") as scratch:
-        for name, content in _files(run):
-            path = scratch / name
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_atomically(path, content)
+        for run in runs:
+            for name, content in _files(run):
+                path = scratch / run.folder.relative_to(folder) / name
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                write_atomically(path, content)
+        write_atomically(Path(scratch, "README.txt"), README.encode())
         Path(scratch).replace(out)
     sync_folder(out.parent)
 
@@ -56,4 +60,3 @@ def _files(run: Evidence) -> Iterator[tuple[Path, bytes]]:
             yield Path(name), run.fixed_file(name)
     for number in range(len(run.checkpoints)):
         yield Path(paths.model_file(number)), serialised(run.weights(number))
-    yield Path("README.txt"), README.encode()

@@ -8,7 +8,7 @@ import codecs
 import json
 from binascii import hexlify
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO, get_args
@@ -82,10 +82,13 @@ class Chain:
         return f"The ledger's chain breaks at line {number}: a line was removed, repeated, moved or replaced."
 
 
-def read_chain(path: Path, public_key: Ed25519PublicKey) -> Chain:
-    head = read_head(path, public_key)  # before the ledger, which a running server extends first
-    chain = read_lines(path, public_key)
-    head.check(chain.lines, public_key)
+def read_chain(path: Path, *trusted: Ed25519PublicKey) -> Chain:
+    """The ledger, if it is whole and one of the `trusted` keys signed it."""
+    with path.open("rb") as file:
+        _, key = _first_line(file, trusted)
+    head = read_head(path, key)  # before the ledger, which a running server extends first
+    chain = read_lines(path, key)
+    head.check(chain.lines, key)
     chain.seal = head.seal
     return chain
 
@@ -94,7 +97,7 @@ def read_lines(path: Path, public_key: Ed25519PublicKey) -> Chain:
     """The ledger, checked for everything but entries missing from its end."""
     chain = Chain(public_key)
     with path.open("rb", buffering=1 << 18) as file:
-        chain.add(_first_line(file, public_key))
+        chain.add(_first_line(file, [public_key])[0])
         while raw := file.readline(MAX_LINE_BYTES):
             line = raw.strip()
             if not raw.endswith(b"\n") and not is_signed(line, public_key):
@@ -110,7 +113,7 @@ def read_lines(path: Path, public_key: Ed25519PublicKey) -> Chain:
     return chain
 
 
-def _first_line(file: BinaryIO, key: Ed25519PublicKey) -> bytes:
+def _first_line(file: BinaryIO, trusted: Sequence[Ed25519PublicKey]) -> tuple[bytes, Ed25519PublicKey]:
     """Every format will sign its first line in this way, so that a newer run never looks tampered with."""
     line = file.readline(MAX_LINE_BYTES).removeprefix(codecs.BOM_UTF8).strip()
     try:
@@ -118,13 +121,14 @@ def _first_line(file: BinaryIO, key: Ed25519PublicKey) -> bytes:
         named, version = first["public_key"], int(first["format"])
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise EvidenceError("The ledger does not begin with its start entry.") from None
-    if named != key.public_bytes_raw().hex():
+    key = next((key for key in trusted if key.public_bytes_raw().hex() == named), None)
+    if key is None:
         raise EvidenceError("The ledger was signed with another key than the one it is checked against.")
     if not is_signed(line, key):
         raise EvidenceError(_changed(1))
     if version > FORMAT:
         raise InputError(f"This run has format {version}; this fedwitness reads up to {FORMAT}. Upgrade it.")
-    return line
+    return line, key
 
 
 def _changed(number: int) -> str:

@@ -1,6 +1,7 @@
 """A run folder, read only. Whatever it hands out has been checked against the signed ledger."""
 
 import hashlib
+import re
 import tempfile
 from collections.abc import Iterable
 from functools import cached_property
@@ -27,17 +28,25 @@ from fedwitness.watermark.encoders import Encoder, LearnedEncoder, pattern_encod
 from fedwitness.watermark.keys import Keys
 from fedwitness.watermark.scheme import Scheme
 
+MAX_KEY_FILE_BYTES = 4 << 20
+_PEM_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]+-----END PUBLIC KEY-----")
 
-def load_public_key(path: Path) -> Ed25519PublicKey:
+
+def load_public_keys(path: Path) -> list[Ed25519PublicKey]:
+    """A file may hold several, one after another: a run of groups has a key for each group."""
     try:
-        key = serialization.load_pem_public_key(path.read_bytes())
+        with path.open("rb") as file:
+            blocks = _PEM_BLOCK.findall(file.read(MAX_KEY_FILE_BYTES))
+        keys = [serialization.load_pem_public_key(block) for block in blocks]
     except OSError as error:
         raise InputError(f"Cannot read the public key {path}: {error.strerror}.") from error
     except (ValueError, UnsupportedAlgorithm) as error:
         raise InputError(f"{path} is not a public key in PEM form.") from error
-    if not isinstance(key, Ed25519PublicKey):
-        raise InputError(f"{path} is not an Ed25519 key. A run's key is its file {paths.PUBLIC_KEY}.")
-    return key
+    if not (usable := [key for key in keys if isinstance(key, Ed25519PublicKey)]):
+        raise InputError(
+            f"{path} holds no Ed25519 public key in PEM form, as a run's {paths.PUBLIC_KEY} does."
+        )
+    return usable
 
 
 class Evidence:
@@ -60,10 +69,10 @@ class Evidence:
                 raise EvidenceError(f"{folder} has lost its {paths.LEDGER}.")
             raise InputError(f"{folder} is not a run folder: it has no {paths.LEDGER}.")
         if public_key is not None:
-            key = load_public_key(Path(public_key))
+            keys = load_public_keys(Path(public_key))
         elif (folder / paths.PUBLIC_KEY).exists() or (folder / paths.SIGNING_KEY).exists():
             try:
-                key = load_public_key(folder / paths.PUBLIC_KEY)
+                keys = load_public_keys(folder / paths.PUBLIC_KEY)
             except InputError as error:
                 raise EvidenceError(str(error)) from error
         else:
@@ -71,7 +80,7 @@ class Evidence:
                 f"{folder} is an export. Give --public-key: the run's {paths.PUBLIC_KEY}, from a source that "
                 "you trust."
             )
-        return cls(folder, read_chain(folder / paths.LEDGER, key))
+        return cls(folder, read_chain(folder / paths.LEDGER, *keys))
 
     def reopened(self) -> "Evidence":
         """The folder as it is now: a running server may have added to it."""

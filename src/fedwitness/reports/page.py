@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from fedwitness.errors import InputError
 from fedwitness.files import write_atomically
+from fedwitness.reports.units import duration, percent, size
 
 
 def visible(text: str) -> str:
@@ -29,10 +30,13 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_TEMPLATES.filters.update(duration=duration, percent=percent, size=size)
 
 
 def write_page(path: Path, template: str, **context: Any) -> None:
     """Render `templates/TEMPLATE`, which extends base.html, to `path`."""
+    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path} exists and is not a page, so it is left as it is. Name a FILE.html.")
     written = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
     page = _TEMPLATES.get_template(template).render(version=version("fedwitness"), written=written, **context)
     try:

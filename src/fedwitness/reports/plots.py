@@ -56,9 +56,14 @@ def plot(draw: Callable[[Axes], object], description: str, height: float = 3.0) 
         draw(figure.add_subplot())
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     body = svg.getvalue().partition("<svg")[2].partition(">")[2]
-    body = re.sub(r'<g id="\w+\.?\w+">', "<g>", body)  # these names would repeat in a page of several plots
+    body = re.sub(r'<g id="[\w.]+"', "<g", body)  # these names would repeat in a page of several plots
     opening = Markup('<svg role="img" aria-label="{}" viewBox="0 0 {:g} {:g}">')
     return opening.format(visible(description), WIDTH * 72, height * 72) + Markup(body)
+
+
+def legend(axes: Axes, columns: int = 3) -> None:
+    """Above the plot, where it hides nothing."""
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0.2)
 
 
 def label(name: str) -> str:

@@ -15,11 +15,12 @@ def export(
     """Copy what an outside auditor needs for `trace`, without the signing key or any client's data."""
     from fedwitness.evidence import paths
     from fedwitness.evidence.export import WARNING, export
-    from fedwitness.evidence.reading import Evidence
+    from fedwitness.evidence.groups import run_folders
 
-    export(Evidence.open(run, public_key), out)
-    say(f"The export is in {out}.")
-    say(f"The auditor also needs {public_key or run / paths.PUBLIC_KEY}, which must reach them separately.")
+    export(run, out, public_key)
+    keys = [public_key] if public_key else [folder / paths.PUBLIC_KEY for folder in run_folders(run)]
+    wanted = f"{', '.join(map(str, keys))}{', joined in one file' * (len(keys) > 1)}"
+    say(f"The export is in {out}.\nThe auditor also needs {wanted}. Send that separately.")
     progress(f"warning: {WARNING}")
 
 

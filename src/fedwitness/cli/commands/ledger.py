@@ -1,3 +1,5 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -16,24 +18,37 @@ def verify(
 ) -> None:
     """Check every signature and every stored file. Exits 4 if any was tampered with."""
     from fedwitness.evidence.checking import check_everything
+    from fedwitness.evidence.groups import run_folders
     from fedwitness.evidence.reading import Evidence
 
+    ledgers = []
     try:
-        checked = check_everything(Evidence.open(run, public_key))
+        for folder in run_folders(run):
+            with _naming(folder, run):
+                ledgers.append(check_everything(Evidence.open(folder, public_key)))
     except EvidenceError as error:
         if as_json:
-            say_json({"intact": False, "problems": str(error).splitlines()})
+            say_json({"intact": False, "problems": str(error).splitlines(), "ledgers": []})
         raise
     if as_json:
-        say_json({"intact": True, "problems": [], **asdict(checked), "key_supplied": public_key is not None})
+        say_json({"intact": True, "problems": [], "ledgers": [asdict(checked) for checked in ledgers]})
         return
-    say(f"The evidence in {run} is intact.")
-    for name in ("entries", "rounds", "clients", "copies", "receipts", "models", "head", "public_key"):
-        say(f"  {name.replace('_', ' '):<12}{getattr(checked, name)}")
-    if checked.torn_last_line:
-        say("An unfinished last line, as a crash leaves, was ignored. Resuming the run removes it.")
+    for checked in ledgers:
+        say(f"The evidence in {checked.folder} is intact.")
+        for name in ("entries", "rounds", "clients", "copies", "receipts", "models", "head", "public_key"):
+            say(f"  {name.replace('_', ' '):<12}{getattr(checked, name)}")
+        if checked.torn_last_line:
+            say("An unfinished last line, as a crash leaves, was ignored. Resuming the run removes it.")
     if public_key is None:
         say("This trusts the folder's own key. To rule out a replaced folder, give --public-key.")
+
+
+@contextmanager
+def _naming(group: Path, run: Path) -> Iterator[None]:
+    try:
+        yield
+    except EvidenceError as error:
+        raise error if group == run else EvidenceError(f"{group}: {error}") from None
 
 
 def register(app: typer.Typer) -> None:

@@ -1,0 +1,43 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedwitness.cli.output import progress, say_json, say_table
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")] = Path(
+        "fedwitness-report.html"
+    ),
+    as_json: Annotated[bool, typer.Option("--json", help="Print the totals as one JSON document.")] = False,
+) -> None:
+    """Show accuracy, and each party's time and traffic, on one page. Several runs are compared."""
+    from fedwitness.evidence.groups import run_folders
+    from fedwitness.reports.run_page import write_run_report
+    from fedwitness.reports.run_summary import summarise
+    from fedwitness.reports.units import duration, percent, size
+
+    summaries = [summarise(folder) for run in runs for folder in run_folders(run)]
+    write_run_report(out, summaries)
+    if as_json:
+        say_json({"runs": [summary.as_json() for summary in summaries]})
+    else:
+        rows = [
+            [
+                each.name,
+                str(len(each.rounds)),
+                percent(each.accuracy),
+                duration(each.seconds),
+                duration(each.server["marking"]),
+                size(int(each.server["bytes_sent"] + each.server["bytes_received"])),
+            ]
+            for each in summaries
+        ]
+        say_table(["run", "rounds", "accuracy", "time", "marking", "moved"], rows)
+    progress(f"The page is {out}.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(report)

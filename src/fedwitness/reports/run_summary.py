@@ -1,0 +1,135 @@
+"""What a run cost each party, read from its metrics."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+
+from fedwitness.errors import InputError
+from fedwitness.evidence import paths
+from fedwitness.evidence.entries import Drop
+from fedwitness.evidence.reading import Evidence
+
+ACTIVITIES = ("marking", "training", "aggregating", "evaluating", "waiting")
+TRAFFIC = ("bytes_sent", "bytes_received")
+
+
+class _Line(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    round: NonNegativeInt
+
+
+class RoundMetrics(_Line):
+    accuracy: float | None
+    seconds: NonNegativeFloat
+    attack_success: float | None = None
+    server: dict[str, NonNegativeFloat] = {}  # empty for a round whose line was rebuilt after a crash
+    clients: dict[str, dict[str, NonNegativeFloat]] = {}
+
+
+class _Score(BaseModel):
+    accuracy: float
+    examples: PositiveInt
+
+
+class _Evaluation(_Line):
+    clients: dict[str, _Score]
+
+
+Line = TypeVar("Line", bound=_Line)
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    name: str
+    settings: dict[str, Any]
+    rounds: list[RoundMetrics]
+    own_data_accuracy: dict[int, float]  # by round: the clients' marked copies, on their own data
+    server: dict[str, float]  # totals of ACTIVITIES and TRAFFIC, and the number of rounds that they cover
+    clients: dict[str, dict[str, float]]
+    drops: list[Drop]
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.rounds[-1].accuracy
+
+    @property
+    def seconds(self) -> float:
+        return sum(each.seconds for each in self.rounds)
+
+    @property
+    def seconds_a_round(self) -> float:
+        return statistics.median(each.seconds for each in self.rounds)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "run": self.name,
+            "rounds": len(self.rounds),
+            "accuracy": self.accuracy,
+            "seconds": round(self.seconds, 3),
+            "dropped": len(self.drops),
+            "server": self.server,
+            "clients": self.clients,
+        }
+
+
+def summarise(folder: Path) -> RunSummary:
+    if (folder / paths.LEDGER).is_file() and not (folder / paths.METRICS).is_file():
+        raise InputError(f"{folder} has no {paths.METRICS}. An export leaves it out: use the run folder.")
+    run = Evidence.open(folder)
+    rounds = list(_lines(folder / paths.METRICS, RoundMetrics))
+    if not rounds:
+        raise InputError(f"{folder} has not finished a round yet.")
+    parts = defaultdict(list)
+    for each in rounds:
+        for name, costs in each.clients.items():
+            parts[name].append(costs)
+    return RunSummary(
+        name=str(folder),
+        settings=dict(_flat(run.start.settings)),
+        rounds=rounds,
+        own_data_accuracy={
+            each.round: statistics.fmean(
+                [score.accuracy for score in each.clients.values()],
+                [score.examples for score in each.clients.values()],
+            )
+            for each in _lines(folder / paths.EVALUATIONS, _Evaluation)
+            if each.clients
+        },
+        server=_total([each.server for each in rounds if each.server]),
+        clients={name: _total(costs) for name, costs in parts.items()},
+        drops=list(run.of_kind(Drop)),
+    )
+
+
+def _lines(path: Path, kind: type[Line]) -> Iterator[Line]:
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+    lines = text.split("\n")
+    for number, line in enumerate(lines, start=1):
+        try:
+            if line.strip():
+                yield kind.model_validate_json(line)
+        except ValidationError:
+            if number < len(lines):  # a running server may not have finished the last
+                raise InputError(f"Line {number} of {path} is damaged.") from None
+
+
+def _total(rounds: list[dict[str, float]]) -> dict[str, float]:
+    sums: Counter[str] = Counter()
+    for costs in rounds:
+        sums.update(costs)
+    seconds = {name: round(sums[name], 4) for name in ACTIVITIES}
+    return {"rounds": len(rounds), **seconds, **{name: int(sums[name]) for name in TRAFFIC}}
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
