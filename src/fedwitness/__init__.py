@@ -1,1 +1,50 @@
-"""Accountable federated learning on Flower."""
+"""Accountable federated learning on Flower.
+
+The names in `__all__` are the whole public interface. They load on first use, so that importing the
+package costs neither torch nor Flower.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fedwitness.errors import EvidenceError, FedwitnessError, InputError
+
+if TYPE_CHECKING:
+    from fedwitness.server.classic import ClassicWitnessStrategy
+    from fedwitness.server.release import release
+    from fedwitness.server.strategy import WitnessStrategy
+    from fedwitness.settings import load_settings
+    from fedwitness.simulation.simulate import simulate
+    from fedwitness.verification.trace import Verifier, trace
+    from fedwitness.verification.verdict import Verdict
+
+_HOMES = {
+    "ClassicWitnessStrategy": "server.classic",
+    "Verdict": "verification.verdict",
+    "Verifier": "verification.trace",
+    "WitnessStrategy": "server.strategy",
+    "load_settings": "settings",
+    "release": "server.release",
+    "simulate": "simulation.simulate",
+    "trace": "verification.trace",
+}
+
+__all__ = [
+    "ClassicWitnessStrategy",
+    "EvidenceError",
+    "FedwitnessError",
+    "InputError",
+    "Verdict",
+    "Verifier",
+    "WitnessStrategy",
+    "load_settings",
+    "release",
+    "simulate",
+    "trace",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

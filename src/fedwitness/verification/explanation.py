@@ -1,0 +1,53 @@
+"""A verdict in words, for a reader who is no statistician."""
+
+from fedwitness.verification.verdict import ClientResult, Verdict
+
+PURPOSES = {"train": "for training in round {}", "evaluate": "for evaluation in round {}"}
+LARGE_NUMBERS = {3: "a thousand", 6: "a million", 9: "a billion", 12: "a trillion"}
+
+
+def headline(verdict: Verdict) -> str:
+    if verdict.verdict == "traced":
+        *others, last = verdict.accused
+        whose = f"copies given to {', '.join(others)} and {last}" if others else f"copy given to {last}"
+        return f"TRACED: the suspect carries the mark of the {whose}."
+    if verdict.verdict == "inconclusive":
+        return "INCONCLUSIVE: the suspect resembles this run's model, but nobody can be named."
+    return "NO MATCH: the suspect carries nobody's mark, and does not resemble this run's model."
+
+
+def reasons(verdict: Verdict) -> list[str]:
+    """A paragraph each."""
+    scale = (
+        "Every copy holds a secret pattern of its own, and a score says how clearly a pattern shows in the "
+        f"suspect. Naming someone takes {verdict.threshold:.1f}: chance alone brings any innocent client that "
+        f"high at most {odds(verdict.error_bound)}, counting all {verdict.tests:,} comparisons."
+    )
+    accused, rest = verdict.clients[: len(verdict.accused)], verdict.clients[len(verdict.accused) :]
+    if not accused:
+        best = f"The highest score here is {rest[0].score:.1f}. " if rest else ""
+        return [
+            scale,
+            f"{best}The order below the threshold is no evidence against anyone. Nor does this clear anyone: "
+            "a mark can be worn away.",
+        ]
+    scores = [
+        f"{client.name} scores {client.score:.1f}, on its copy {purpose(client)}." for client in accused
+    ]
+    if rest:
+        scores.append(f"No other client scores above {rest[0].score:.1f}.")
+    return [
+        scale,
+        " ".join(scores),
+        "This shows which copy the suspect was made from. It does not show who passed it on: the copy may have "
+        "been stolen, and the operator can make any copy again.",
+    ]
+
+
+def purpose(client: ClientResult) -> str:
+    return PURPOSES.get(client.stage or "", "of the model released after round {}").format(client.round)
+
+
+def odds(chance: float) -> str:
+    named = (words for power, words in LARGE_NUMBERS.items() if chance == float(f"1e-{power}"))
+    return f"once in {next(named, f'{1 / chance:,.0f}' if chance > 1e-12 else f'{1 / chance:.3g}')} times"

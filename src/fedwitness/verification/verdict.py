@@ -1,0 +1,123 @@
+"""From scores to a verdict. The only place where anyone is accused."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fedwitness.errors import InputError
+from fedwitness.evidence.reading import Evidence
+from fedwitness.verification.scoring import Score
+
+DEFAULT_ERROR_BOUND = 1e-6
+LOOSEST_ERROR_BOUND = 0.05
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What one search of one run turned up."""
+
+    evidence: Evidence
+    scores: Sequence[Score]
+    tests: int  # all that the search could have made: it may stop early only because it pays for them
+    related: bool  # whether the suspect resembles the run's model at all
+    wsr: Mapping[str, float] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class SuspectInfo:
+    name: str
+    sha256: str | None = None
+    form: str | None = None
+
+
+@dataclass(frozen=True)
+class ClientResult:
+    name: str
+    wsr: float | None
+    log10_p: float  # the chance that any innocent client scores this high, with every test paid for
+    score: float
+    round: int | None = None  # these four describe the copy that fits best
+    stage: str | None = None
+    entry: int | None = None  # its index in the ledger
+    layer: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    verdict: Literal["traced", "inconclusive", "no-match"]
+    accused: list[str]
+    round: int | None
+    clients: list[ClientResult]  # the strongest first
+    error_bound: float
+    threshold: float  # the score that an accusation needs
+    tests: int
+    suspect: SuspectInfo
+    ledger_heads: list[str]  # one, or one for each group of clients
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        document = dict(vars(self))
+        return document | {
+            "clients": [dict(vars(c)) for c in self.clients],
+            "suspect": dict(vars(self.suspect)),
+        }
+
+
+def check_error_bound(bound: float) -> float:
+    if not 0 < bound <= LOOSEST_ERROR_BOUND:
+        raise InputError(f"The error bound must be above 0 and at most {LOOSEST_ERROR_BOUND}, not {bound}.")
+    return bound
+
+
+def log10_p(z: float, tests: int) -> float:
+    """A union bound over `tests`, rounded against an accusation."""
+    exact = math.log10(tests) - max(z, 0.0) ** 2 / (2 * math.log(10))
+    return min(0.0, math.ceil(exact * 1000) / 1000)
+
+
+def decide(
+    findings: Sequence[Findings],
+    suspect: SuspectInfo,
+    error_bound: float = DEFAULT_ERROR_BOUND,
+    *,
+    suspects: int = 1,
+    notes: Sequence[str] = (),
+) -> Verdict:
+    """`suspects` is how many are traced together: the bound holds for all of them at once."""
+    limit = math.log10(check_error_bound(error_bound))
+    tests = max(1, sum(each.tests for each in findings)) * suspects
+    best: dict[str, Score] = {}
+    rates: dict[str, float] = {}
+    for each in findings:
+        for score in each.scores:
+            if score.copy.client not in best or score.z > best[score.copy.client].z:
+                best[score.copy.client] = score
+        rates |= {name: max(rate, rates.get(name, 0.0)) for name, rate in each.wsr.items()}
+    names = dict.fromkeys(name for each in findings for name in each.evidence.clients)
+    clients = [_result(name, best.get(name), rates.get(name), tests) for name in names]
+    clients.sort(key=lambda client: (-client.score, -(client.wsr or 0.0)))
+    accused = [client for client in clients if client.log10_p <= limit]
+    related = any(each.related for each in findings)
+    return Verdict(
+        verdict="traced" if accused else "inconclusive" if related else "no-match",
+        accused=[client.name for client in accused],
+        round=accused[0].round if accused else None,
+        clients=clients,
+        error_bound=error_bound,
+        threshold=math.sqrt(2 * (math.log(tests) - math.log(error_bound))),
+        tests=tests,
+        suspect=suspect,
+        ledger_heads=list(dict.fromkeys(each.evidence.chain.head for each in findings)),
+        notes=list(dict.fromkeys([*notes, *(note for each in findings for note in each.notes)])),
+    )
+
+
+def _result(name: str, score: Score | None, wsr: float | None, tests: int) -> ClientResult:
+    if score is None:
+        return ClientResult(name, wsr, 0.0, 0.0)
+    copy = score.copy
+    return ClientResult(
+        name, wsr, log10_p(score.z, tests), round(score.z, 3), copy.round, copy.stage, copy.index, score.view
+    )
