@@ -1,0 +1,23 @@
+"""The leaker runs fedwitness too."""
+
+import tempfile
+from pathlib import Path
+
+from fedwitness.attacks.removal.leaker import Leaker
+from fedwitness.evidence.creation import create_run
+from fedwitness.server.issuer import Issuer
+from fedwitness.settings import parse_settings
+from fedwitness.settings.watermark import WatermarkSettings
+from fedwitness.tensors import State
+
+
+def overwrite(leaker: Leaker, state: State, factor: float) -> State:
+    """Mark the copy again, under fresh keys, with that multiple of the default budget."""
+    model, inputs = leaker.holding(state), leaker.inputs(2)
+    classes = model(inputs).shape[1]
+    settings = parse_settings({"watermark": {"budget": min(1.0, factor * WatermarkSettings().budget)}})
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        create_run(Path(folder), settings, model.cpu(), tuple(inputs.shape[1:]), classes) as run,
+    ):
+        return Issuer(run, model, str(inputs.device)).issue("decoy", 0, "release")

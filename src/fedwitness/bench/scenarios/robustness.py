@@ -1,0 +1,178 @@
+"""Leakers attack their copies, and the verifier traces what is left: our mark beside the paper's solver."""
+
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from fedwitness.attacks.removal.cleanse import STEPS, neural_cleanse
+from fedwitness.bench.harness import Bench
+from fedwitness.bench.leaks import HONEST, LEAKS, Leak, Loot, federate
+from fedwitness.data import load_dataset
+from fedwitness.evidence.reading import Evidence
+from fedwitness.models import accuracy
+from fedwitness.settings import parse_settings
+from fedwitness.simulation.sites import client_name
+from fedwitness.tensors import State
+from fedwitness.verification.trace import Verifier
+
+SOLVERS = {"default": "closed-form", "paper": "paper"}
+USEFUL_WITHIN = 0.10
+
+Outcome = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Size:
+    clients: int
+    leakers: int
+    rounds: int
+    data: dict[str, Any]
+    leaks: list[Leak]
+    most_epochs: int | None = None
+    cleanse_steps: int = STEPS
+
+
+SIZES = {
+    "smoke": Size(
+        3,
+        1,
+        2,
+        {"name": "fashion-mnist-sample", "size": 12, "train_limit": 300, "test_limit": 100},
+        [*LEAKS[:2], *(leak for leak in LEAKS[2:] if leak.size <= 2)][::8],
+        most_epochs=1,
+        cleanse_steps=2,
+    ),
+    "standard": Size(20, 10, 8, {"train_limit": 30_000, "test_limit": 2000}, LEAKS),
+    "full": Size(20, 20, 20, {}, LEAKS),
+}
+
+
+def run(bench: Bench) -> None:
+    size = SIZES[bench.size]
+    keys = {
+        solver: {
+            f"{solver}-seed{seed}-leaker{at}": (seed, at)
+            for seed in bench.seeds
+            for at in range(size.leakers)
+        }
+        for solver in SOLVERS
+    }
+    results = bench.measure_all(
+        {
+            key: partial(_measure, bench, solver, *which)
+            for solver in SOLVERS
+            for key, which in keys[solver].items()
+        }
+    )
+    by_solver = {solver: [results[key] for key in keys[solver]] for solver in SOLVERS}
+    columns = (
+        "accuracy",
+        "WSR",
+        "worst log10 p",
+        "traced",
+        "useful",
+        "useful and untraced",
+        "innocents accused",
+    )
+    bench.table(
+        "robustness",
+        ["attack", *(f"{solver}: {column}" for solver in SOLVERS for column in columns)],
+        [
+            [leak.label, *(cell for trials in by_solver.values() for cell in summarise(leak, trials))]
+            for leak in size.leaks
+        ],
+    )
+    bench.table(
+        "neural-cleanse",
+        ["solver", "model", "accuracy", "mean anomaly index", "standard deviation", "above 2"],
+        [
+            [solver, model, *_cleansing([trial[model] for trial in trials])]
+            for solver, trials in by_solver.items()
+            for model in ("unmarked", "marked")
+        ],
+    )
+
+
+def summarise(leak: Leak, trials: list[dict[str, Any]]) -> list[Any]:
+    outcomes = [trial["leaks"][leak.label] for trial in trials]
+    traced = [outcome["named"] >= (leak.needed or leak.size) for outcome in outcomes]
+    useful = [o["accuracy"] >= t["honest"] - USEFUL_WITHIN for o, t in zip(outcomes, trials, strict=True)]
+    rates = [outcome["wsr"] for outcome in outcomes if outcome["wsr"] is not None]
+    return [
+        round(100 * fmean(outcome["accuracy"] for outcome in outcomes), 1),
+        round(fmean(rates), 2) if rates else None,
+        round(max(outcome["log10_p"] for outcome in outcomes), 1),
+        f"{sum(traced)}/{len(traced)}",
+        sum(useful),
+        sum(is_useful and not is_traced for is_useful, is_traced in zip(useful, traced, strict=True)),
+        sum(outcome["innocents"] for outcome in outcomes),
+    ]
+
+
+def _cleansing(models: list[Outcome]) -> list[Any]:
+    indices = [model["anomaly_index"] for model in models]
+    return [
+        round(100 * fmean(model["accuracy"] for model in models), 1),
+        round(fmean(indices), 2),
+        round(stdev(indices), 2) if len(indices) > 1 else None,
+        f"{sum(index > 2 for index in indices)}/{len(indices)}",
+    ]
+
+
+def _measure(bench: Bench, solver: str, seed: int, client: int) -> dict[str, Any]:
+    """Each leaker has a federation of its own, so that no two trials share keys."""
+    size = SIZES[bench.size]
+    source = {} if "name" in size.data else {"path": bench.data("fashion-mnist")}
+    settings = parse_settings(
+        {
+            "seed": seed,
+            "rounds": size.rounds,
+            "data": source | size.data | {"partition": "dirichlet"},
+            "clients": {"count": size.clients},
+            "watermark": {"solver": SOLVERS[solver]},
+        }
+    )
+    assert settings.data
+    data = load_dataset(settings.data)
+    with tempfile.TemporaryDirectory() as folder:
+        loot = federate(settings, data, Path(folder))
+        leaker, verifier = loot.leaker(client), Verifier(loot.run)
+
+        def score(state: State) -> float:
+            return accuracy(leaker.holding(state), data.x_test, data.y_test)
+
+        def examine(state: State) -> Outcome:
+            index = neural_cleanse(leaker, state, size.cleanse_steps).anomaly_index
+            return {"accuracy": score(state), "anomaly_index": index}
+
+        leaks = {}
+        for leak in size.leaks:
+            state = leak.make(loot, client, size.most_epochs)
+            leaks[leak.label] = {"accuracy": score(state), **_trace(verifier, state, leak, loot, client)}
+        return {
+            "honest": score(HONEST.make(loot, client)),
+            "leaks": leaks,
+            "marked": examine(loot.copies[client][-1]),
+            "unmarked": examine(Evidence.open(loot.run).weights(size.rounds - 1)),
+        }
+
+
+def _trace(verifier: Verifier, state: State, leak: Leak, loot: Loot, client: int) -> Outcome:
+    """`log10_p` is that of the last member whom the target needs named."""
+    if not all(tensor.isfinite().all() for tensor in state.values()):
+        return {"verdict": "diverged", "named": 0, "innocents": 0, "wsr": None, "log10_p": 0.0}
+    guilty = set(map(client_name, leak.members(loot, client)))
+    verdict = verifier.trace(state)
+    members = [each for each in verdict.clients if each.name in guilty]
+    rates = [each.wsr for each in members if each.wsr is not None]
+    return {
+        "verdict": verdict.verdict,
+        "round": verdict.round,
+        "named": len(guilty.intersection(verdict.accused)),
+        "innocents": len(set(verdict.accused) - guilty),
+        "wsr": fmean(rates) if rates else None,
+        "log10_p": sorted(each.log10_p for each in members)[(leak.needed or leak.size) - 1],
+    }

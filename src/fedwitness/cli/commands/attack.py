@@ -1,0 +1,126 @@
+import math
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedwitness.cli.options import ModelFactory, model_from
+from fedwitness.cli.output import say, say_json, say_table
+from fedwitness.errors import InputError
+
+if TYPE_CHECKING:
+    from fedwitness.attacks.removal.workshop import Workshop
+
+CLEANSE = "neural-cleanse"
+
+
+class Optimizer(StrEnum):
+    sgd = "sgd"
+    adam = "adam"
+
+
+def _show_attacks(wanted: bool) -> None:
+    if not wanted:
+        return
+    from fedwitness.attacks.removal.catalogue import ATTACKS
+
+    rows = [
+        [name, each.summary, f"{s.meaning} ({s.default})" if (s := each.strength) else "", str(each.epochs)]
+        for name, each in ATTACKS.items()
+    ]
+    rows.append([CLEANSE, "look for a backdoor; writes no file", "", ""])
+    say_table(["attack", "what it does", "--strength", "--epochs"], rows)
+    raise typer.Exit
+
+
+def attack(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The attack. --list shows them all.")],
+    copies: Annotated[
+        list[Path], typer.Argument(metavar="COPY...", help="The copy, or several, oldest first.")
+    ],
+    out: Annotated[Path | None, typer.Option(metavar="FILE.safetensors", help="The attacked model.")] = None,
+    run: Annotated[Path | None, typer.Option(help="Take the model, data and training from this run.")] = None,
+    config: Annotated[Path | None, typer.Option(help="Or take them from this configuration.")] = None,
+    client: Annotated[int, typer.Option(min=0, help="The leaker has this client's share of the data.")] = 0,
+    data: Annotated[Path | None, typer.Option(help="The leaker's own data, in place of a share.")] = None,
+    model: ModelFactory = None,
+    strength: Annotated[float | None, typer.Option(help="--list gives its meaning and default.")] = None,
+    epochs: Annotated[int | None, typer.Option(min=0, help="Epochs of training after the edit.")] = None,
+    lr: Annotated[float | None, typer.Option(help="Default: the training rate.")] = None,
+    optimizer: Annotated[Optimizer | None, typer.Option(help="Default: the one used in training.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Fixes the attack's random choices.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    _: Annotated[
+        bool, typer.Option("--list", is_eager=True, callback=_show_attacks, help="Show the attacks and stop.")
+    ] = False,
+) -> None:
+    """Try to remove the mark from a copy, as a leaker would. Then see what `trace` makes of it."""
+    if lr is not None and not 0 < lr < math.inf:
+        raise InputError(f"--lr must be a positive number, not {lr}.")
+    from fedwitness.attacks.removal.catalogue import apply_attack, find_attack
+    from fedwitness.attacks.removal.workshop import open_workshop
+    from fedwitness.evidence.reading import Evidence
+    from fedwitness.evidence.recording import serialised
+    from fedwitness.files import write_atomically
+    from fedwitness.settings import load_settings
+
+    if name != CLEANSE:
+        find_attack(name)
+        _check_output(out, copies, run)
+    elif len(copies) > 1 or any(given is not None for given in (out, strength, epochs, lr, optimizer)):
+        raise InputError(f"{CLEANSE} examines one copy. It writes no file, and has no training or strength.")
+    if run and not config:
+        workshop = open_workshop(Evidence.open(run), model_from(model), data, client, seed)
+    elif config and not run:
+        workshop = open_workshop(load_settings(config), model_from(model), data, client, seed)
+    else:
+        raise InputError("Give exactly one of --run and --config.")
+    if out is None:
+        return _cleanse(workshop, copies, as_json)
+
+    states = workshop.load(copies)
+    before = workshop.score(states[-1])
+    attacked = apply_attack(
+        name,
+        workshop.leaker,
+        states,
+        strength=strength,
+        epochs=epochs,
+        lr=lr,
+        optimizer=optimizer and optimizer.value,
+    )
+    if not all(tensor.isfinite().all() for tensor in attacked.values()):
+        raise InputError("The attack diverged, so nothing was written. Lower --lr or --strength.")
+    after = workshop.score(attacked)
+    write_atomically(out, serialised({key: tensor.contiguous() for key, tensor in attacked.items()}))
+    if as_json:
+        say_json({"attack": name, "out": str(out), "accuracy_before": before, "accuracy": after})
+    else:
+        say(f"Wrote {out}." + ("" if after is None else f" Accuracy went from {before:.1%} to {after:.1%}."))
+
+
+def _check_output(out: Path | None, copies: list[Path], run: Path | None) -> None:
+    if out is None or out.is_dir() or not out.parent.is_dir():
+        raise InputError("--out must name a file, in a folder that exists.")
+    if out.exists() and any(out.resolve().is_relative_to(kept.resolve()) for kept in (*copies, run) if kept):
+        raise InputError(f"{out} is one of the copies or part of the run, and would be overwritten.")
+
+
+def _cleanse(workshop: "Workshop", copies: list[Path], as_json: bool) -> None:
+    from fedwitness.attacks.removal.cleanse import neural_cleanse
+
+    (state,) = workshop.load(copies)
+    score = workshop.score(state)
+    found = neural_cleanse(workshop.leaker, state)
+    if as_json:
+        say_json({"attack": CLEANSE, "accuracy": score, **vars(found)})
+        return
+    say_table(
+        ["class", "smallest mask"], [[str(at), f"{size:.1f}"] for at, size in enumerate(found.mask_sizes)]
+    )
+    say(f"Anomaly index {found.anomaly_index:.2f}. Above 2, the method calls a model backdoored.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(attack)
