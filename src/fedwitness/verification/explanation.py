@@ -20,8 +20,9 @@ def reasons(verdict: Verdict) -> list[str]:
     """A paragraph each."""
     scale = (
         "Every copy holds a secret pattern of its own, and a score says how clearly a pattern shows in the "
-        f"suspect. Naming someone takes {verdict.threshold:.1f}: chance alone brings any innocent client that "
-        f"high at most {odds(verdict.error_bound)}, counting all {verdict.tests:,} comparisons."
+        f"suspect. Naming someone takes a score of {verdict.threshold:.1f}. Chance alone brings any "
+        f"innocent client that high at most {odds(verdict.error_bound)}, counting all {verdict.tests:,} "
+        "comparisons."
     )
     accused, rest = verdict.clients[: len(verdict.accused)], verdict.clients[len(verdict.accused) :]
     if not accused:
@@ -39,8 +40,8 @@ def reasons(verdict: Verdict) -> list[str]:
     return [
         scale,
         " ".join(scores),
-        "This shows which copy the suspect was made from. It does not show who passed it on: the copy may have "
-        "been stolen, and the operator can make any copy again.",
+        "This shows which copy the suspect was made from. It does not show who passed it on: the copy may "
+        "have been stolen, and the operator can make any copy again.",
     ]
 
 
