@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from fedwitness.errors import InputError
+from fedwitness.evidence.groups import folder_of
 from fedwitness.evidence.recording import Recorder, serialised
 from fedwitness.files import write_atomically
 from fedwitness.server.issuer import Issuer
@@ -20,7 +21,7 @@ def release(
     someone who took no part in training.
     """
     out = Path(out)
-    with Recorder(run) as recorder:
+    with Recorder(folder_of(run, client)) as recorder:
         if out.is_dir() or not out.parent.is_dir():
             raise InputError(f"Cannot write {out}: it must be a file in a folder that exists.")
         if out.exists() and out.resolve().is_relative_to(recorder.folder.resolve()):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from fedwitness.settings.section import LocalPath, Section
 
@@ -48,11 +48,28 @@ class ClientSettings(Section):
     count: int = Field(10, ge=1, le=100_000)
     per_round: PositiveInt | None = None
     evaluate: bool = False
+    groups: int = Field(1, ge=1, le=1000)  # each trains a model of its own
+    group: int | None = Field(None, ge=0)  # the one to train; by default, all
+
+    @property
+    def members(self) -> range:
+        return range(self.count) if self.group is None else range(self.group, self.count, self.groups)
+
+    @field_validator("per_round", mode="before")
+    @classmethod
+    def _is_no_fraction(cls, value: object) -> object:
+        if isinstance(value, float) and value <= 1:  # Flower's 1.0 means everyone, and would be read as one
+            raise ValueError(f"is a number of clients, not a fraction (found {value})")
+        return value
 
     @model_validator(mode="after")
     def _sample_fits(self) -> Self:
         if self.per_round and self.per_round > self.count:
             raise ValueError(f"per_round ({self.per_round}) is more than count ({self.count})")
+        if self.groups > self.count:
+            raise ValueError(f"groups ({self.groups}) is more than count ({self.count})")
+        if self.group is not None and self.group >= self.groups:
+            raise ValueError(f"group is {self.group}, but the groups run from 0 to {self.groups - 1}")
         return self
 
 

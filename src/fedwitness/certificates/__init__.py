@@ -1,0 +1,1 @@
+"""Certificates for recorded runs: what the ledger says happened, put to the mathematics in `certify`."""

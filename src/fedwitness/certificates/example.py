@@ -1,0 +1,23 @@
+"""A run that is both traceable and certified, small enough to train in a few seconds."""
+
+from pathlib import Path
+
+from fedwitness.certificates.certification import Certification, certify
+from fedwitness.settings import parse_settings
+from fedwitness.simulation.simulate import simulate
+
+SETTINGS = {
+    "rounds": 8,
+    "device": "cpu",
+    "model": {"name": "softmax"},
+    "data": {"name": "fashion-mnist-sample", "size": 14},
+    "clients": {"count": 10},
+    "training": {"steps": 20, "batch_size": 20, "lr": 0.03, "momentum": 0},
+    "aggregation": {"weights": "equal"},
+    "simulation": {"backend": "inline"},
+}
+
+
+def certified_example(out: Path) -> Certification:
+    """Train into the run folder `out` and certify it. The result's "coupling" certificate is proved."""
+    return certify(simulate(parse_settings(SETTINGS), out), device="cpu")

@@ -1,0 +1,161 @@
+"""The coupling bound: one poisoned round, for a linear head on the inputs or on a frozen backbone."""
+
+import math
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+
+from fedwitness.attacks.backdoor_triggers import make_trigger
+from fedwitness.certificates import history
+from fedwitness.certificates.certificate import POISON_RATIOS, Certificate, Level
+from fedwitness.certificates.recorded_attack import attack_of, beyond_one_poisoned_round, trigger_norm
+from fedwitness.certificates.subject import Subject
+from fedwitness.certify import coupling
+from fedwitness.certify.linear_head import LinearHead
+from fedwitness.data import as_inputs
+from fedwitness.errors import InputError
+from fedwitness.evidence.entries import Drop
+from fedwitness.models.evaluation import BATCH_SIZE
+from fedwitness.watermark.layout import weight_name
+
+ASSUMPTIONS = [
+    "Apart from the poisoning and the scaling, every client trains as the ledger's settings say.",
+    "The run without the attack has the same starting model, clients, batch order, marks and noise.",
+]
+TRIGGER_SIZES = np.r_[0, np.geomspace(1e-6, 1, 5000)]  # as shares of the largest
+FEATURE_ROUNDING = 1 + 1e-3  # a backbone's outputs differ this little between devices
+
+
+def assess(subject: Subject) -> Certificate | None:
+    if len(subject.runs) > 1:
+        return None
+    run, threat, head = subject.runs[0], subject.threat, subject.head
+    on_inputs = head is None or head.sees_inputs(run.start.input_shape)
+    covers = history.describe_poisoning(
+        threat, "the inputs" if on_inputs else "the backbone's features", threat.label_flips
+    )
+    certificate = Certificate("coupling", covers, ASSUMPTIONS, _obstacles(subject))
+    if head is None or not certificate.proved:
+        return certificate
+
+    feature_norm = _feature_norm(subject, head, on_inputs)
+    if feature_norm is None:
+        reason = "The norm of the head's inputs has no known bound without the run's own training data."
+        return replace(certificate, obstacles=[reason])
+    training = run.settings.training
+    safe_rate = coupling.largest_safe_rate(feature_norm, training.weight_decay + training.proximal_mu)
+    trigger = trigger_norm(run) if on_inputs else _recorded_trigger_in_features(subject, head)
+    obstacles = beyond_one_poisoned_round(run, threat, trigger)
+    if training.lr > safe_rate:
+        obstacles.append(
+            f"training.lr must be below {safe_rate * 0.99:.3g} for features of norm {feature_norm:.3g}."
+        )
+    if obstacles:
+        return replace(certificate, obstacles=obstacles)
+    pixels = on_inputs and len(run.start.input_shape) == 3
+    largest = math.sqrt(math.prod(run.start.input_shape)) if pixels else 2 * feature_norm
+    return _with_figures(certificate, subject, _attacked_round(subject, head, feature_norm), largest)
+
+
+def _obstacles(subject: Subject) -> list[str]:
+    run, threat = subject.runs[0], subject.threat
+    if subject.head is None:
+        return [history.NOT_CONVEX]
+    changes = history.since(run, threat.round)
+    obstacles = history.not_convex_sgd(run, subject.head) + history.not_plain_averaging(run, changes)
+    if not obstacles and not history.is_itemised(changes):
+        obstacles.append("The ledger does not give each client's share and the norm of its update.")
+    for drop in run.of_kind(Drop).where(stage="train"):
+        if drop.round >= (threat.round or 1):
+            obstacles.append(f"A reply was dropped in round {drop.round}; without the attack it may not be.")
+            break
+    if _headroom(subject) <= 0:
+        obstacles.append(
+            "An update was clipped after the attack, which can move the twin runs apart. Raise "
+            "aggregation.update_clip, or ask about a later --round."
+        )
+    return obstacles
+
+
+def _headroom(subject: Subject) -> float:
+    run = subject.runs[0]
+    later = history.since(run, subject.threat.round)[1:]
+    return (
+        coupling.headroom(run.start.bounds.update_clip, history.longest_update(later)) if later else math.inf
+    )
+
+
+def _feature_norm(subject: Subject, head: LinearHead, on_inputs: bool) -> float | None:
+    """A bound for every clean training example: measured if the ledger vouches for the data."""
+    start = subject.runs[0].start
+    try:
+        if start.training_data and subject.dataset.training_digest == start.training_data:
+            return float(head.scores_and_norms(subject.dataset.x_train)[1].max()) * FEATURE_ROUNDING
+    except InputError as error:
+        subject.progress(f"The training data cannot be measured: {error}")
+    if on_inputs and len(start.input_shape) == 3:
+        return math.sqrt(math.prod(start.input_shape) + 1)  # our clients scale images to [0, 1]
+    return None
+
+
+def _recorded_trigger_in_features(subject: Subject, head: LinearHead) -> float:
+    run, longest = subject.runs[0], 0.0
+    if attack := attack_of(run):
+        whole = make_trigger(attack, run.start.input_shape)
+        count = len(attack.attackers)
+        for trigger in [whole.part(at, count) for at in range(count)] if attack.kind == "dba" else [whole]:
+            for x in map(as_inputs, subject.dataset.x_train.split(BATCH_SIZE)):
+                longest = max(
+                    longest, float((head.features(trigger(x)) - head.features(x)).norm(dim=1).max())
+                )
+    return longest * FEATURE_ROUNDING
+
+
+def _attacked_round(subject: Subject, head: LinearHead, feature_norm: float) -> coupling.AttackedRound:
+    """Each bound at its worst over the rounds that are open to attack."""
+    run, training = subject.runs[0], subject.runs[0].settings.training
+    rounds = history.open_to_attack(run, subject.threat)
+    steps = max(history.local_steps(training, part) for c in rounds for part in c.contributions)
+    sent = {checkpoint.model - 1 for checkpoint in rounds}
+    weights = (run.weights(model)[weight_name(head.name)].double() for model in sent)
+    marks = [copy.mark_norm for copy in run.copies.where(stage="train") if copy.model in sent]
+    return coupling.AttackedRound(
+        travel=steps * training.lr,
+        feature_norm=feature_norm,
+        weight_norm=max(float(torch.linalg.matrix_norm(weight, 2)) for weight in weights) + max(marks),
+        update_norm=history.longest_update(rounds),
+        update_clip=run.start.bounds.update_clip,
+        attack_is_recorded=attack_of(run) is not None,
+    )
+
+
+def _with_figures(
+    certificate: Certificate, subject: Subject, attacked: coupling.AttackedRound, largest_trigger: float
+) -> Certificate:
+    run, threat = subject.runs[0], subject.threat
+    clients = max(len(run.clients), threat.attackers)
+    shares = np.zeros(clients + 1)  # of the aggregate, for 0, 1, ... attackers
+    for checkpoint in history.open_to_attack(run, threat):
+        each = history.worst_first(checkpoint, threat, clients, lambda part: part.weight or 0)
+        shares = np.maximum(shares, np.r_[0, each.cumsum()])
+    predictions, reach = subject.reach(len(history.since(run, threat.round)))
+    budgets = np.minimum(reach, _headroom(subject))
+
+    def change(trigger: coupling.Sizes, ratio: coupling.Sizes) -> np.ndarray:
+        return np.asarray(attacked.update_change(trigger, ratio, threat.scale, threat.label_flips))
+
+    share, asked = shares[threat.attackers], change(threat.radius, threat.poison_ratio)
+    triggers = np.union1d(TRIGGER_SIZES * largest_trigger, [threat.radius])
+    ratios = np.union1d(POISON_RATIOS, [threat.poison_ratio])
+    by_trigger, by_ratio = (
+        share * change(triggers, threat.poison_ratio),
+        share * change(threat.radius, ratios),
+    )
+    levels = [
+        Level.within("feature", "trigger norm", threat.radius, triggers, by_trigger, budgets),
+        Level.within("sample", "poison ratio", threat.poison_ratio, ratios, by_ratio, budgets),
+        Level.within("agent", "attackers", threat.attackers, np.arange(clients + 1), shares * asked, budgets),
+    ]
+    facts = {"shift": float(share * asked), "share": float(share), **asdict(attacked)}
+    return replace(certificate, predictions=predictions, levels=levels, reach=budgets, facts=facts)

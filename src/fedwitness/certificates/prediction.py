@@ -1,0 +1,61 @@
+"""The answers that the certificates are about: a smoothed model's, or the majority's of several runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedwitness.certificates.kinds.disjoint_groups import not_disjoint, vote
+from fedwitness.certificates.request import Sampling, Threat
+from fedwitness.certificates.subject import Runs, Subject, open_runs
+from fedwitness.certificates.unlabelled import read_inputs
+from fedwitness.certify.votes import ABSTAIN
+from fedwitness.errors import InputError
+
+
+@dataclass(frozen=True)
+class Prediction:
+    input: str  # a file's name, or a row's number
+    label: int | None  # None where the smoothed model abstains
+    share: float | None = None  # at least this share of all noisy models agrees
+    reach: float | None = None  # no shorter change of the weights alters the label
+    attackers: int | None = None  # of disjoint groups: no fewer clients can alter it, nor this many
+
+
+def predict(
+    runs: Runs,
+    inputs: str | Path | Tensor,
+    sampling: Sampling | None = None,
+    *,
+    model: nn.Module | None = None,
+    public_keys: Sequence[str | Path] = (),
+    device: str = "auto",
+    progress: Callable[[str], None] = lambda _: None,
+) -> list[Prediction]:
+    """`inputs` is a file or folder, or a tensor: uint8 images, or floats as the model takes them."""
+    opened = open_runs(runs, public_keys)
+    shape, names = opened[0].start.input_shape, None
+    if not isinstance(inputs, Tensor):
+        inputs, names = read_inputs(Path(inputs), shape)
+    if inputs.shape[1:] != shape or not len(inputs):
+        raise InputError(f"The model takes inputs of shape {shape}; these have shape {tuple(inputs.shape)}.")
+    names = names or list(map(str, range(len(inputs))))
+    subject = Subject(opened, Threat(), sampling or Sampling(), model, device, progress, inputs)
+    if len(opened) > 1:
+        if obstacles := not_disjoint(opened):
+            progress(f"The vote is not certified. {' '.join(obstacles)}")
+        return [
+            Prediction(name, int(label), attackers=None if obstacles else int(tolerated))
+            for name, label, tolerated in zip(names, *vote(subject), strict=True)
+        ]
+    shares = subject.shares
+    labels, reach = subject.reach(rounds=1)
+    tops = np.where(shares.predictions == labels, shares.top, 0.0)
+    return [
+        Prediction(name, None)
+        if label == ABSTAIN
+        else Prediction(name, int(label), float(top), max(float(far), 0))
+        for name, label, top, far in zip(names, labels, tops, reach, strict=True)
+    ]

@@ -1,0 +1,111 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedwitness.cli import smoothing_options as shared
+from fedwitness.cli.options import ModelFactory, model_from
+from fedwitness.cli.output import progress, say, say_json
+from fedwitness.errors import InputError
+
+RESULTS = "certificates"
+
+
+def _threat(help: str, *names: str, **more: Any) -> Any:
+    return typer.Option(
+        *names, help=help, rich_help_panel="Threat (defaults: the run's attack table)", **more
+    )
+
+
+def certify(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run, or several that vote.")],
+    data: Annotated[
+        Path | None, typer.Option(help="Labelled test data. Default: the test split that the ledger names.")
+    ] = None,
+    examples: Annotated[
+        int | None, typer.Option(min=1, help="Use at most this many. Default: about a minute's worth.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help=f"For per-example results. Default: RUN/{RESULTS}.")
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Write a page with curves.")
+    ] = None,
+    as_json: shared.AsJson = False,
+    attackers: Annotated[int | None, _threat("Malicious clients. Default: 1.")] = None,
+    suspects: Annotated[
+        list[str] | None, _threat("Name an attacker; repeat for more.", "--suspect", metavar="NAME")
+    ] = None,
+    round: Annotated[int | None, _threat("The poisoned round. Default: any one.")] = None,
+    scale: Annotated[float | None, _threat("Factor on an attacker's update. Default: 1.")] = None,
+    poison_ratio: Annotated[float | None, _threat("Poisoned share of each batch. Default: 0.05.")] = None,
+    radius: Annotated[float | None, _threat("L2 norm of the trigger. Default: 0.1.")] = None,
+    label_flips: Annotated[
+        bool | None,
+        _threat("Whether poisoning may change labels. Default: yes.", "--label-flips/--keep-labels"),
+    ] = None,
+    sigma: shared.Sigma = None,
+    samples: shared.Samples = None,
+    alpha: shared.Alpha = 0.001,
+    bound: shared.Bound = shared.BoundName.clopper_pearson,
+    model: ModelFactory = None,
+    public_keys: shared.PublicKeys = None,
+    device: shared.Device = shared.DeviceName.auto,
+) -> None:
+    """Say which predictions malicious clients cannot have changed, and whether that is proved."""
+    from fedwitness.certificates.request import Sampling, Threat
+
+    threat = Threat.given(
+        attackers=attackers,
+        suspects=suspects or None,
+        round=round,
+        scale=scale,
+        poison_ratio=poison_ratio,
+        radius=radius,
+        label_flips=label_flips,
+    )
+    sampling = Sampling.given(sigma=sigma, samples=samples, alpha=alpha, bound=bound.value)
+    if report and (report.is_dir() or report.suffix.lower() not in (".html", ".htm")):
+        raise InputError(f"--report must name an .html file, not {report}.")
+    if out and out.exists() and not out.is_dir():
+        raise InputError(f"--out must name a folder, and {out} is a file.")
+
+    from fedwitness.certificates.certification import certify
+    from fedwitness.certificates.results import EXAMPLES, write_results
+    from fedwitness.cli.certificates import show_certificates
+
+    result = certify(
+        runs,
+        threat,
+        sampling,
+        data=data,
+        examples=examples,
+        model=model_from(model),
+        public_keys=public_keys or (),
+        device=device.value,
+        progress=progress,
+    )
+    folder: Path | None = out or runs[0] / RESULTS
+    try:
+        write_results(result, out or runs[0] / RESULTS)
+    except OSError as error:
+        if out:
+            raise
+        progress(
+            f"Cannot write per-example results to {folder}: {error.strerror}. Choose a place with --out."
+        )
+        folder = None
+    if report:
+        from fedwitness.reports.certificate_page import write_certificate_page
+
+        write_certificate_page(result, report)
+    if as_json:
+        say_json(result.document() | {"per_example": folder and str(folder / EXAMPLES)})
+        return
+    show_certificates(result)
+    if folder:
+        say(f"\nPer-example results are in {folder / EXAMPLES}.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(certify)

@@ -1,0 +1,57 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedwitness.cli import smoothing_options as shared
+from fedwitness.cli.options import ModelFactory, model_from
+from fedwitness.cli.output import progress, say_json, say_table
+
+
+def predict(
+    inputs: Annotated[Path, typer.Argument(help="An image, a folder of images, or an .npz file.")],
+    runs: Annotated[
+        list[Path], typer.Option("--run", metavar="RUN", help="The run; repeat for several that vote.")
+    ],
+    as_json: shared.AsJson = False,
+    sigma: shared.Sigma = None,
+    samples: shared.Samples = None,
+    alpha: shared.Alpha = 0.001,
+    bound: shared.Bound = shared.BoundName.clopper_pearson,
+    model: ModelFactory = None,
+    public_keys: shared.PublicKeys = None,
+    device: shared.Device = shared.DeviceName.auto,
+) -> None:
+    """Label inputs with the smoothed model, or with the vote of disjoint groups."""
+    from fedwitness.certificates.prediction import predict
+    from fedwitness.certificates.request import Sampling
+    from fedwitness.certificates.results import rounded_down
+
+    predictions = predict(
+        runs,
+        inputs,
+        Sampling.given(sigma=sigma, samples=samples, alpha=alpha, bound=bound.value),
+        model=model_from(model),
+        public_keys=public_keys or (),
+        device=device.value,
+        progress=progress,
+    )
+    records = list(map(asdict, predictions))
+    if as_json:
+        say_json({"predictions": records})
+        return
+    columns = [name for name in ("share", "reach", "attackers") if any(r[name] is not None for r in records)]
+    rows = [
+        [
+            r["input"],
+            "abstains" if r["label"] is None else str(r["label"]),
+            *(rounded_down(r[c]) for c in columns),
+        ]
+        for r in records
+    ]
+    say_table(["input", "label", *columns], rows)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(predict)

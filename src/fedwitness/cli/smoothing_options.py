@@ -1,0 +1,38 @@
+"""The options that `certify` and `predict` share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+PANEL = "Smoothing"
+
+
+class BoundName(StrEnum):
+    clopper_pearson = "clopper-pearson"
+    hoeffding = "hoeffding"
+
+
+class DeviceName(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+Sigma = Annotated[
+    float | None,
+    typer.Option(help="Noise on the weights. Default: aggregation.noise, or 0.01.", rich_help_panel=PANEL),
+]
+Samples = Annotated[
+    int | None,
+    typer.Option(help="Noisy models. Default: 1000, or 100 for a large network.", rich_help_panel=PANEL),
+]
+Alpha = Annotated[float, typer.Option(help="Chance of error for each example.", rich_help_panel=PANEL)]
+Bound = Annotated[BoundName, typer.Option(help="How the votes are bounded.", rich_help_panel=PANEL)]
+Device = Annotated[DeviceName, typer.Option(help="Where the models run.")]
+PublicKeys = Annotated[
+    list[Path] | None,
+    typer.Option("--public-key", metavar="FILE.pem", help="A key that you trust, once for each run."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]

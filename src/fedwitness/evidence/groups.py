@@ -1,0 +1,41 @@
+"""A run of disjoint groups: a parent folder that holds one ordinary run for each group."""
+
+import re
+from pathlib import Path
+
+from fedwitness.errors import EvidenceError
+from fedwitness.evidence import paths
+from fedwitness.evidence.reading import Evidence
+
+GROUPS = "groups"
+_NAME = re.compile(r"\d+-of-([1-9]\d{0,3})")
+
+
+def group_folder(parent: Path, group: int, groups: int) -> Path:
+    return parent / GROUPS / f"{group:0{len(str(groups))}}-of-{groups}"
+
+
+def group_counts(parent: Path) -> set[int]:
+    """How many groups the folders in `parent` say that there are."""
+    return {int(match[1]) for path in (parent / GROUPS).glob("*") if (match := _NAME.fullmatch(path.name))}
+
+
+def run_folders(folder: str | Path) -> list[Path]:
+    """The runs of the folder's groups, or the folder itself if it has none."""
+    folder = Path(folder)
+    counts = group_counts(folder)
+    if (folder / paths.LEDGER).exists() or not counts:
+        return [folder]
+    if len(counts) > 1:
+        raise EvidenceError(f"{folder / GROUPS} mixes the groups of different runs.")
+    (count,) = counts
+    folders = [group_folder(folder, group, count) for group in range(count)]
+    if missing := next((each for each in folders if not each.is_dir()), None):
+        raise EvidenceError(f"{missing} is missing. Restore it, or finish the run with simulate --resume.")
+    return folders
+
+
+def folder_of(folder: str | Path, client: str) -> Path:
+    """The run that has this client, or else the first."""
+    first, *others = run_folders(folder)
+    return next((each for each in others if client in Evidence.open(each).clients), first)
