@@ -13,7 +13,7 @@ from fedwitness.tensors import State
 
 IN_FLIGHT_BYTES = 1 << 30
 MIN_WINDOW = 4
-FIRST_PAUSE, LONGEST_PAUSE = 0.002, 0.5
+FIRST_PAUSE, LONGEST_PAUSE = 0.002, 0.2
 
 
 def window_for(model_bytes: int) -> int:

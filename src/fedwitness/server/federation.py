@@ -26,7 +26,7 @@ from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.settings import Settings
 from fedwitness.tensors import State, size_in_bytes
 
-MESSAGE_TYPES = {"train": MessageType.TRAIN, "evaluate": MessageType.EVALUATE}
+MESSAGE_TYPES = {"train": MessageType.TRAIN, "evaluate": MessageType.EVALUATE, "release": "query.release"}
 
 
 class Adversary(Protocol):
@@ -98,23 +98,26 @@ class Federation:
             file.write(json.dumps({"round": number, "clients": scores}) + "\n")
 
     def _replies(self, round: Round) -> Iterator[tuple[str, Message]]:
-        record, chosen = SendRecord(round), self._sample(round.number)
+        return self._send(round, self._sample(round.number))
+
+    def _send(self, round: Round, chosen: Mapping[int, str]) -> Iterator[tuple[str, Message]]:
+        record, kind = SendRecord(round), MESSAGE_TYPES[round.stage]
         for client in chosen.values():
             self.issuer.run.enrol(client)
 
         def messages() -> Iterator[Message]:
             for node, client in chosen.items():
-                content = RecordDict(
-                    {
-                        "arrays": to_record(round.copy_for(client)),
-                        "config": ConfigRecord({"server-round": round.number, **round.request}),
-                    }
+                content = self._content(round, client)
+                yield record.note(
+                    client, Message(content, node, kind, ttl=self.timeout, group_id=str(round.number))
                 )
-                message = Message(content, node, MESSAGE_TYPES[round.stage], group_id=str(round.number))
-                yield record.note(client, message)
 
         window = self.window or window_for(size_in_bytes(self.issuer.reference))
         return record.attribute(exchange(self.grid, messages(), self.timeout, window))
+
+    def _content(self, round: Round, client: str) -> RecordDict:
+        config = ConfigRecord({"server-round": round.number})
+        return RecordDict({"arrays": to_record(round.copy_for(client)), "config": config})
 
     def _sample(self, number: int) -> dict[int, str]:
         """Fixed by the seed, the round and the names, so that a resumed round draws the same clients."""
