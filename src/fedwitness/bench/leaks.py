@@ -74,8 +74,9 @@ def _own(rounds: slice) -> Pick:
     return lambda loot, members: loot.copies[members[0]][rounds]
 
 
-def _with_start(newest: int) -> Pick:
-    return lambda loot, members: [loot.start, *(loot.copies[members[0]][at] for at in (0, newest))]
+def _with_start(loot: Loot, members: Sequence[int]) -> list[State]:
+    own = loot.copies[members[0]]
+    return [loot.start, own[0], own[-1]]
 
 
 @dataclass(frozen=True)
@@ -144,12 +145,14 @@ LEAKS = [
     Leak("own copies: mean of all rounds", [("mean", {})], pick=_own(slice(None))),
     Leak("own copies: mean of the last 4", [("mean", {})], pick=_own(slice(-4, None))),
     Leak("own copies: difference", [("difference", {})], pick=_own(slice(-2, None))),
-    Leak("own copies: start subtracted", [("subtract-start", {})], pick=_with_start(-1)),
+    Leak("own copies: start subtracted", [("subtract-start", {})], pick=_with_start),
     *(
         Leak(f"{size} clients: {name}", [(name, {})], size)
         for size in (2, 5, 10)
-        for name in ("mean", "median", "mix-weights", "mix-layers")
+        for name in ("mean", "median", "mix-weights")
     ),
+    # The model has four layers, so a further member would give nothing.
+    *(Leak(f"{size} clients: mix-layers", [("mix-layers", {})], size) for size in (2, 4)),
     *(
         Leak(f"{size} clients: mean, SGD at 1x", [("mean", {"epochs": RETRAIN})], size, needed=1)
         for size in (2, 5, 10)

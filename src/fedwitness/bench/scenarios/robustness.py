@@ -8,17 +8,17 @@ from statistics import fmean, stdev
 from typing import Any
 
 from fedwitness.attacks.removal.cleanse import STEPS, neural_cleanse
+from fedwitness.bench import tasks
 from fedwitness.bench.harness import Bench
 from fedwitness.bench.leaks import HONEST, LEAKS, Leak, Loot, federate
 from fedwitness.data import load_dataset
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models import accuracy
-from fedwitness.settings import parse_settings
 from fedwitness.simulation.sites import client_name
 from fedwitness.tensors import State
 from fedwitness.verification.trace import Verifier
 
-SOLVERS = {"default": "closed-form", "paper": "paper"}
+SOLVERS = ("default", "paper")
 USEFUL_WITHIN = 0.10
 
 Outcome = dict[str, Any]
@@ -71,6 +71,7 @@ def run(bench: Bench) -> None:
     columns = (
         "accuracy",
         "WSR",
+        "top WSR is a leaker's",
         "worst log10 p",
         "traced",
         "useful",
@@ -104,6 +105,7 @@ def summarise(leak: Leak, trials: list[dict[str, Any]]) -> list[Any]:
     return [
         round(100 * fmean(outcome["accuracy"] for outcome in outcomes), 1),
         round(fmean(rates), 2) if rates else None,
+        sum(outcome["tracked"] for outcome in outcomes),
         round(max(outcome["log10_p"] for outcome in outcomes), 1),
         f"{sum(traced)}/{len(traced)}",
         sum(useful),
@@ -126,15 +128,13 @@ def _measure(bench: Bench, solver: str, seed: int, client: int) -> dict[str, Any
     """Each leaker has a federation of its own, so that no two trials share keys."""
     size = SIZES[bench.size]
     source = {} if "name" in size.data else {"path": bench.data("fashion-mnist")}
-    settings = parse_settings(
-        {
-            "seed": seed,
-            "rounds": size.rounds,
-            "data": source | size.data | {"partition": "dirichlet"},
-            "clients": {"count": size.clients},
-            "watermark": {"solver": SOLVERS[solver]},
-        }
-    )
+    task = {
+        "rounds": size.rounds,
+        "data": source | size.data | {"partition": "dirichlet"},
+        "clients": {"count": size.clients},
+    }
+    method = tasks.paper_method(bench, start_round=size.rounds // 2 + 1) if solver == "paper" else {}
+    settings = tasks.settings_of(seed, task, method)
     assert settings.data
     data = load_dataset(settings.data)
     with tempfile.TemporaryDirectory() as folder:
@@ -163,16 +163,25 @@ def _measure(bench: Bench, solver: str, seed: int, client: int) -> dict[str, Any
 def _trace(verifier: Verifier, state: State, leak: Leak, loot: Loot, client: int) -> Outcome:
     """`log10_p` is that of the last member whom the target needs named."""
     if not all(tensor.isfinite().all() for tensor in state.values()):
-        return {"verdict": "diverged", "named": 0, "innocents": 0, "wsr": None, "log10_p": 0.0}
+        return {
+            "verdict": "diverged",
+            "named": 0,
+            "innocents": 0,
+            "wsr": None,
+            "tracked": False,
+            "log10_p": 0.0,
+        }
     guilty = set(map(client_name, leak.members(loot, client)))
     verdict = verifier.trace(state)
     members = [each for each in verdict.clients if each.name in guilty]
-    rates = [each.wsr for each in members if each.wsr is not None]
+    rates = verifier.wsr(state)
+    own = [rates.pop(name, 0.0) for name in guilty]
     return {
         "verdict": verdict.verdict,
         "round": verdict.round,
         "named": len(guilty.intersection(verdict.accused)),
         "innocents": len(set(verdict.accused) - guilty),
-        "wsr": fmean(rates) if rates else None,
+        "wsr": fmean(own),
+        "tracked": max(own) > max(rates.values(), default=0.0),  # the paper's rule
         "log10_p": sorted(each.log10_p for each in members)[(leak.needed or leak.size) - 1],
     }
