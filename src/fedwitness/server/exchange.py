@@ -28,6 +28,8 @@ def exchange(
     unsent = iter(messages)
     sent_at: dict[str, float] = {}
     pause = FIRST_PAUSE
+    # A simulated grid can wake us the moment that a reply is there.
+    wait = getattr(grid, "wait_for_reply", lambda _, seconds: time.sleep(seconds))
     while True:
         message = next(unsent, None) if len(sent_at) < window else None
         if message is not None:
@@ -38,7 +40,7 @@ def exchange(
         replies = list(grid.pull_messages(list(sent_at))) if sent_at else []
         polled = time.monotonic()
         if message is None and not replies:
-            time.sleep(pause)
+            wait(list(sent_at), pause)
             pause = min(1.2 * pause, LONGEST_PAUSE)
         else:
             pause = FIRST_PAUSE

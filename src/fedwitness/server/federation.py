@@ -116,7 +116,7 @@ class Federation:
         return record.attribute(exchange(self.grid, messages(), self.timeout, window))
 
     def _content(self, round: Round, client: str) -> RecordDict:
-        config = ConfigRecord({"server-round": round.number})
+        config = ConfigRecord({"server-round": round.number, **round.request})
         return RecordDict({"arrays": to_record(round.copy_for(client)), "config": config})
 
     def _sample(self, number: int) -> dict[int, str]:
