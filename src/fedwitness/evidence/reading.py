@@ -13,6 +13,7 @@ import torch
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from pydantic import BaseModel
 from safetensors import SafetensorError
 from torch import nn
 
@@ -47,6 +48,12 @@ def load_public_keys(path: Path) -> list[Ed25519PublicKey]:
             f"{path} holds no Ed25519 public key in PEM form, as a run's {paths.PUBLIC_KEY} does."
         )
     return usable
+
+
+class _Digest(BaseModel):
+    """All that is needed of a checkpoint to check a model, without building thousands of contributions."""
+
+    digest: str
 
 
 class Evidence:
@@ -105,7 +112,7 @@ class Evidence:
         """The unmarked model of that number."""
         name = paths.model_file(model)
         state = self.stored_tensors(name)
-        if digest(state) != self.checkpoints[model].digest:
+        if digest(state) != _Digest.model_validate_json(self.checkpoints.line(model)).digest:
             raise EvidenceError(f"{self.folder / name} is not the model that the ledger records.")
         return {name: state[name] for name in self.start.tensors}
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedwitness.cli.invocation import command_words
 from fedwitness.cli.options import ModelFactory, PublicKey, model_from
 from fedwitness.cli.output import progress, say, say_json, say_table
 from fedwitness.errors import EXIT_NOBODY_TRACED, InputError
@@ -15,9 +16,16 @@ SHOWN_INNOCENTS = 5
 
 
 def trace(
+    context: typer.Context,
     suspects: Annotated[list[str], typer.Argument(metavar="SUSPECT...", help="Checkpoint files or folders.")],
     run: Annotated[Path, typer.Option("--run", metavar="RUN", help="The run folder, or an export of it.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Also write a page that explains the verdict.")
+    ] = None,
+    show_triggers: Annotated[
+        bool, typer.Option("--show-triggers", help="Put some of the accused's secret triggers on that page.")
+    ] = False,
     error_bound: Annotated[
         float, typer.Option(help="The highest acceptable chance of naming any innocent client.")
     ] = 1e-6,
@@ -46,6 +54,19 @@ def trace(
                 raise
             progress(f"error: {error}")
             unusable.append({"name": suspect, "error": str(error)})
+    if report:
+        from fedwitness.reports.trace_page import write_trace_report
+
+        write_trace_report(
+            report,
+            verdicts,
+            verifier.runs,
+            command_words(context, without=("as_json", "report", "show_triggers")),
+            key_supplied=public_key is not None,
+            show_triggers=show_triggers,
+            unusable=unusable,
+        )
+        progress(f"The report is {report}.")
     if as_json:
         say_json(verdicts[0].to_json() if len(suspects) == 1 else _several(verdicts, unusable))
     else:
