@@ -3,7 +3,6 @@
 Each statement begins with its own label, so that no signature made for one purpose serves another.
 """
 
-import hashlib
 import json
 from typing import TYPE_CHECKING, Annotated, Self
 
@@ -15,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from fedwitness.errors import EvidenceError
 from fedwitness.evidence.entries import Copy, Receipt, Stage
+from fedwitness.evidence.fingerprint import fingerprint as fingerprint
 
 if TYPE_CHECKING:
     from fedwitness.evidence.reading import Evidence
@@ -90,23 +90,17 @@ class Head(BaseModel):
         return True
 
 
-def fingerprint(public_key: str) -> str:
-    """What people compare by eye, for a key as `Enrolment.public_key` has it."""
-    return hashlib.sha256(bytes.fromhex(public_key)).hexdigest()[:32]
-
-
 def receipt_for(run: "Evidence", copy: Copy) -> Receipt | None:
     """The site's receipt for this copy, checked against the key that it was enrolled with."""
-    for entry in run.entries[copy.index :]:
-        if isinstance(entry, Receipt) and entry.entry == copy.index:
-            _check(run, entry)
-            return entry
+    for receipt in run.of_kind(Receipt).where(entry=copy.index):
+        _check(run, receipt)
+        return receipt
     return None
 
 
 def check_receipts(run: "Evidence") -> int:
     """Check every receipt in the ledger, and return how many there are."""
-    receipts = [entry for entry in run.entries if isinstance(entry, Receipt)]
+    receipts = run.of_kind(Receipt)
     for receipt in receipts:
         _check(run, receipt)
     return len(receipts)

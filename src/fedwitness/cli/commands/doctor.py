@@ -1,0 +1,49 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedwitness.cli.output import say, say_json
+from fedwitness.cli.site_options import Key, Out, ServerAddress
+from fedwitness.errors import InputError
+
+MARKS = {True: "ok", False: "FAILED", None: "skipped"}
+
+
+def doctor(
+    folder: Annotated[
+        Path, typer.Argument(metavar="KIT|FED", help="A site's kit, or a federation's folder.")
+    ],
+    data: Annotated[Path | None, typer.Option(metavar="PATH", help="The site's examples.")] = None,
+    out: Out = None,
+    key: Key = None,
+    address: ServerAddress = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Only the connection, as a health check.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Check address, TLS, key, clock, versions, model and data, with a fix for each failure."""
+    from fedwitness.deployment.doctor import examine_federation, examine_kit
+    from fedwitness.deployment.kit import RECEIVED
+    from fedwitness.deployment.roster import ROSTER
+
+    if (folder / ROSTER).exists():
+        examination = examine_federation(folder, address, quick)
+    else:
+        examination = examine_kit(folder, key, address, data, out or folder / RECEIVED, quick)
+    findings = []
+    for finding in examination:
+        findings.append(finding)
+        if not as_json:
+            say(f"{MARKS[finding.passed]:8}{finding.check:13}{finding.detail}")
+            if finding.fix:
+                say(f"{'':21}Fix: {finding.fix}")
+    healthy = all(finding.passed is not False for finding in findings)
+    if as_json:
+        say_json({"healthy": healthy, "checks": [asdict(finding) for finding in findings]})
+    if not healthy:
+        raise typer.Exit(InputError.exit_code)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(doctor)

@@ -1,0 +1,37 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedwitness.cli.output import say, say_json, say_table
+
+
+def receipts(
+    path: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A site's kit or output folder, or a receipts.jsonl.")
+    ],
+    ledger: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A ledger, or its folder, to hold against them.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """List the copies that a site signed for, and show whether a ledger was rewritten or shortened since."""
+    from fedwitness.deployment.receipt_book import check_ledger, find_pages
+
+    pages = find_pages(path)
+    if ledger:
+        pages = check_ledger(pages, ledger)
+    copies = [page.head.delivery for page in pages]
+    if as_json:
+        return say_json(
+            {"ledger_checked": ledger is not None, "copies": [copy.model_dump() for copy in copies]}
+        )
+    rows = [[c.run[:16], str(c.round), c.stage, str(c.entry + 1), c.digest] for c in copies]
+    say_table(["run", "round", "stage", "line", "digest"], rows)
+    if ledger:
+        last = max(copy.entry for copy in copies) + 1
+        say(f"\nThe ledger is unchanged up to line {last}, the last that this site saw.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(receipts)

@@ -1,0 +1,46 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedwitness.cli.output import progress, say
+from fedwitness.cli.signals import exiting_on_sigterm
+
+
+def server(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="The run's configuration.")],
+    federation: Annotated[Path, typer.Option(metavar="FED", help="The folder that `provision` made.")],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder. One that exists is resumed.")],
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST[:PORT]", help="Default: the provisioned port, on every interface."),
+    ] = None,
+    control_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="Leave the start to `flwr run`, on this loopback port."),
+    ] = None,
+) -> None:
+    """Run the federation's server, until every site has its copy of the final model."""
+    from fedwitness.settings import load_settings
+
+    settings = load_settings(config)
+    with exiting_on_sigterm():
+        if control_port:
+            from fedwitness.deployment.hosting import host
+
+            return host(config, federation, out, listen, control_port, progress)
+
+        from fedwitness.cli.rounds import show_round
+        from fedwitness.deployment.server import serve
+        from fedwitness.evidence.reading import Evidence
+        from fedwitness.evidence.spending import privacy_statement
+
+        missed = serve(settings, federation, out, listen, progress, lambda c: show_round(c, settings.rounds))
+    if missed:
+        progress(f"The final model did not reach {', '.join(missed)}. Run this command again to deliver it.")
+    say(privacy_statement(Evidence.open(out)))
+    say(f"The run is in {out}. It holds the secret keys: keep it private.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(server)

@@ -1,0 +1,57 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedwitness.cli.output import say, say_json, say_table
+
+ROUNDS_SHOWN = 10
+COUNTS = ["updates", "copies", "receipts", "withheld"]
+
+
+def status(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, finished or in use.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Show a run's rounds, sites and accuracy, and whom its server is waiting for."""
+    from fedwitness.deployment.status import status
+
+    report = status(run)
+    if as_json:
+        return say_json(report)
+    say(f"{report['round']} of {report['rounds']} rounds are finished.")
+    waiting = f"; waiting for {', '.join(report['waiting_for'])}" if report["waiting_for"] else ""
+    say(
+        f"The server is running ({report['doing']}{waiting})."
+        if report["running"]
+        else "No server is running."
+    )
+    say(report["privacy"])
+    if report["history"]:
+        say()
+        say_table(
+            ["round", "accuracy", "updates", "seconds"], list(map(_round, report["history"][-ROUNDS_SHOWN:]))
+        )
+    if report["sites"]:
+        say()
+        say_table(["site", "state", *COUNTS, "final model", "last drop"], list(map(_site, report["sites"])))
+
+
+def _round(round: dict[str, Any]) -> list[str]:
+    accuracy = "-" if round["accuracy"] is None else f"{round['accuracy']:.1%}"
+    return [str(round["round"]), accuracy, str(round["updates"]), f"{round['seconds']:.1f}"]
+
+
+def _site(site: dict[str, Any]) -> list[str]:
+    counts = [str(site[name]) for name in COUNTS]
+    return [
+        site["name"],
+        site["state"],
+        *counts,
+        "signed" if site["final_model"] else "-",
+        site["last_drop"] or "-",
+    ]
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(status)

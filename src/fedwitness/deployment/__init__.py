@@ -1,0 +1,1 @@
+"""A federation across machines, on Flower's SuperLink and SuperNodes."""

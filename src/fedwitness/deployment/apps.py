@@ -1,0 +1,53 @@
+"""The two Flower apps, for `flwr run`. Whatever is private reaches them by the environment or the node."""
+
+import os
+from pathlib import Path
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+
+from fedwitness.errors import InputError
+
+CONFIG, FEDERATION, RUN = "FEDWITNESS_CONFIG", "FEDWITNESS_FEDERATION", "FEDWITNESS_RUN"
+
+server_app, client_app = ServerApp(), ClientApp()
+
+
+@server_app.main()
+def coordinate(grid: Grid, context: Context) -> None:
+    # Each side imports only its own half: a site has no use for the code that handles secrets.
+    from fedwitness.cli.output import progress
+    from fedwitness.cli.rounds import show_round
+    from fedwitness.deployment.coordinator import Coordinator
+    from fedwitness.deployment.roster import LiveRoster
+    from fedwitness.deployment.server import open_deployed_run
+    from fedwitness.deployment.task import Task
+    from fedwitness.settings import load_settings
+
+    if unset := [name for name in (CONFIG, FEDERATION, RUN) if not os.environ.get(name)]:
+        raise InputError(f"Set {', '.join(unset)} in the SuperLink's environment, to absolute paths.")
+    settings, roster = load_settings(os.environ[CONFIG]), LiveRoster(Path(os.environ[FEDERATION]))
+    task = Task.of_server(settings)
+    issuer = open_deployed_run(Path(os.environ[RUN]), settings, task)
+    with issuer.run:
+        coordinator = Coordinator(issuer, settings, grid, roster, task.test_data, progress)
+        missed = coordinator.run(lambda checkpoint: show_round(checkpoint, settings.rounds))
+    progress(
+        f"The final model did not reach {', '.join(missed)}." if missed else "Every site has the final model."
+    )
+
+
+@client_app.train()
+@client_app.evaluate()
+@client_app.query("release")
+def participate(message: Message, context: Context) -> Message:
+    from fedwitness.deployment.kit import RECEIVED, Kit
+    from fedwitness.deployment.participant import Participant
+
+    given = {name: str(value) for name, value in context.node_config.items()}
+    if not {"kit", "data"} <= given.keys():
+        raise InputError("""Start the SuperNode with --node-config 'kit="FOLDER" data="PATH"'.""")
+    kit = Kit.open(Path(given["kit"]), Path(given["key"]) if "key" in given else None)
+    out = Path(given.get("out", kit.folder / RECEIVED))
+    return Participant(kit, Path(given["data"]), out, given.get("device", "auto"))(message, context)

@@ -1,0 +1,52 @@
+"""The server's side for `flwr run`: the same gate in public, and Flower's other routes on loopback."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from flwr.superlink.main import create_app
+
+from fedwitness.deployment import apps, child
+from fedwitness.deployment.address import Address
+from fedwitness.deployment.gate import Gate
+from fedwitness.deployment.link import Link
+from fedwitness.deployment.listening import bind, serving
+from fedwitness.deployment.probe import Hello
+from fedwitness.deployment.roster import APP, LiveRoster
+from fedwitness.deployment.server import listen_address, open_deployed_run, public_port, reply_limit
+from fedwitness.deployment.task import Task
+from fedwitness.errors import InputError
+from fedwitness.settings import load_settings
+
+
+def host(
+    config: Path,
+    federation: Path,
+    out: Path,
+    listen: str | None,
+    control_port: int,
+    say: Callable[[str], None],
+) -> None:
+    """Serves until it is interrupted."""
+    settings, members = load_settings(config), LiveRoster(federation)
+    task, control = Task.of_server(settings), Address("127.0.0.1", control_port)
+    address, limit = listen_address(members, listen), reply_limit(settings, task)
+    open_deployed_run(out, settings, task).run.close()  # a mistake shows here, and not at `flwr run`
+    link, hello = Link(members), Hello(outline=task.outline, delivered=False)
+    superlink = create_app()
+    superlink.state.linkstate_factory = superlink.state.runtime_state_factory = link.factory
+    with ExitStack() as stack:
+        stack.enter_context(public_port(Gate(link, None, limit, lambda _: hello), federation, address))
+        stack.enter_context(serving(superlink, stack.enter_context(bind(control))))
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedwitness-")))
+        paths = {apps.CONFIG: config, apps.FEDERATION: federation, apps.RUN: out, "FLWR_HOME": home}
+        environment = {name: str(path.absolute()) for name, path in paths.items()} | {
+            "no_proxy": control.host
+        }
+        arguments = ["--insecure", "--runtime-api-address", control]
+        executor = child.start("flower_superexec", arguments, home / "log", environment)
+        stack.callback(child.stop, executor)
+        say(f"Listening on {address}. Now `flwr run {federation / APP}` on the SuperLink {control}.")
+        executor.wait()
+        raise InputError(f"Flower's SuperExec ended:\n{(home / 'log').read_text(errors='replace')[-2000:]}")

@@ -1,0 +1,106 @@
+"""All of the server's side, in one process: the SuperLink, its gate and the round loop."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from fedwitness.deployment import roster
+from fedwitness.deployment.address import Address
+from fedwitness.deployment.certificates import RENEW_WITHIN, load_certificate, time_left
+from fedwitness.deployment.coordinator import Coordinator
+from fedwitness.deployment.gate import Gate
+from fedwitness.deployment.grid import LinkGrid
+from fedwitness.deployment.link import Link
+from fedwitness.deployment.listening import bind, serving
+from fedwitness.deployment.probe import Hello
+from fedwitness.deployment.roster import LiveRoster
+from fedwitness.deployment.task import Task
+from fedwitness.errors import InputError
+from fedwitness.evidence.entries import Checkpoint
+from fedwitness.server.issuer import Issuer
+from fedwitness.server.opening import open_run
+from fedwitness.settings import Settings
+from fedwitness.tensors import size_in_bytes
+
+MEGABYTE = 10**6
+FAREWELL_SECONDS = 10.0
+
+logger = logging.getLogger(__name__)
+
+
+def serve(
+    settings: Settings,
+    federation: Path,
+    out: Path,
+    listen: str | None = None,
+    say: Callable[[str], None] = logger.info,
+    on_round: Callable[[Checkpoint], None] = lambda _: None,
+) -> list[str]:
+    """Start or resume the run in `out`, and see it to its end. Returns the sites without the final model."""
+    members, task = LiveRoster(federation), Task.of_server(settings)
+    limit, address = reply_limit(settings, task), listen_address(members, listen)
+    issuer = open_deployed_run(out, settings, task)
+    with issuer.run:
+        link = Link(members)
+        grid = LinkGrid(link, limit)
+        coordinator = Coordinator(issuer, settings, grid, members, task.test_data, say)
+        outline = task.outline
+        gate = Gate(
+            link, grid, limit, lambda name: Hello(outline=outline, delivered=name in coordinator.delivered)
+        )
+        with public_port(gate, federation, address):
+            done = issuer.run.latest.round
+            say(f"Listening on {address}." + (f" Resuming after round {done}." if done else ""))
+            missed = coordinator.run(on_round)
+            # Sites leave when they hear that their last receipt is in.
+            until = time.monotonic() + FAREWELL_SECONDS
+            while time.monotonic() < until and any(
+                node.name in coordinator.delivered for node in grid.get_nodes()
+            ):
+                time.sleep(0.1)
+    return missed
+
+
+def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:
+    return open_run(out, settings, task.model, task.input_shape, task.classes, resume=True)
+
+
+def reply_limit(settings: Settings, task: Task) -> int:
+    size, given = size_in_bytes(task.model.state_dict()), settings.deployment.max_reply_mb
+    if given is not None and given * MEGABYTE <= size:
+        raise InputError(
+            f"deployment.max_reply_mb is {given:g}, and the model alone takes {size / MEGABYTE:.3g}."
+        )
+    return 2 * size + 2 * MEGABYTE if given is None else int(given * MEGABYTE)
+
+
+def listen_address(members: LiveRoster, listen: str | None) -> Address:
+    known, _ = members.current()
+    public = Address.parse(known.address)
+    if listen:
+        return Address.parse(listen, public.port)
+    if all(Address(host, 0).is_loopback for host in known.hosts):
+        return public
+    return Address("::" if any(":" in host for host in known.hosts) else "0.0.0.0", public.port)
+
+
+@contextmanager
+def public_port(gate: Gate, federation: Path, address: Address) -> Iterator[None]:
+    certificate = federation / roster.SERVER_CERTIFICATE
+    left = time_left(load_certificate(certificate))
+    if left.days < 0:
+        raise InputError(f"{certificate} has expired. Run `fedwitness provision` to renew it.")
+    if left < RENEW_WITHIN:
+        logger.warning(
+            "%s expires in %d days. Run `fedwitness provision` to renew it.", certificate, left.days
+        )
+    with ExitStack() as stack:
+        flower = logging.getLogger("flwr")  # it logs every message, and ids that should stay private
+        stack.callback(flower.setLevel, flower.level)
+        flower.setLevel(logging.CRITICAL)
+        listener = stack.enter_context(bind(address))
+        stack.enter_context(serving(gate, listener, (certificate, federation / roster.SERVER_KEY)))
+        stack.callback(setattr, gate, "closing", True)
+        yield

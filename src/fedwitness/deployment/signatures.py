@@ -1,0 +1,59 @@
+"""The server's side of receipts: the head that goes with each copy, and what comes back for it."""
+
+import logging
+from collections import defaultdict
+
+from flwr.app import ConfigRecord, RecordDict
+
+from fedwitness.evidence.entries import Copy, Receipt, Withheld
+from fedwitness.evidence.receipts import Delivery, Head
+from fedwitness.evidence.recording import Recorder
+from fedwitness.evidence.signing import line_hash
+
+MAX_ASKED = 200  # receipts in one message, newest first
+
+logger = logging.getLogger(__name__)
+
+
+class Signatures:
+    def __init__(self, run: Recorder) -> None:
+        self._run = run
+        signed = {receipt.entry for receipt in run.of_kind(Receipt)}
+        self._owed: dict[str, dict[int, Copy]] = defaultdict(dict)
+        for copy in run.copies:
+            if copy.index not in signed:
+                self._owed[copy.client][copy.index] = copy
+        self._latest: dict[str, int] = {}
+
+    def ask(self, config: ConfigRecord) -> None:
+        """Add the head for the copy just recorded. Also ask for receipts lost to a crash or a deadline."""
+        copy = self._run.copies[-1]
+        self._owed[copy.client][copy.index], self._latest[copy.client] = copy, copy.index
+        line = self._run.entries.line(copy.index)
+        head = Head.signed(
+            Delivery.of(self._run.start.public_key, copy), line_hash(line), self._run.signing_key
+        )
+        config["head"], config["receipts-wanted"] = head.model_dump_json(), self._wanted(copy.client)
+
+    def collect(self, client: str, reply: RecordDict) -> bool:
+        """Record the reply's valid receipts. False if there is none for the copy that it answers."""
+        given, owed = reply.config_records.get("receipts", ConfigRecord()), self._owed[client]
+        key = self._run.clients[client].public_key or ""
+        for index in self._wanted(client):
+            signature, delivery = given.get(str(index)), Delivery.of(self._run.start.public_key, owed[index])
+            if isinstance(signature, str) and delivery.has_receipt(signature, key):
+                plain = bytes.fromhex(signature).hex()  # that reader skips any amount of white space
+                self._run.record(Receipt(client=client, entry=index, site_signature=plain))
+                del owed[index]
+        copy = owed.get(self._latest[client])
+        if copy:
+            self._run.record(Withheld(client=client, entry=copy.index))
+            logger.warning("round %d: %s gave no valid receipt. Its copy still traces.", copy.round, client)
+        return copy is None
+
+    def has_final_model(self, client: str) -> bool:
+        copies = self._run.copies.where(model=self._run.latest.model, client=client, stage="release")
+        return any(copy.index not in self._owed[client] for copy in copies)
+
+    def _wanted(self, client: str) -> list[int]:
+        return list(self._owed[client])[-MAX_ASKED:]
