@@ -73,7 +73,8 @@ class Generator:
     def _start_stage(self) -> None:
         self._answers = 0
         self._targets = self.fakes.clone()
-        self._weight, self._noise = torch.zeros_like(self._shares), torch.zeros_like(self._shares)
+        self._weight: Tensor = torch.zeros_like(self._shares)
+        self._noise: Tensor = torch.zeros_like(self._shares)
         self._smooth_covariances: dict[int, Tensor] = {}
 
     def _count_voters(self, voters: Estimate) -> Tensor:

@@ -18,6 +18,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "15 images a teacher": {"shard_size": 15},
     "threshold at 2 sigma": {"threshold": 2.0},
     "half the basis": {"dimension": Recipe.dimension // 2},
+    "twice the queries": {"stages": tuple((share, 2 * queries) for share, queries in Recipe.stages)},
     "half the top-k": {"top_k_share": Recipe.top_k_share / 2},
     "half the fakes": {"voters_per_fake": Recipe.voters_per_fake * 2},
     "twice the fakes": {"voters_per_fake": Recipe.voters_per_fake / 2},

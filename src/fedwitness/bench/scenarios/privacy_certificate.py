@@ -54,7 +54,7 @@ def _certified_accuracies(bench: Bench, epsilon: float, seed: int, runs: int) ->
     with TemporaryDirectory() as temporary:
         folders = [simulate(settings, Path(temporary) / str(each), dataset=data) for each in range(runs)]
         result = certify(
-            folders, sampling=Sampling(samples=10), data=(data.x_test, data.y_test), device="cpu"
+            folders, sampling=Sampling.given(samples=10), data=(data.x_test, data.y_test), device="cpu"
         )
     certificate = result["privacy"]
     correct, tolerated = certificate.correct(result.labels), certificate.levels[0].tolerated
