@@ -47,7 +47,8 @@ def digest(state: Mapping[str, Tensor]) -> str:
         tensor = state[name].detach().cpu().contiguous()
         dtype = str(tensor.dtype).removeprefix("torch.")
         sha.update(f"{name}\0{dtype}\0{','.join(map(str, tensor.shape))}\0".encode())
-        sha.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        if tensor.numel():  # an empty tensor may have strides that cannot be viewed as bytes
+            sha.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return sha.hexdigest()
 
 
@@ -56,4 +57,7 @@ def pick_device(name: str = "auto") -> torch.device:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if name.startswith("cuda") and not torch.cuda.is_available():
         raise InputError(f'device is "{name}", but torch finds no CUDA device here. Use "auto" or "cpu".')
-    return torch.device(name)
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= (cards := torch.cuda.device_count()):
+        raise InputError(f'device is "{name}", but the cards here are numbered from 0 to {cards - 1}.')
+    return device

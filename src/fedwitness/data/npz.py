@@ -21,6 +21,16 @@ TRAIN = ("train", "training", "tr")
 TEST = ("test", "testing", "te")
 VALIDATION = ("val", "valid", "validation")
 UNSPLIT = ("",)
+DAMAGE = (
+    ValueError,
+    EOFError,
+    MemoryError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def read_npz(path: Path) -> Examples:
@@ -55,12 +65,15 @@ def _open(path: Path) -> Iterator[NpzFile]:
                 name[:-4] for name in archive.zip.namelist() if name.endswith(".npy") and "/" not in name
             ]
             yield archive
-    except (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+    except DAMAGE as error:
         if "allow_pickle" in str(error):
             raise InputError(
                 f"{path} holds pickled Python objects, which are never loaded. Save plain numeric arrays."
             ) from error
-        raise InputError(f"{path} is not a readable .npz file: {error}") from error
+        raise InputError(
+            f"{path} is not a readable .npz file: {error}. Data is an .npz file, or a folder of IDX files "
+            "or of images."
+        ) from error
 
 
 def _pair(archive: NpzFile, split: tuple[str, ...], path: Path) -> tuple[np.ndarray, np.ndarray] | None:

@@ -44,7 +44,7 @@ class ClassicWitnessStrategy(Strategy):
         names: Names = None,
     ) -> None:
         self.strategy = strategy
-        self._witness = Witness(model, input_shape, run, settings, names)
+        self._witness = Witness(model, input_shape, run, settings, names, self._averages)
         self._issuer = self._witness.issuer
         self._results: dict[str, tuple[ClientProxy, FitRes]] = {}
         self._inner_metrics: Metrics = {}

@@ -47,7 +47,7 @@ class WitnessStrategy(Strategy):
         window: int | None = None,
     ) -> None:
         self.strategy = strategy
-        self._witness = Witness(model, input_shape, run, settings, names)
+        self._witness = Witness(model, input_shape, run, settings, names, self._averages)
         self._issuer = self._witness.issuer
         self._window = window or window_for(size_in_bytes(self._issuer.reference))
         self._weight_key: str = getattr(strategy, "weighted_by_key", "num-examples")

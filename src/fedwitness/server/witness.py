@@ -31,11 +31,20 @@ class Witness:
         run: str | Path,
         settings: SettingsLike,
         names: Names,
+        averages: bool,
     ) -> None:
+        """`averages` says that the strategy aggregates as FedAvg does, so our own rules can stand in."""
         if isinstance(settings, str | Path):
             settings = load_settings(settings)
         elif not isinstance(settings, Settings):
             settings = parse_settings(settings or {})
+        if settings.attack or settings.clients.groups > 1:
+            raise InputError("[attack] and clients.groups are for `fedwitness simulate`, not for a wrapper.")
+        if not averages and settings.aggregation.rule != "fedavg":
+            raise InputError(
+                f'aggregation.rule is "{settings.aggregation.rule}", but the wrapped strategy aggregates in '
+                "its own way. Wrap FedAvg, or leave the rule out."
+            )
         # The clients train as they please, so the ledger must not suggest that we know their data.
         changes: dict[str, Any] = {"data": None}
         shape = tuple(input_shape)

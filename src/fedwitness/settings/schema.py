@@ -93,14 +93,35 @@ def _describe(error: ErrorDetails) -> tuple[str, str]:
     section, keys = _locate(error["loc"])
     key = ".".join(keys) or "settings"
     if error["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(keys[-1].lower(), section.model_fields, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"known keys: {', '.join(section.model_fields)}"
-        return key, f"unknown key; {hint}"
+        return key, f"unknown key; {_hint(keys[-1], section)}"
+    if error["type"] == "model_type":
+        return key, f"must be a table, written [{key}] (found {error['input']!r:.60})"
     if error["type"] == "missing":
         return key, "is required"
     if error["type"] == "value_error":
         return key, error["msg"].removeprefix("Value error, ")
     return key, f"{error['msg'][0].lower()}{error['msg'][1:]} (found {error['input']!r:.60})"
+
+
+def _hint(key: str, section: type[BaseModel]) -> str:
+    key = key.lower().replace("-", "_")
+    homes = [
+        f"in [{name}]"
+        for name in Settings.model_fields
+        if (table := _table(Settings, name)) and key in table.model_fields
+    ]
+    if key in Settings.model_fields:
+        homes = ["at the top, above the first table"]
+    if homes and key not in section.model_fields:
+        return f"it belongs {' or '.join(homes)}"
+    close = difflib.get_close_matches(key, section.model_fields, n=1)
+    return f"did you mean {close[0]}?" if close else f"known keys: {', '.join(section.model_fields)}"
+
+
+def _table(section: type[BaseModel], key: str) -> type[BaseModel] | None:
+    field = section.model_fields.get(key)
+    kinds = (field.annotation, *get_args(field.annotation)) if field else ()
+    return next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
 
 
 def _locate(location: tuple[int | str, ...]) -> tuple[type[BaseModel], list[str]]:
@@ -109,9 +130,7 @@ def _locate(location: tuple[int | str, ...]) -> tuple[type[BaseModel], list[str]
     keys: list[str] = []
     for part in map(str, location):
         keys.append(part)
-        field = section.model_fields.get(part)
-        kinds = (field.annotation, *get_args(field.annotation)) if field else ()
-        inner = next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
+        inner = _table(section, part)
         if inner is None:
             break
         section = inner

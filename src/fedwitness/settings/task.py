@@ -41,6 +41,9 @@ class DataSettings(Section):
             raise ValueError("give exactly one of name, path and domains")
         if self.partition == "domains" and not self.domains:
             raise ValueError('partition = "domains" needs the list domains')
+        for key, partition in (("alpha", "dirichlet"), ("classes_per_client", "classes")):
+            if key in self.model_fields_set and "partition" not in self.model_fields_set:
+                raise ValueError(f'{key} has no effect without partition = "{partition}"')
         return self
 
 
