@@ -1,0 +1,74 @@
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedwitness.cli.output import say
+from fedwitness.errors import InputError
+
+
+def _flag(metavar: str, meaning: str) -> Any:
+    return typer.Option(metavar=metavar, help=meaning, show_default=False)
+
+
+def init(
+    context: typer.Context,
+    config: Annotated[Path, typer.Argument(metavar="[CONFIG.toml]", help="The file to write.")] = Path(
+        "fedwitness.toml"
+    ),
+    mode: Annotated[
+        str | None, _flag("simulation|deployment", "On this machine, or across machines.")
+    ] = None,
+    data: Annotated[
+        str | None, _flag("PATH|NAME", "In a deployment: the server's test data, if any.")
+    ] = None,
+    partition: Annotated[
+        str | None, _flag("iid|dirichlet|classes", "How a simulation shares it out.")
+    ] = None,
+    input_shape: Annotated[str | None, _flag("C,H,W", "For a deployment without --data.")] = None,
+    classes: Annotated[str | None, _flag("N", "For a deployment without --data.")] = None,
+    clients: Annotated[str | None, _flag("N", "How many take part.")] = None,
+    model: Annotated[str | None, _flag("NAME|MODULE:FUNCTION", "A built-in model, or your own.")] = None,
+    rounds: Annotated[str | None, _flag("N", "Rounds of training.")] = None,
+    epochs: Annotated[str | None, _flag("N", "A client's epochs in each round.")] = None,
+    batch_size: Annotated[str | None, _flag("N", "Examples in each step.")] = None,
+    lr: Annotated[str | None, _flag("RATE", "The clients' learning rate.")] = None,
+    rule: Annotated[str | None, _flag("NAME", "The aggregation rule, such as fedavg or rfa.")] = None,
+    epsilon: Annotated[str | None, _flag("E", "Turns on client-level differential privacy.")] = None,
+    defaults: Annotated[bool, typer.Option("--defaults", help="Ask nothing, even with no flag.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a commented configuration. Asks questions, unless a flag answers any of them."""
+    from fedwitness.cli.wizard import Wizard
+    from fedwitness.settings.starter import starter_file
+
+    if config.is_dir():
+        raise InputError(f"{config} is a folder. Name a file, such as {config / 'fedwitness.toml'}.")
+    if config.exists() and not force:
+        raise InputError(f"{config} exists. Choose another name, or replace it with --force.")
+    flags = {
+        name.replace("_", "-"): answer
+        for name, answer in context.params.items()
+        if name != "config" and isinstance(answer, str)
+    }
+    wizard = Wizard(config.parent)
+    if flags or defaults:
+        wizard.fill(flags)
+    else:
+        wizard.ask()
+    try:
+        content = starter_file(wizard.choices, wizard.deployed).encode()
+    except UnicodeEncodeError:
+        raise InputError("A path is not UTF-8 text, which TOML requires. Rename it.") from None
+    config.parent.mkdir(parents=True, exist_ok=True)
+    with config.open("wb" if force else "xb") as file:
+        file.write(content)
+    command = (
+        "provision {} --out fed --address HOST --site NAME" if wizard.deployed else "simulate {} --out run"
+    )
+    say(f"Wrote {config}. Next:\n  fedwitness {command.format(shlex.quote(str(config)))}")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(init)

@@ -1,0 +1,170 @@
+"""The questions of `fedwitness init`. A flag and a typed answer are read and checked in the same way."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+import typer
+
+from fedwitness.cli.output import progress
+from fedwitness.errors import InputError
+from fedwitness.settings import Settings, parse_settings
+from fedwitness.settings.aggregation import AggregationSettings
+from fedwitness.settings.starter import as_tables
+from fedwitness.settings.task import ModelSettings
+
+MODES = ("simulation", "deployment")
+PARTITIONS = ("iid", "dirichlet", "classes")
+MODELS = get_args(get_args(ModelSettings.model_fields["name"].annotation)[0])
+RULES = get_args(AggregationSettings.model_fields["rule"].annotation)
+SAMPLE = "fashion-mnist-sample"
+NONE = "none"
+
+Choices = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Question:
+    flag: str
+    text: str
+    default: object
+    read: Callable[[str], Choices]
+
+
+@dataclass
+class Wizard:
+    folder: Path  # of the configuration
+    choices: Choices = field(default_factory=dict)
+    deployed: bool = False
+
+    def ask(self) -> None:
+        for question in self._questions():
+            while True:
+                try:
+                    answer = typer.prompt(question.text, str(question.default), type=str, err=True)
+                except typer.Abort:
+                    raise InputError(
+                        "Nothing was written. Flags, or --defaults, skip the questions."
+                    ) from None
+                try:
+                    self._take(question, answer, "That")
+                    break
+                except InputError as error:
+                    progress(str(error))
+
+    def fill(self, flags: Mapping[str, str]) -> None:
+        unused = dict(flags)
+        for question in self._questions():
+            self._take(question, unused.pop(question.flag, str(question.default)), f"--{question.flag}")
+        if unused:
+            raise InputError(f"--{next(iter(unused))} does not apply with this --mode and --data.")
+
+    def _take(self, question: Question, answer: str, source: str) -> None:
+        try:
+            choices = self.choices | question.read(answer.strip())
+        except ValueError as error:
+            raise InputError(f"{source} cannot be used: {error}.") from None
+        parse_settings(as_tables(choices), source=source)
+        self.choices = choices
+
+    def _questions(self) -> Iterator[Question]:
+        """Each depends on the answers so far."""
+        usual = Settings()
+        yield Question(
+            "mode", "A simulation on this machine, or a deployment across machines", MODES[0], self._mode
+        )
+        if self.deployed:
+            yield Question(
+                "data", "The server's test data (a path, a data set's name, or none)", NONE, self._data
+            )
+            if not self.choices:
+                yield Question("input-shape", "Channels, height and width of an example", "1,28,28", _shape)
+                yield Question("classes", "Classes", 10, _whole("deployment.classes"))
+        else:
+            yield Question("data", "Data (a path, or a data set's name)", SAMPLE, self._data)
+            text = f"Sharing it out ({', '.join(PARTITIONS)})"
+            yield Question("partition", text, PARTITIONS[0], _one_of("data.partition", PARTITIONS))
+        yield Question("clients", "Clients", usual.clients.count, _whole("clients.count"))
+        yield Question("model", f"Model ({', '.join(MODELS)}, or module:function)", MODELS[0], self._model)
+        yield Question("rounds", "Rounds", usual.rounds, _whole("rounds"))
+        yield Question("epochs", "Epochs a round", usual.training.epochs, _whole("training.epochs"))
+        yield Question("batch-size", "Batch size", usual.training.batch_size, _whole("training.batch_size"))
+        yield Question("lr", "Learning rate", usual.training.lr, lambda text: {"training.lr": _number(text)})
+        yield Question(
+            "rule", f"Aggregation ({', '.join(RULES)})", RULES[0], _one_of("aggregation.rule", RULES)
+        )
+        yield Question("epsilon", "Differential privacy (an epsilon, or none)", NONE, _epsilon)
+
+    def _mode(self, answer: str) -> Choices:
+        self.deployed = _pick(answer, MODES) == "deployment"
+        return {}
+
+    def _data(self, answer: str) -> Choices:
+        if self.deployed and answer.lower() == NONE:
+            return {}
+        # A terminal quotes a path that is dragged into it.
+        for text in (answer, answer.strip("'\"")):
+            if text and (path := Path(os.path.expanduser(text))).exists():  # noqa: PTH111 (Path's can raise)
+                return {"data.path": str(path) if path.is_absolute() else self._from_folder(path)}
+        if answer != SAMPLE:
+            from fedwitness.data.named import TORCHVISION  # brings in torch
+
+            answer = re.sub(r"-(?=\d)", "", answer.lower())
+            if answer not in (names := [SAMPLE, *TORCHVISION]):
+                raise ValueError(f"no file or folder is there, and the known names are {', '.join(names)}")
+        return {"data.name": answer}
+
+    def _model(self, answer: str) -> Choices:
+        if ":" not in answer:
+            return {"model.name": _pick(answer, MODELS)}
+        module, _, function = answer.rpartition(":")
+        source = Path(module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
+        if not module.endswith(".py"):
+            folder = Path() if source.exists() else self.folder
+        elif source.is_file():
+            module, folder = source.stem, source.parent
+        else:
+            raise ValueError(f"there is no file {source}")
+        place = self._from_folder(folder)
+        return {"model.factory": f"{module}:{function}"} | ({} if place == "." else {"model.folder": place})
+
+    def _from_folder(self, path: Path) -> str:
+        return os.path.relpath(path.resolve(), self.folder.resolve())
+
+
+def _pick(answer: str, options: tuple[str, ...]) -> str:
+    if answer.lower() not in options:
+        raise ValueError(f"choose one of {', '.join(options)}")
+    return answer.lower()
+
+
+def _one_of(key: str, options: tuple[str, ...]) -> Callable[[str], Choices]:
+    return lambda answer: {key: _pick(answer, options)}
+
+
+def _whole(key: str) -> Callable[[str], Choices]:
+    return lambda answer: {key: _count(answer)}
+
+
+def _count(answer: str) -> int:
+    if not re.fullmatch(r"\d{1,9}", answer):
+        raise ValueError(f"{answer!r:.60} is not a whole number of at most 9 digits")
+    return int(answer)
+
+
+def _number(answer: str) -> float:
+    try:
+        return float(answer)
+    except ValueError:
+        raise ValueError(f"{answer!r:.60} is not a number such as 0.5") from None
+
+
+def _shape(answer: str) -> Choices:
+    return {"deployment.input_shape": list(map(_count, re.split(r"[,x\s]+", answer.lower().strip("[]() "))))}
+
+
+def _epsilon(answer: str) -> Choices:
+    return {} if answer.lower() == NONE else {"privacy.epsilon": _number(answer)}

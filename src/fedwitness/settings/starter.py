@@ -1,0 +1,75 @@
+"""A first configuration file: the user's choices, with the settings most often changed shown beside them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tomlkit
+
+from fedwitness.settings.schema import parse_settings
+
+HEADER = """\
+# A fedwitness run. Paths are relative to this file. A setting that is commented out shows its default.
+# docs/configuration.md lists every setting.
+
+"""
+NOTES = {
+    "rounds": "of training",
+    "seed": "fixes data splits and training order; never keys or noise",
+    "device": '"auto", "cpu", "cuda" or "cuda:N"',
+    "model.name": 'a built-in model; for your own, write factory = "module:function"',
+    "model.factory": "takes no arguments, and returns a torch.nn.Module",
+    "model.folder": "where the factory's module is",
+    "data.name": "a known data set; for your own, write path",
+    "data.path": "an .npz file, IDX files, or a folder for each class",
+    "data.partition": 'how examples are shared out: "iid", "dirichlet" or "classes"',
+    "data.alpha": 'for "dirichlet": the smaller, the more the clients differ',
+    "clients.count": "how many take part",
+    "clients.evaluate": "clients also score their own copy of each new model",
+    "training.epochs": "passes over a client's data in each round",
+    "training.batch_size": "examples in each step",
+    "training.lr": "the clients' learning rate",
+    "training.proximal_mu": "above 0 for FedProx",
+    "watermark.enabled": "every copy that leaves carries its client's mark",
+    "watermark.budget": "how much a mark may change the model's outputs",
+    "aggregation.rule": '"rfa", "median", "trimmed-mean" and "krum" resist malicious clients',
+    "aggregation.update_clip": "the largest norm of one client's update",
+    "aggregation.model_clip": "the largest norm of the global model",
+    "aggregation.noise": "added to each weight after clipping",
+    "privacy.epsilon": "client-level differential privacy, over all rounds",
+    "privacy.delta": "the chance that the guarantee fails",
+    "simulation.backend": '"inline" runs the clients in one process, without Ray',
+    "deployment.input_shape": "of one example: channels, height, width",
+    "deployment.classes": "labels run from 0 to one less than this",
+    "deployment.round_timeout": "seconds to wait for a site's reply",
+}
+SIMULATION_ONLY = ("data.partition", "data.alpha", "clients.count", "simulation.")
+SETTING_WIDTH = 31
+
+
+def as_tables(choices: Mapping[str, Any]) -> dict[str, Any]:
+    """From keys such as `training.lr` to the nested form that TOML is read into."""
+    tables: dict[str, Any] = {}
+    for dotted, value in choices.items():
+        table, _, key = dotted.rpartition(".")
+        (tables.setdefault(table, {}) if table else tables)[key] = value
+    return tables
+
+
+def starter_file(choices: Mapping[str, Any], deployed: bool) -> str:
+    """The text of a configuration with these choices, each a key of NOTES. Refuses any that do not fit."""
+    in_effect = parse_settings(as_tables(choices)).model_dump()
+    unused = SIMULATION_ONLY if deployed else ("deployment.",)
+    lines: dict[str, str] = {}
+    for dotted, note in NOTES.items():
+        table, _, key = dotted.rpartition(".")
+        if dotted in choices:
+            setting = f"{key} = {tomlkit.item(choices[dotted]).as_string()}"
+        else:
+            default = ((in_effect[table] if table else in_effect) or {}).get(key)
+            if not isinstance(default, str | int | float) or dotted.startswith(unused):
+                continue
+            setting = f"# {key} = {tomlkit.item(default).as_string()}"
+        lines[table] = (
+            lines.get(table, f"\n[{table}]\n" * bool(table)) + f"{setting:{SETTING_WIDTH}} # {note}\n"
+        )
+    return HEADER + "".join(lines.values())

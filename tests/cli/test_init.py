@@ -1,0 +1,106 @@
+import io
+import re
+import sys
+
+import pytest
+
+from fedwitness.settings import load_settings
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def type_in(monkeypatch):
+    return lambda *answers: monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"{a}\n" for a in answers)))
+
+
+def test_the_file_runs(cli, tmp_path):
+    assert (
+        cli("init", "--rounds", "1", "--clients", "2", "--model", "softmax", "--batch-size", "512").code == 0
+    )
+    config = tmp_path / "fedwitness.toml"
+    config.write_text(config.read_text().replace('# backend = "ray"', 'backend = "inline"'))
+    assert cli("simulate", config, "--out", "run").code == 0
+    assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 1
+
+
+@pytest.mark.parametrize("flags", [["--defaults"], ["--mode", "deployment"], ["--epsilon", "8"]])
+def test_what_is_commented_out_is_the_default(cli, tmp_path, flags):
+    cli("init", "a.toml", *flags)
+    text, count = re.subn(r"(?m)^# (?=\w+ = )", "", (tmp_path / "a.toml").read_text())
+    (tmp_path / "b.toml").write_text(text)
+    assert count > 8 and load_settings("a.toml") == load_settings("b.toml")
+
+
+def test_answers_and_flags_write_the_same_file(cli, type_in, tmp_path):
+    type_in(
+        "cloud",
+        "Deployment",
+        "",
+        "3x32x32",
+        "1",
+        "7",
+        " 4 ",
+        "",
+        "ten",
+        "5",
+        "",
+        "",
+        "0,1",
+        "0.1",
+        "rfa",
+        "8",
+        "",
+    )
+    outcome = cli("init", "asked.toml")
+    for complaint in ("choose one of", "greater than or equal to 2", "whole number", "0.5", "cannot keep"):
+        assert complaint in outcome.err
+    assert outcome.code == 0 and "fedwitness provision asked.toml" in outcome.out
+    flags = "--mode deployment --input-shape 3,32,32 --classes 7 --clients 4 --rounds 5 --lr 0.1 --rule rfa"
+    cli("init", "flags.toml", *flags.split())
+    assert (tmp_path / "asked.toml").read_text() == (tmp_path / "flags.toml").read_text()
+    assert load_settings("asked.toml").deployment.input_shape == (3, 32, 32)
+
+
+@pytest.mark.parametrize("model", ["code/net.py:make", "code.net:make"])
+def test_paths_still_lead_there_from_the_files_folder(cli, tmp_path, model):
+    data = tmp_path / 'données "1" \\n # x\n[attack]'
+    data.mkdir()
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/net.py").touch()
+    assert cli("init", "config/a.toml", "--data", data.name, "--model", model).code == 0
+    settings = load_settings("config/a.toml")
+    module = settings.model.factory.removesuffix(":make").replace(".", "/")
+    assert (settings.data.path, settings.attack) == (data, None)
+    assert settings.model.folder / f"{module}.py" == tmp_path / "code/net.py"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--rounds 0", "--rounds"),
+        ("--lr nan", "--lr"),
+        ("--data missing.npz", "no file or folder"),
+        ("--model missing.py:make", "no file missing.py"),
+        ("--classes 3", "does not apply"),
+        ("--rule krum --epsilon 1", "cannot keep its promise"),
+        ("", "--defaults"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(cli, type_in, tmp_path, flags, cause):
+    type_in()
+    outcome = cli("init", *flags.split())
+    assert outcome.code == 2 and cause in outcome.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_is_replaced_only_on_request(cli, tmp_path):
+    (tmp_path / "fedwitness.toml").write_text("rounds = 77")
+    assert cli("init", "--defaults").code == 2
+    assert cli("init", "--force", "--rounds", "0").code == 2
+    assert load_settings("fedwitness.toml").rounds == 77
+    assert cli("init", "--force", "--data", "CIFAR-10").code == 0
+    assert load_settings("fedwitness.toml").data.name == "cifar10"
