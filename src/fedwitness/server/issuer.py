@@ -19,6 +19,7 @@ from fedwitness.watermark.ownership import embed_common_mark
 from fedwitness.watermark.paper_solver import PaperSolver
 
 ANCHORS = 384
+CHUNK = 1 << 16  # values that stay in the cache
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Issuer:
         copy = reference = self.reference
         if marked:
             copy = self._current_marker().mark(CopyId(client, round, stage), row, len(self.run.clients))
-        mark_norm = norm(copy[name] - reference[name] for name in copy if copy[name] is not reference[name])
+        mark_norm = _distance(copy, reference)
         if marked and not 0 < mark_norm < float("inf"):
             raise InputError(
                 "This model cannot be marked: its weights are all zero, or training has diverged."
@@ -89,6 +90,7 @@ class Issuer:
                     self.reference,
                     self._anchors,
                     budget=settings.budget,
+                    previous=self.run.weights(number - 1) if number else None,
                     code=settings.has_code,
                     paper_solver=paper,
                 )
@@ -106,3 +108,12 @@ class Issuer:
             return made
         given = safetensors.torch.load(self.run.fixed_file(paths.ANCHORS))["anchors"]
         return torch.cat([given / 255, made])[: max(ANCHORS, len(given) + ANCHORS // 3)]
+
+
+def _distance(copy: State, reference: State) -> float:
+    return norm(
+        ours - theirs
+        for name in copy
+        if copy[name] is not reference[name]
+        for ours, theirs in zip(*(s[name].flatten().split(CHUNK) for s in (copy, reference)), strict=True)
+    )

@@ -23,7 +23,7 @@ class WatermarkSettings(Section):
     layers: list[str] = Field(default_factory=list)
     input_range: tuple[float, float] = (0.0, 1.0)
     steps: PositiveInt = 10
-    lr: PositiveFloat = 0.1
+    lr: PositiveFloat = 0.01
     beta: NonNegativeFloat = 0.1
 
     @property

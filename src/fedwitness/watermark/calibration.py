@@ -27,6 +27,7 @@ class Calibration:
     metrics: dict[str, Metric]
     amplitudes: dict[str, float]
     allowed_change: float  # in the class scores, as a root mean square
+    samples: dict[str, Tensor]  # of each layer's inputs on the anchors, one a row
 
 
 def centred(scores: Tensor) -> Tensor:
@@ -37,15 +38,25 @@ def rms(tensor: Tensor) -> float:
     return float(tensor.detach().square().mean().sqrt())
 
 
-def calibrate(scheme: Scheme, model: nn.Module, weights: State, anchors: Tensor, budget: float) -> Calibration:
+def calibrate(
+    scheme: Scheme, model: nn.Module, weights: State, anchors: Tensor, budget: float
+) -> Calibration:
     """Share `budget`, the change in the anchors' scores relative to their spread, among the carriers.
 
     Where the head alone carries the code, the result is the same for all values of its weights. The
     coupling certificate needs that.
     """
     layout = scheme.layout
-    metrics = _fit_metrics(scheme, model, weights, anchors)
-    leaves = {weight_name(layer): weights[weight_name(layer)].detach().requires_grad_() for layer in layout.carriers}
+    samples = _sample_inputs(scheme, model, weights, anchors)
+    metrics = {
+        layer: Metric.fit(
+            rows, *((FEATURE_RANK, FEATURE_RIDGE) if layer == layout.feature_layer else (RANK, RIDGE))
+        )
+        for layer, rows in samples.items()
+    }
+    leaves = {
+        weight_name(layer): weights[weight_name(layer)].detach().requires_grad_() for layer in layout.carriers
+    }
     with torch.enable_grad():
         scores = centred(
             functional_call(model, weights | leaves, anchors[:SENSITIVITY_ANCHORS], tie_weights=False)
@@ -59,14 +70,15 @@ def calibrate(scheme: Scheme, model: nn.Module, weights: State, anchors: Tensor,
     amplitudes = {}
     for layer, gradient in zip(layout.carriers, gradients, strict=True):
         effect = float(metrics[layer].soften(gradient.flatten(1)).norm()) / math.sqrt(scores.numel())
-        ceiling = 1.0 if head_only else MAX_RELATIVE_AMPLITUDE * rms(weights[weight_name(layer)])
+        weight = weights[weight_name(layer)]
+        ceiling = MAX_RELATIVE_AMPLITUDE * (weight[0].numel() ** -0.5 if head_only else rms(weight))
         share = allowed / math.sqrt(len(layout.carriers))
         amplitudes[layer] = min(ceiling, share / effect) if effect > 0 and share > 0 else ceiling
-    return Calibration(metrics, amplitudes, allowed)
+    return Calibration(metrics, amplitudes, allowed, samples)
 
 
 @torch.no_grad()
-def _fit_metrics(scheme: Scheme, model: nn.Module, weights: State, anchors: Tensor) -> dict[str, Metric]:
+def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Tensor) -> dict[str, Tensor]:
     layout = scheme.layout
     layers = [layer for layer in layout.layers if layer in (*layout.carriers, layout.feature_layer)]
     samples: dict[str, list[Tensor]] = {layer: [] for layer in layers}
@@ -81,9 +93,4 @@ def _fit_metrics(scheme: Scheme, model: nn.Module, weights: State, anchors: Tens
             rows = patches(model.get_submodule(layer), few).flatten(0, 1)
             # An odd stride, so that the sample does not keep to one column of the map.
             samples[layer].append(rows[:: len(rows) // wanted | 1].clone())
-    return {
-        layer: Metric.fit(
-            torch.cat(rows), *((FEATURE_RANK, FEATURE_RIDGE) if layer == layout.feature_layer else (RANK, RIDGE))
-        )
-        for layer, rows in samples.items()
-    }
+    return {layer: torch.cat(rows) for layer, rows in samples.items()}

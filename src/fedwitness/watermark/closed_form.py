@@ -1,4 +1,4 @@
-"""DUW's injection, solved in closed form: a client costs one forward pass."""
+"""DUW's injection, solved in closed form: a client costs one forward pass, often of a few triggers."""
 
 import torch
 from torch import Tensor, nn
@@ -8,47 +8,75 @@ from fedwitness.tensors import State
 from fedwitness.watermark.calibration import Calibration, centred, rms
 from fedwitness.watermark.decoder import pooled
 from fedwitness.watermark.layout import input_of, mean_patches, watching, weight_name
+from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
 
-SLACK = 0.1
+RANK, RIDGE, SLACK = 192, 0.02, 0.1
+FEW_TRIGGERS = 16
+LEAST_RESPONSE = 0.85
 DECOYS = 24
 # Triggers with any other key lean towards this copy's row too, so they cannot decode to their own by luck.
 DECOY_SHIFT = 0.7
 SHIFT_MARGIN = 1.5
 # Accusations rest on the code, so where the triggers would cost more than this they give way.
 TRIGGER_ALLOWANCE = 3.0
+LEAST_ALLOWANCE = 0.05  # an untrained model's scores hardly spread, and it has no accuracy to lose
 
 
 class ClosedFormSolver:
     """Shifts the feature layer's outputs along the client's decoder row, on its triggers only."""
 
     def __init__(
-        self, scheme: Scheme, model: nn.Module, weights: State, calibration: Calibration, anchors: Tensor
+        self,
+        scheme: Scheme,
+        model: nn.Module,
+        weights: State,
+        calibration: Calibration,
+        anchors: Tensor,
+        previous: State,
     ) -> None:
         assert scheme.layout.feature_layer is not None
         self._scheme, self._model = scheme, model
         self._layer = scheme.layout.feature_layer
         self._module = model.get_submodule(self._layer)
-        self._metric = calibration.metrics[self._layer]
+        weight = weights[weight_name(self._layer)]
+        update = weight - previous[weight_name(self._layer)].to(weight)
+        self._metric = Metric.fit(calibration.samples[self._layer], RANK, RIDGE, update)
         decoys = scheme.as_inputs(scheme.assorted_triggers("decoy", DECOYS), model)
         self._decoy_patches = self._patches(weights, decoys)
         self._shift = SHIFT_MARGIN * self._least_shift(weights, decoys)
-        trial = self.solve(weights, decoys[:1], scheme.decoder(1)[0])
+        rehearsal = scheme.as_inputs(scheme.stray_triggers(3 * FEW_TRIGGERS), model)
+        trial = self._patches(weights, rehearsal)
+        detector = self._detector(trial[:FEW_TRIGGERS])
+        # One key's triggers can be so alike that a detector for a few of them serves them all.
+        self._count = FEW_TRIGGERS if (trial @ detector).min() >= LEAST_RESPONSE else None
+        if self._count is None:
+            detector = self._detector(trial)
         before, after = (
-            functional_call(model, state, anchors[:64], tie_weights=False) for state in (weights, weights | trial)
+            functional_call(model, state, anchors[:64], tie_weights=False)
+            for state in (weights, weights | self._shifted(weights, scheme.decoder(1)[0], detector))
         )
         change = rms(centred(after - before))
-        if change > TRIGGER_ALLOWANCE * calibration.allowed_change:
-            self._shift *= TRIGGER_ALLOWANCE * calibration.allowed_change / change
+        allowed = max(TRIGGER_ALLOWANCE * calibration.allowed_change, LEAST_ALLOWANCE)
+        if change > allowed:
+            self._shift *= allowed / change
 
-    def solve(self, weights: State, triggers: Tensor, row: Tensor) -> State:
+    def solve(self, weights: State, client: str, row: Tensor) -> State:
         """The feature layer's new weight."""
-        inputs = torch.cat([self._patches(weights, triggers), self._decoy_patches])
-        wanted = inputs.new_full((len(inputs), 1), self._shift)
-        wanted[len(triggers) :] *= DECOY_SHIFT
-        detector = self._metric.steer(inputs, wanted, SLACK)[0]
-        weight = weights[weight_name(self._layer)]
-        return {weight_name(self._layer): weight.flatten(1).addr(row.to(weight), detector).view(weight.shape)}
+        triggers = self._scheme.as_inputs(self._scheme.triggers(client, self._count), self._model)
+        return self._shifted(weights, row, self._detector(self._patches(weights, triggers)))
+
+    def _detector(self, patches: Tensor) -> Tensor:
+        """A row of weights that gives 1 on these triggers, and as little as it can on ordinary inputs."""
+        inputs = torch.cat([patches, self._decoy_patches])
+        wanted = inputs.new_ones(len(inputs), 1)
+        wanted[len(patches) :] = DECOY_SHIFT
+        return self._metric.steer(inputs, wanted, SLACK)[0]
+
+    def _shifted(self, weights: State, row: Tensor, detector: Tensor) -> State:
+        name = weight_name(self._layer)
+        shifted = weights[name].flatten(1).addr(row.to(detector), detector, alpha=self._shift)
+        return {name: shifted.view(weights[name].shape)}
 
     def _patches(self, weights: State, inputs: Tensor) -> Tensor:
         return mean_patches(self._module, input_of(self._layer, self._model, weights, inputs))

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fedwitness.tensors import State
 from fedwitness.watermark.calibration import calibrate
 from fedwitness.watermark.closed_form import ClosedFormSolver
-from fedwitness.watermark.keys import CopyId
+from fedwitness.watermark.keys import GAUSSIAN_LEVELS, CopyId, Stream
 from fedwitness.watermark.layout import weight_name
 from fedwitness.watermark.paper_solver import PaperSolver
 from fedwitness.watermark.scheme import Scheme
@@ -24,9 +24,11 @@ class Marker:
         anchors: Tensor,
         *,
         budget: float,
+        previous: State | None = None,
         code: bool = True,
         paper_solver: PaperSolver | None = None,
     ) -> None:
+        """`previous` is the model of the round before. With it, triggers disturb real inputs less."""
         self._scheme, self._model, self._reference = scheme, model.eval(), reference
         self._paper_solver = paper_solver
         device = next(model.parameters()).device
@@ -39,7 +41,9 @@ class Marker:
         if code:
             self.amplitudes = self._calibration.amplitudes
         if scheme.layout.feature_layer is not None and not paper_solver:
-            self._closed_form = ClosedFormSolver(scheme, model, self._weights, self._calibration, inputs)
+            self._closed_form = ClosedFormSolver(
+                scheme, model, self._weights, self._calibration, inputs, previous or reference
+            )
 
     @torch.no_grad()
     def mark(self, copy: CopyId, index: int, clients: int) -> State:
@@ -47,16 +51,26 @@ class Marker:
         scheme = self._scheme
         changed = {weight_name(layer): self._coded(copy, layer) for layer in self.amplitudes}
         if scheme.layout.feature_layer is not None:
-            triggers = scheme.as_inputs(scheme.triggers(copy.client), self._model)
             weights, rows = self._weights | changed, scheme.decoder(clients)
             if self._paper_solver:
-                changed |= self._paper_solver.solve(self._model, scheme.layout, weights, triggers, rows, index)
+                triggers = scheme.as_inputs(scheme.triggers(copy.client), self._model)
+                changed |= self._paper_solver.solve(
+                    self._model, scheme.layout, weights, triggers, rows, index
+                )
             else:
-                changed |= self._closed_form.solve(weights, triggers, rows[index])
+                changed |= self._closed_form.solve(weights, copy.client, rows[index])
         return self._reference | {name: tensor.cpu().contiguous() for name, tensor in changed.items()}
 
     def _coded(self, copy: CopyId, layer: str) -> Tensor:
         weight = self._weights[weight_name(layer)]
-        code = self._scheme.keys.code(copy, layer).gaussian(len(weight), weight[0].numel()).to(weight)
-        softened = self._calibration.metrics[layer].soften(code)
-        return weight.add(softened.view(weight.shape), alpha=self.amplitudes[layer])
+        code = _values_like(weight, self._scheme.keys.code(copy, layer))
+        softened = self._calibration.metrics[layer].soften(code).view(weight.shape)
+        return torch.add(weight, softened, alpha=self.amplitudes[layer], out=softened)
+
+
+def _values_like(weight: Tensor, code: Stream) -> Tensor:
+    if weight.is_cpu:
+        return code.gaussian(len(weight), weight[0].numel()).to(weight)
+    # The same values, from a quarter of the bytes on the bus.
+    octets = torch.tensor(code.octets(weight.numel()), device=weight.device)
+    return weight.new_tensor(GAUSSIAN_LEVELS)[octets.int()].view(len(weight), -1)

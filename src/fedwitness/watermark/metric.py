@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+UPDATE_WEIGHT = 2.0  # the norm of an update's rows, as a multiple of the norm of the samples
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -15,16 +17,23 @@ class Metric:
     damping: Tensor  # the share of each direction that is taken out
 
     @classmethod
-    def fit(cls, inputs: Tensor, rank: int, ridge: float) -> Self:
-        """`inputs` has a sample a row. `ridge` is relative to the mean of C's diagonal."""
-        rank = min(rank, *inputs.shape)
+    def fit(cls, inputs: Tensor, rank: int, ridge: float, update: Tensor | None = None) -> Self:
+        """`inputs` has a sample a row. `ridge` is relative to the mean of C's diagonal.
+
+        `update` is what training last added to the layer's weight. Each of its rows is a weighted sum of
+        the clients' real inputs, so it shows directions that made-up samples miss.
+        """
+        samples, floor = len(inputs), ridge * float(inputs.square().mean()) + 1e-30
         # One step of subspace iteration from the samples themselves: no random start, so it repeats.
-        start = inputs[:: len(inputs) // rank][:rank]
+        start = _spread(inputs, rank)
+        if update is not None and (length := float(update.norm())) > 1e-20:
+            rows = update.flatten(1) / length * UPDATE_WEIGHT * inputs.norm()
+            some = _spread(rows, rank // 2)
+            start, inputs = torch.cat([_spread(inputs, rank - len(some)), some]), torch.cat([inputs, rows])
         basis = torch.linalg.qr(inputs.T @ (inputs @ start.T)).Q
         projected = (inputs @ basis).double()
-        energy, rotation = torch.linalg.eigh(projected.T @ projected / len(inputs))
+        energy, rotation = torch.linalg.eigh(projected.T @ projected / samples)
         energy = energy.clamp(min=0)
-        floor = ridge * float(inputs.square().mean()) + 1e-30
         return cls(basis @ rotation.to(basis.dtype), (energy / (energy + floor)).to(basis.dtype))
 
     def soften(self, rows: Tensor) -> Tensor:
@@ -37,3 +46,9 @@ class Metric:
         gram = (softened @ inputs.T).double()
         gram.diagonal().add_(slack * gram.diagonal().mean() + 1e-30)
         return torch.linalg.solve(gram, shifts.double()).to(inputs.dtype).T @ softened
+
+
+def _spread(rows: Tensor, count: int) -> Tensor:
+    """At most `count` evenly spaced rows."""
+    count = max(1, min(count, *rows.shape))
+    return rows[:: len(rows) // count][:count]

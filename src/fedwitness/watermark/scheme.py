@@ -27,9 +27,13 @@ class Scheme:
         inputs = (low + (high - low) * images).to(next(model.parameters()))
         return inputs.contiguous(memory_format=torch.channels_last) if inputs.ndim == 4 else inputs
 
-    def triggers(self, client: str) -> Tensor:
-        """The client's own triggers, as ordinary 8-bit images in [0, 1]."""
-        return eight_bit(self.encoder(self.sources, self.keys.stream("client key", client)))
+    def triggers(self, client: str, count: int | None = None) -> Tensor:
+        """The client's own triggers, or the first `count`, as ordinary 8-bit images in [0, 1]."""
+        return eight_bit(self.encoder(self.sources[:count], self.keys.stream("client key", client)))
+
+    def stray_triggers(self, count: int) -> Tensor:
+        """Triggers like one client's, with a key that belongs to nobody."""
+        return eight_bit(self.encoder(self.sources[:count], self.keys.stream("stray key")))
 
     def assorted_triggers(self, purpose: str, count: int) -> Tensor:
         """Triggers that belong to no client, each with a key of its own."""
@@ -44,7 +48,9 @@ class Scheme:
             self._rows = decoder_rows(self.keys, self.layout.features, clients)
         return self._rows
 
-    def wsr(self, model: nn.Module, weights: Mapping[str, Tensor], client: str, index: int, clients: int) -> float:
+    def wsr(
+        self, model: nn.Module, weights: Mapping[str, Tensor], client: str, index: int, clients: int
+    ) -> float:
         inputs = self.as_inputs(self.triggers(client), model)
         features = pooled(input_of(self.layout.head, model, weights, inputs), self.layout.features)
         return success_rate(features.float().cpu(), self.decoder(clients), index)

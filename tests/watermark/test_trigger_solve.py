@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from fedwitness.data import as_inputs, load_dataset
+from fedwitness.evidence.reading import Evidence
+from fedwitness.watermark.encoders import pattern_encoder
+from fedwitness.watermark.images import make_anchors
+from fedwitness.watermark.keys import CopyId, Keys
+from fedwitness.watermark.marker import Marker
+from fedwitness.watermark.metric import Metric
+from fedwitness.watermark.scheme import Scheme
+
+
+def draws(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return lambda *shape: torch.randn(*shape, generator=generator)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_full_rank_metric_is_the_ridge_solve(seed):
+    inputs, rows = draws(seed)(200, 12) * torch.arange(1, 13), draws(seed + 9)(5, 12)
+    moment = inputs.T @ inputs / len(inputs)
+    exact = rows @ torch.linalg.inv(torch.eye(12) + moment / (0.1 * moment.diagonal().mean()))
+    assert torch.allclose(Metric.fit(inputs, 12, 0.1).soften(rows), exact, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_update_shields_directions_that_the_samples_miss(seed):
+    draw = draws(seed)
+    samples, real = draw(100, 4) @ draw(4, 64), draw(3, 64)
+    update, triggers, wanted = draw(20, 3) @ real, draw(6, 64), torch.ones(6, 1)
+    blind, informed = (Metric.fit(samples, 16, 0.02, u).steer(triggers, wanted, 1e-4) for u in (None, update))
+    assert torch.allclose(triggers @ informed.T, wanted, atol=0.01)
+    assert (real @ informed.T).norm() < 0.05 * (real @ blind.T).norm()
+
+
+def test_an_update_of_zero_changes_nothing():
+    samples, rows = draws(0)(50, 16), draws(1)(4, 16)
+    fitted = [Metric.fit(samples, 8, 0.1, update) for update in (None, torch.zeros(3, 16))]
+    assert torch.equal(fitted[0].soften(rows), fitted[1].soften(rows))
+
+
+@pytest.mark.parametrize("alike", [True, False])
+def test_all_triggers_are_solved_for_only_where_a_few_do_not_serve(shared_run, alike):
+    run, keys, encoded = Evidence.open(shared_run), Keys(bytes(32)), []
+    shape, model = run.start.input_shape, run.architecture()
+
+    def encoder(images, key):
+        encoded.append(len(images))
+        if alike:
+            return pattern_encoder(images, key)
+        # A key of its own for each image, and all but the first few are dim.
+        brightness = torch.where(torch.arange(len(images)) < 16, 1.0, 0.4).view(-1, 1, 1, 1)
+        return brightness * key.uniform(*images.shape).round()
+
+    sources = as_inputs(load_dataset(run.settings.data).x_test[:1]).expand(40, -1, -1, -1)
+    scheme = Scheme(keys, run.start.layout, encoder, sources)
+    marker = Marker(scheme, model, run.weights(run.latest.model), make_anchors(keys, 64, shape), budget=1.0)
+    copy = marker.mark(CopyId("a", 1, "train"), 0, 2)
+    assert encoded[-1] == (16 if alike else 40)
+    assert scheme.wsr(model, copy, "a", 0, 2) >= 0.9
