@@ -33,7 +33,9 @@ class PaperSolver:
         return self.descend(weights, extractor, decoded, target)
 
     @torch.enable_grad()
-    def descend(self, weights: State, names: list[str], scores: Callable[[State], Tensor], target: int) -> State:
+    def descend(
+        self, weights: State, names: list[str], scores: Callable[[State], Tensor], target: int
+    ) -> State:
         """Gradient steps on cross-entropy plus beta / 2 times the squared distance from `weights`."""
         moving = {name: weights[name].clone().requires_grad_() for name in names}
         for _ in range(self.steps):

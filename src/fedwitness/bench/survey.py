@@ -1,0 +1,128 @@
+"""One run, and what becomes of its copies: their accuracy, the paper's measures, and the verdicts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedwitness.client.site import Site
+from fedwitness.data import Dataset, load_dataset
+from fedwitness.evidence.recording import Recorder
+from fedwitness.models import accuracy
+from fedwitness.server.issuer import Issuer
+from fedwitness.settings import Settings
+from fedwitness.simulation.grid import client_name
+from fedwitness.simulation.simulate import simulate
+from fedwitness.simulation.sites import SimulatedSites, data_settings
+from fedwitness.tensors import State, pick_device
+from fedwitness.verification.trace import Verifier
+from fedwitness.watermark.decoder import tracking
+
+Survey = dict[str, Any]
+
+
+def survey(settings: Settings, leakers: int) -> Survey:
+    """Train, release the final model, and follow the copies of `leakers` evenly spaced clients.
+
+    Each is examined as `delivered`, and as `trained` by its client for one more round.
+    """
+    data, curve = load_dataset(data_settings(settings)), []
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary) / "run"
+        simulate(settings, folder, dataset=data, on_round=lambda finished: curve.append(finished.accuracy))
+        if not settings.watermark.enabled:
+            return {"curve": curve}
+        count = settings.clients.count
+        chosen = sorted({place * count // leakers for place in range(leakers)})
+        with Recorder(folder) as run:
+            issuer = Issuer(run, run.architecture(), settings.device)
+            delivered = _release(issuer, chosen)
+            trained = {
+                site.name: site.train(delivered[site.name], settings.rounds + 1)
+                for site in sites_of(settings, data, chosen)
+            }
+            stages = {"delivered": delivered, "trained": trained}
+            result = {stage: _paper_measures(issuer, copies) for stage, copies in stages.items()}
+            scores = [accuracy_of(issuer.model, copy, data) for copy in delivered.values()]
+        if settings.watermark.has_code:
+            verifier = Verifier(folder)
+            for stage, copies in stages.items():
+                result[stage] |= _verdicts(verifier, copies)
+        return {"curve": curve, "copies": scores, **result}
+
+
+def sites_of(settings: Settings, data: Dataset, members: Sequence[int]) -> list[Site]:
+    shares = SimulatedSites(settings, data, members, settings.device)
+    model, device = shares.new_model(), pick_device(settings.device)
+    return [
+        Site(client_name(index), model, shares.data_of(index), settings.training, device, settings.seed)
+        for index in members
+    ]
+
+
+def accuracy_of(model: nn.Module, state: State, data: Dataset) -> float:
+    model.load_state_dict(state)
+    return accuracy(model, data.x_test, data.y_test)
+
+
+def points_lost(marked: Survey, unmarked: Survey, rounds: int = 1) -> tuple[float, float, float]:
+    """By the global model over its last `rounds`, and by the mean and the worst copy on top of that."""
+    lost = fmean(unmarked["curve"][-rounds:]) - fmean(marked["curve"][-rounds:])
+    copies = [lost + marked["curve"][-1] - score for score in marked["copies"]]
+    return round(100 * lost, 2), round(100 * fmean(copies), 2), round(100 * max(copies), 2)
+
+
+def traced(surveys: Sequence[Survey], stage: str) -> str | None:
+    """None without a code: triggers alone give an argmax, but no verdict."""
+    if "traced" not in surveys[0][stage]:
+        return None
+    return f"{sum(each[stage]['traced'] for each in surveys)}/{sum(len(each['copies']) for each in surveys)}"
+
+
+def innocents_accused(surveys: Sequence[Survey]) -> int | None:
+    if "traced" not in surveys[0]["trained"]:
+        return None
+    return sum(each[stage]["innocents"] for each in surveys for stage in ("delivered", "trained"))
+
+
+def _release(issuer: Issuer, chosen: Sequence[int]) -> dict[str, State]:
+    """Every client is a candidate: it has a decoder row, and a code in the ledger where there are codes."""
+    run, copies = issuer.run, {}
+    for index in range(run.settings.clients.count):
+        run.enrol(client_name(index))
+    for index in range(run.settings.clients.count):
+        if index in chosen:
+            copies[client_name(index)] = issuer.issue(client_name(index), run.latest.round, "release")
+        elif run.settings.watermark.has_code:
+            issuer.issue(client_name(index), run.latest.round, "release")
+    return copies
+
+
+def _paper_measures(issuer: Issuer, copies: Mapping[str, State]) -> dict[str, float]:
+    run, device = issuer.run, next(issuer.model.parameters()).device
+    suspects = [{name: tensor.to(device) for name, tensor in copy.items()} for copy in copies.values()]
+    rates: Tensor = torch.empty(len(suspects), len(run.clients))
+    for client, enrolment in run.clients.items():
+        for place, weights in enumerate(suspects):
+            rates[place, enrolment.row] = run.scheme.wsr(
+                issuer.model, weights, client, enrolment.row, len(run.clients)
+            )
+    return asdict(tracking(rates, [run.clients[client].row for client in copies]))
+
+
+def _verdicts(verifier: Verifier, copies: Mapping[str, State]) -> dict[str, float]:
+    verdicts = {client: verifier.trace(copy) for client, copy in copies.items()}
+    own = [
+        next((each.log10_p for each in verdict.clients if each.name == client), 0.0)
+        for client, verdict in verdicts.items()
+    ]
+    return {
+        "traced": sum(client in verdict.accused for client, verdict in verdicts.items()),
+        "innocents": sum(len(set(verdict.accused) - {client}) for client, verdict in verdicts.items()),
+        "weakest_log10_p": max(own),
+    }
