@@ -70,8 +70,7 @@ class LedgerWriter:
 
     def _extend(self, lines: list[bytes]) -> None:
         self._write(b"".join(line + b"\n" for line in lines))
-        for line in lines:
-            self.chain.add(line)
+        self.chain.extend(lines)
         write_head(self._path, self.count, self.last_line, self._key)
 
     def _write(self, content: bytes) -> None:

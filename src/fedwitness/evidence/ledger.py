@@ -8,7 +8,7 @@ import codecs
 import json
 from binascii import hexlify
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO, get_args
@@ -22,6 +22,7 @@ from fedwitness.evidence.head import MAX_LINE_BYTES, read_head
 from fedwitness.evidence.signing import is_signed
 
 _OPENING = b'{"index":%d,"previous":"%s",'
+_LINE_END = ord("\n")
 _KINDS = {kind: kind.model_fields["kind"].default.encode() for kind in get_args(Entry)}
 
 
@@ -51,13 +52,16 @@ class Chain:
     def of_kind(self, kind: type[AnyEntry]) -> EntryList[AnyEntry]:
         return EntryList(self._by_kind[_KINDS[kind]])
 
-    def add(self, line: bytes) -> None:
-        if not line.startswith(_OPENING % (len(self.lines), self._head)):
-            raise EvidenceError(self._why_broken(line))
-        at = line.find(b',"kind":"') + 9
-        self._by_kind[line[at : line.find(b'"', at)]].append(line)
-        self.lines.append(line)
-        self._head = hexlify(sha256(line).digest())
+    def extend(self, lines: Iterable[bytes]) -> None:
+        kept, by_kind = self.lines, self._by_kind
+        for number, line in enumerate(lines, start=len(kept)):
+            opening = _OPENING % (number, self._head)
+            if not line.startswith(opening):
+                raise EvidenceError(self._why_broken(line))
+            at = line.find(b',"kind":"', len(opening)) + 9
+            by_kind[line[at : line.find(b'"', at)]].append(line)
+            kept.append(line)
+            self._head = hexlify(sha256(line).digest())
 
     def each_signed_entry(self) -> Iterator[Entry]:
         """Checks each line's own signature, though the last already vouches for them all."""
@@ -97,20 +101,25 @@ def read_lines(path: Path, public_key: Ed25519PublicKey) -> Chain:
     """The ledger, checked for everything but entries missing from its end."""
     chain = Chain(public_key)
     with path.open("rb", buffering=1 << 18) as file:
-        chain.add(_first_line(file, [public_key])[0])
-        while raw := file.readline(MAX_LINE_BYTES):
-            line = raw.strip()
-            if not raw.endswith(b"\n") and not is_signed(line, public_key):
-                if len(raw) == MAX_LINE_BYTES:
-                    raise EvidenceError(f"A line of the ledger is longer than {MAX_LINE_BYTES} bytes.")
-                chain.torn = raw
-                break
-            if line:
-                chain.add(line)
+        chain.extend([_first_line(file, [public_key])[0]])
+        chain.extend(_whole_lines(file, chain))
     if not is_signed(chain.lines[-1], public_key):
         raise EvidenceError(_changed(len(chain.lines)))
     chain.refuse_unknown_kinds()
     return chain
+
+
+def _whole_lines(file: BinaryIO, chain: Chain) -> Iterator[bytes]:
+    """Whatever ends the file without a line end or a signature is left in `chain.torn`."""
+    while raw := file.readline(MAX_LINE_BYTES):
+        line = raw.strip()
+        if raw[-1] != _LINE_END and not is_signed(line, chain.key):
+            if len(raw) == MAX_LINE_BYTES:
+                raise EvidenceError(f"A line of the ledger is longer than {MAX_LINE_BYTES} bytes.")
+            chain.torn = raw
+            return
+        if line:
+            yield line
 
 
 def _first_line(file: BinaryIO, trusted: Sequence[Ed25519PublicKey]) -> tuple[bytes, Ed25519PublicKey]:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from fedwitness.errors import EvidenceError
 from fedwitness.evidence.entries import Checkpoint, Copy, Drop, Enrolment, Receipt, Withheld
+from fedwitness.evidence.fingerprint import fingerprint
 from fedwitness.evidence.reading import Evidence
-from fedwitness.evidence.receipts import fingerprint, receipt_for
+from fedwitness.evidence.receipts import receipt_for
 
 
 @dataclass(frozen=True)
