@@ -15,11 +15,14 @@ if TYPE_CHECKING:
     from fedwitness.server.strategy import WitnessStrategy
     from fedwitness.settings import load_settings
     from fedwitness.simulation.simulate import simulate
+    from fedwitness.verification.blackbox.endpoint import Endpoint
+    from fedwitness.verification.blackbox.trace import trace_endpoint
     from fedwitness.verification.trace import Verifier, trace
     from fedwitness.verification.verdict import Verdict
 
 _HOMES = {
     "ClassicWitnessStrategy": "server.classic",
+    "Endpoint": "verification.blackbox.endpoint",
     "Verdict": "verification.verdict",
     "Verifier": "verification.trace",
     "WitnessStrategy": "server.strategy",
@@ -27,10 +30,12 @@ _HOMES = {
     "release": "server.release",
     "simulate": "simulation.simulate",
     "trace": "verification.trace",
+    "trace_endpoint": "verification.blackbox.trace",
 }
 
 __all__ = [
     "ClassicWitnessStrategy",
+    "Endpoint",
     "EvidenceError",
     "FedwitnessError",
     "InputError",
@@ -41,6 +46,7 @@ __all__ = [
     "release",
     "simulate",
     "trace",
+    "trace_endpoint",
 ]
 
 

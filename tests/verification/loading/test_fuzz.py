@@ -20,9 +20,7 @@ def damaged(content, chance):
         near = min(len(content) - 1, int(chance.expovariate(1 / 500)))
         at = chance.choice([near, len(content) - 1 - near, chance.randrange(len(content))])
         other = chance.randrange(len(content))
-        patch = chance.choice(
-            [chance.randbytes(1), b"\xff\xff\xff\x7f", bytes(4), content[other:][:9]]
-        )
+        patch = chance.choice([chance.randbytes(1), b"\xff\xff\xff\x7f", bytes(4), content[other:][:9]])
         content[at : at + chance.choice([len(patch)] * 5 + [0, 7])] = patch
     return bytes(content)
 

@@ -1,23 +1,25 @@
-import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedwitness.cli import querying
 from fedwitness.cli.invocation import command_words
 from fedwitness.cli.options import ModelFactory, PublicKey, model_from
-from fedwitness.cli.output import progress, say, say_json, say_table
+from fedwitness.cli.output import progress, say_json
 from fedwitness.errors import EXIT_NOBODY_TRACED, InputError
 
 if TYPE_CHECKING:
     from fedwitness.verification.verdict import Verdict
 
-SHOWN_INNOCENTS = 5
 
 
 def trace(
     context: typer.Context,
-    suspects: Annotated[list[str], typer.Argument(metavar="SUSPECT...", help="Checkpoint files or folders.")],
+    suspects: Annotated[
+        list[str],
+        typer.Argument(metavar="SUSPECT...", help="Checkpoint files or folders, or http(s) model endpoints."),
+    ],
     run: Annotated[Path, typer.Option("--run", metavar="RUN", help="The run folder, or an export of it.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
     report: Annotated[
@@ -37,18 +39,57 @@ def trace(
     trust_model_code: Annotated[
         bool, typer.Option("--trust-model-code", help="Run the model code that came with an export.")
     ] = False,
+    black_box: querying.BlackBox = False,
+    queries: querying.Queries = 1000,
+    batch_size: querying.BatchSize = 32,
+    timeout: querying.Timeout = 30.0,
+    retries: querying.Retries = 3,
+    token_env: querying.TokenEnv = None,
+    ca_file: querying.CaFile = None,
+    input_range: querying.InputRange = None,
+    output_name: querying.OutputName = None,
 ) -> None:
     """Tell whose copy a leaked model was made from. Exits 0 if traced, 3 if nobody is."""
+    from fedwitness.verification.blackbox.endpoint import Endpoint
+    from fedwitness.verification.blackbox.trace import trace_endpoint
+    from fedwitness.cli.verdicts import joint_document, show_verdict
     from fedwitness.verification.trace import Verifier
 
+    endpoints = {
+        suspect: Endpoint(
+            suspect,
+            timeout=timeout,
+            retries=retries,
+            token_env=token_env,
+            ca_file=ca_file,
+            input_range=querying.black_and_white(input_range),
+            output=output_name,
+        )
+        for suspect in suspects
+        if suspect.lower().startswith(("http://", "https://"))
+    }
     verifier = Verifier(
         run, public_key, model=model_from(model), trust_model_code=trust_model_code, error_bound=error_bound
     )
+
+    def verdict_on(suspect: str) -> "Verdict":
+        if suspect not in endpoints and not black_box:
+            return verifier.trace(suspect, all_rounds=all_rounds, suspects=len(suspects))
+        progress(f"Putting {queries:,} queries to {suspect}")
+        return trace_endpoint(
+            endpoints.get(suspect, Path(suspect)),
+            verifier,
+            queries=queries,
+            batch_size=batch_size,
+            all_rounds=all_rounds,
+            suspects=len(suspects),
+        )
+
     verdicts: list[Verdict] = []
     unusable: list[dict[str, str]] = []
     for suspect in suspects:
         try:
-            verdicts.append(verifier.trace(suspect, all_rounds=all_rounds, suspects=len(suspects)))
+            verdicts.append(verdict_on(suspect))
         except InputError as error:
             if len(suspects) == 1:
                 raise
@@ -68,7 +109,7 @@ def trace(
         )
         progress(f"The report is {report}.")
     if as_json:
-        say_json(verdicts[0].to_json() if len(suspects) == 1 else _several(verdicts, unusable))
+        say_json(verdicts[0].to_json() if len(suspects) == 1 else joint_document(verdicts, unusable))
     else:
         for verdict in verdicts:
             show_verdict(verdict)
@@ -76,40 +117,6 @@ def trace(
         raise typer.Exit(InputError.exit_code)
     if not any(verdict.accused for verdict in verdicts):
         raise typer.Exit(EXIT_NOBODY_TRACED)
-
-
-def show_verdict(verdict: "Verdict") -> None:
-    from fedwitness.verification.explanation import headline, reasons
-
-    say(f"Suspect: {verdict.suspect.name}")
-    for paragraph in (headline(verdict), *reasons(verdict)):
-        say(textwrap.fill(paragraph, 100, break_on_hyphens=False) + "\n")
-    rows = [
-        [c.name, f"{c.score:.1f}", f"{c.log10_p:.1f}", "-" if c.wsr is None else f"{c.wsr:.2f}"]
-        for c in verdict.clients[: len(verdict.accused) + SHOWN_INNOCENTS]
-    ]
-    say_table(["client", "score", "log10 p", "WSR"], rows)
-    for note in verdict.notes:
-        say(f"Note: {note}.")
-    say()
-
-
-def _several(verdicts: "list[Verdict]", unusable: list[dict[str, str]]) -> dict[str, Any]:
-    """The keys of one suspect's document, for all together, and each suspect's own under `suspects`."""
-    clients = sorted((c for verdict in verdicts for c in verdict.clients), key=lambda c: -c.score)
-    strongest: dict[str, dict[str, Any]] = {}
-    for client in clients:
-        strongest.setdefault(client.name, vars(client))
-    accused = [name for name in strongest if any(name in verdict.accused for verdict in verdicts)]
-    cleared = not unusable and all(verdict.verdict == "no-match" for verdict in verdicts)
-    return {
-        "verdict": "traced" if accused else "no-match" if cleared else "inconclusive",
-        "accused": accused,
-        "round": strongest[accused[0]]["round"] if accused else None,
-        "clients": list(strongest.values()),
-        "suspects": [verdict.to_json() for verdict in verdicts],
-        "unusable": unusable,
-    }
 
 
 def register(app: typer.Typer) -> None:

@@ -1,0 +1,1 @@
+"""Tracing a model that can only be queried."""

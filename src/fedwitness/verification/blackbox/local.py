@@ -1,0 +1,27 @@
+"""Weights run here as if they were served. Their function can carry a mark that their values have lost."""
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from fedwitness.errors import InputError
+from fedwitness.tensors import State
+from fedwitness.verification.blackbox.answers import Predict
+from fedwitness.watermark.scheme import Scheme
+
+
+def predictor_of(model: nn.Module, state: State, scheme: Scheme) -> Predict:
+    like = next(model.parameters())
+    weights = {name: t.to(like) if t.is_floating_point() else t.to(like.device) for name, t in state.items()}
+
+    @torch.no_grad()
+    def predict(images: npt.NDArray[np.uint8]) -> Tensor:
+        inputs = scheme.as_inputs(torch.from_numpy(images) / 255, model)
+        try:
+            return functional_call(model, weights, inputs, tie_weights=False).log_softmax(1)
+        except (RuntimeError, ValueError):
+            raise InputError("The suspect's widths do not fit together in the run's architecture.") from None
+
+    return predict

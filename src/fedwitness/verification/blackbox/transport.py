@@ -1,0 +1,144 @@
+"""JSON over HTTP to one address that is not trusted: bounded in time, size and retries."""
+
+import ipaddress
+import json
+import os
+import re
+import ssl
+import threading
+from pathlib import Path
+from time import monotonic, sleep
+from typing import Any
+
+import httpx
+
+from fedwitness.errors import InputError
+
+MAX_REPLY_BYTES = 16 << 20
+MAX_RETRIES = 10
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0
+PASSING_TROUBLE = {408, 429, 500, 502, 503, 504}
+
+
+class Refusal(InputError):
+    """The server answered, with a status other than 200."""
+
+    def __init__(self, message: str, status: int, retry_after: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.pause = int(retry_after) if re.fullmatch(r"[0-9]{1,6}", retry_after) else 0
+
+
+class Transport:
+    """Follows no redirect and uses no proxy, so nothing goes to an address that the user did not name."""
+
+    def __init__(
+        self, url: httpx.URL, timeout: float, retries: int, token_env: str | None, ca_file: str | Path | None
+    ) -> None:
+        if not 0 < timeout <= 86_400 or not 0 <= retries <= MAX_RETRIES:
+            raise InputError(
+                f"The time-out must be above 0 and at most a day, and the retries from 0 to {MAX_RETRIES}."
+            )
+        self._url, self._timeout, self._retries = url, timeout, retries
+        self._token = None if token_env is None else _token(token_env, url)
+        try:
+            self._tls = (
+                ssl.create_default_context(cafile=ca_file) if url.scheme == "https" or ca_file else None
+            )
+        except OSError as error:
+            raise InputError(f"Cannot read certificates from {ca_file}: {error.strerror}.") from None
+
+    def request(self, suffix: str = "", body: object = None) -> Any:
+        """GET the address or, with a body, POST to it."""
+        attempts = 0
+        while True:
+            attempts += 1
+            pause = FIRST_PAUSE * 2 ** (attempts - 1)
+            try:
+                return self._attempt(f"{self._url}{suffix}", body)
+            except Refusal as refusal:
+                if refusal.status not in PASSING_TROUBLE or attempts > self._retries:
+                    raise
+                pause = max(pause, refusal.pause)
+            except httpx.RequestError as error:
+                if attempts > self._retries:
+                    raise InputError(
+                        f"No answer from {self._url} (attempts: {attempts}): {self.quote(str(error))}"
+                    ) from None
+            sleep(min(pause, LONGEST_PAUSE))
+
+    def quote(self, text: str) -> str:
+        """The server's words, made safe to show. It may have repeated the token."""
+        if self._token:
+            for form in (self._token, self._token.replace("/", "\\/")):  # JSON may escape a slash
+                text = text.replace(form, "[token]")
+        return "".join(c if c.isprintable() else " " for c in text[:300])
+
+    def _attempt(self, url: str, body: object) -> Any:
+        headers = {"Accept-Encoding": "identity"}  # a compressed reply could be of any size
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        # An empty context trusts nobody, and saves loading the system's certificates for plain HTTP.
+        tls = self._tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        deadline = monotonic() + self._timeout
+        with httpx.Client(headers=headers, timeout=self._timeout, verify=tls, trust_env=False) as client:
+            # httpx times each read alone, so a server that trickles bytes could hold us for ever.
+            watchdog = threading.Timer(self._timeout, client.close)
+            watchdog.start()
+            try:
+                with client.stream("GET" if body is None else "POST", url, json=body) as response:
+                    content = self._content(response)
+            except httpx.RequestError:
+                if monotonic() < deadline:
+                    raise
+                raise httpx.TimeoutException(f"it took more than {self._timeout:g} seconds.") from None
+            finally:
+                watchdog.cancel()
+        if response.status_code != 200:
+            raise self._refusal(response, content)
+        try:
+            return json.loads(content)
+        except (ValueError, RecursionError):
+            raise InputError(f"The reply from {self._url} is not JSON.") from None
+
+    def _content(self, response: httpx.Response) -> bytearray:
+        content = bytearray()
+        for chunk in response.iter_raw():
+            content += chunk
+            if len(content) > MAX_REPLY_BYTES:
+                raise InputError(
+                    f"The reply from {self._url} is larger than {MAX_REPLY_BYTES >> 20} MiB. "
+                    "Try a smaller batch size, or name one output."
+                )
+        return content
+
+    def _refusal(self, response: httpx.Response, content: bytearray) -> Refusal:
+        status, words = response.status_code, self.quote(content.decode(errors="replace"))
+        if response.has_redirect_location:
+            words = (
+                f"it redirects to {self.quote(response.headers['location'])}, and no redirect is followed."
+            )
+        elif status in (401, 403) and not self._token:
+            words += " If it needs a token, name the variable that holds it with --token-env."
+        message = f"{self._url} answered with status {status}: {words}"
+        return Refusal(message, status, response.headers.get("retry-after", ""))
+
+
+def _token(variable: str, url: httpx.URL) -> str:
+    token = os.environ.get(variable, "").strip().removeprefix("Bearer ")
+    if not token:  # the name is not repeated: it may be the token itself, given by mistake
+        raise InputError(
+            "The environment variable named for the token is not set. Give its name, not its value."
+        )
+    if not re.fullmatch(r"[!#-\[\]-~]+", token):
+        raise InputError("The token holds a space, a quote or another character that no bearer token has.")
+    if url.scheme != "https" and not _is_loopback(url.host):
+        raise InputError("A token is sent only over https, or to this machine.")
+    return token
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
