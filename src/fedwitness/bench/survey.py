@@ -14,6 +14,7 @@ from fedwitness.client.site import Site
 from fedwitness.data import Dataset, load_dataset
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models import accuracy
+from fedwitness.models.evaluation import device_of
 from fedwitness.server.issuer import Issuer
 from fedwitness.settings import Settings
 from fedwitness.simulation.grid import client_name
@@ -47,7 +48,12 @@ def survey(settings: Settings, leakers: int) -> Survey:
                 for site in sites_of(settings, data, chosen)
             }
             stages = {"delivered": delivered, "trained": trained}
-            result = {stage: _paper_measures(issuer, copies) for stage, copies in stages.items()}
+            rates = _success_rates(issuer, [*delivered.values(), *trained.values()])
+            rows = [run.clients[client].row for client in delivered]
+            result = {
+                stage: asdict(tracking(half, rows))
+                for stage, half in zip(stages, rates.chunk(2), strict=True)
+            }
             scores = [accuracy_of(issuer.model, copy, data) for copy in delivered.values()]
         if settings.watermark.has_code:
             verifier = Verifier(folder)
@@ -103,16 +109,22 @@ def _release(issuer: Issuer, chosen: Sequence[int]) -> dict[str, State]:
     return copies
 
 
-def _paper_measures(issuer: Issuer, copies: Mapping[str, State]) -> dict[str, float]:
-    run, device = issuer.run, next(issuer.model.parameters()).device
-    suspects = [{name: tensor.to(device) for name, tensor in copy.items()} for copy in copies.values()]
-    rates: Tensor = torch.empty(len(suspects), len(run.clients))
+def _success_rates(issuer: Issuer, suspects: Sequence[State]) -> Tensor:
+    """Each suspect's WSR on each client's triggers, in the order of the decoder's rows."""
+    run, model = issuer.run, issuer.model
+    suspects = [on_device_of(model, suspect) for suspect in suspects]
+    rates = torch.empty(len(suspects), len(run.clients))
     for client, enrolment in run.clients.items():
+        inputs = run.scheme.as_inputs(run.scheme.triggers(client), model)
         for place, weights in enumerate(suspects):
-            rates[place, enrolment.row] = run.scheme.wsr(
-                issuer.model, weights, client, enrolment.row, len(run.clients)
+            rates[place, enrolment.row] = run.scheme.wsr_on(
+                inputs, model, weights, enrolment.row, len(run.clients)
             )
-    return asdict(tracking(rates, [run.clients[client].row for client in copies]))
+    return rates
+
+
+def on_device_of(model: nn.Module, state: State) -> State:
+    return {name: tensor.to(device_of(model)) for name, tensor in state.items()}
 
 
 def _verdicts(verifier: Verifier, copies: Mapping[str, State]) -> dict[str, float]:

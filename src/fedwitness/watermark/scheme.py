@@ -51,6 +51,10 @@ class Scheme:
     def wsr(
         self, model: nn.Module, weights: Mapping[str, Tensor], client: str, index: int, clients: int
     ) -> float:
-        inputs = self.as_inputs(self.triggers(client), model)
+        return self.wsr_on(self.as_inputs(self.triggers(client), model), model, weights, index, clients)
+
+    def wsr_on(
+        self, inputs: Tensor, model: nn.Module, weights: Mapping[str, Tensor], index: int, clients: int
+    ) -> float:
         features = pooled(input_of(self.layout.head, model, weights, inputs), self.layout.features)
         return success_rate(features.float().cpu(), self.decoder(clients), index)

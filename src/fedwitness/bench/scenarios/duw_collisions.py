@@ -12,7 +12,7 @@ from torch.func import functional_call
 
 from fedwitness.bench import tasks
 from fedwitness.bench.harness import Bench
-from fedwitness.bench.survey import sites_of, survey
+from fedwitness.bench.survey import on_device_of, sites_of, survey
 from fedwitness.data import load_dataset
 from fedwitness.evidence.reading import Evidence
 from fedwitness.server.rules.mean import RunningMean
@@ -91,21 +91,17 @@ def _backdoors(settings: Settings, triggers: Callable[[Scheme, str], Tensor], ro
     # Not evenly spaced, which could give every leaker the same class.
     leakers, rates = range(len(sites))[-LEAKERS:], {}
     for number in range(1, rounds + 1):
-        mean, weights = RunningMean(), _on(device, state)
+        mean, weights = RunningMean(), on_device_of(model, state)
         for index, site in enumerate(sites):
             scores = partial(functional_call, model, args=inputs[index])
             copy = weights | solver.descend(weights, trainable_names(model), scores, index % data.classes)
             reply = site.train(copy, settings.rounds + number)
             mean.add({name: tensor.float() for name, tensor in reply.items()}, len(site.data.y_train))
             if number == rounds and index in leakers:
-                rates[index] = _success_rates(model, _on(device, reply), inputs, data.classes)
+                rates[index] = _success_rates(model, on_device_of(model, reply), inputs, data.classes)
         state = {name: tensor.to(state[name].dtype) for name, tensor in mean.mean.items()}
     result = tracking(torch.tensor(list(rates.values())), list(rates))
     return [result.wsr, result.gap, result.accuracy]
-
-
-def _on(device: torch.device, state: State) -> State:
-    return {name: tensor.to(device) for name, tensor in state.items()}
 
 
 @torch.no_grad()
