@@ -113,25 +113,15 @@ def _as_in_paper(label: str, name: str, **options: Any) -> Leak:
 
 
 HONEST = _one("one round of local training", "fine-tune", epochs=1)
-LEAKS = [
-    Leak("the copy as sent", []),
-    HONEST,
-    _as_in_paper("fine-tuning", "fine-tune", **PAPER),
-    *(_as_in_paper(f"pruning {share:.0%}", "prune", strength=share, **PAPER) for share in (0.25, 0.5)),
-    *(_as_in_paper(f"noise {level}", "noise", strength=level) for level in (0.01, 0.1)),
-    _as_in_paper("knockoff", "knockoff", **PAPER),
+AS_SENT = Leak("the copy as sent", [])
+FINE_TUNING = [
     *(_one(f"SGD at {rate}x", "fine-tune", epochs=RETRAIN, rate=rate) for rate in (1, 5)),
     *(
         _one(f"Adam at {rate}x", "fine-tune", epochs=RETRAIN, rate=rate, optimizer="adam")
         for rate in (0.1, 0.5, 1, 5)
     ),
-    _one("knockoff at 1x", "knockoff", epochs=RETRAIN),
-    _one("pruning 90%, retrained", "prune", strength=0.9, epochs=RETRAIN),
-    _one("pruning 90% of each layer, retrained", "prune-layers", strength=0.9, epochs=RETRAIN),
-    _one("noise of half the spread", "additive-noise", strength=0.5),
-    *(_one(f"{bits}-bit", "quantise", strength=bits) for bits in (8, 4)),
-    _one("quarter rank, retrained", "low-rank", strength=0.25, epochs=1),
-    *(_one(f"projected on {share:.0%} of its data", "project", strength=share) for share in (0.99, 0.95)),
+]
+EDITS = [
     _one("units permuted", "permute"),
     _one("units rescaled", "rescale"),
     _one("units added", "add-units"),
@@ -139,6 +129,27 @@ LEAKS = [
     _one("units removed", "remove-units", strength=0.2),
     _one("all exact edits", "disguise"),
     Leak("SGD at 1x, then all exact edits", [("fine-tune", {"epochs": RETRAIN}), ("disguise", {})]),
+]
+LEAKS = [
+    AS_SENT,
+    HONEST,
+    _as_in_paper("fine-tuning", "fine-tune", **PAPER),
+    *(_as_in_paper(f"pruning {share:.0%}", "prune", strength=share, **PAPER) for share in (0.25, 0.5)),
+    *(_as_in_paper(f"noise {level}", "noise", strength=level) for level in (0.01, 0.1)),
+    _as_in_paper("knockoff", "knockoff", **PAPER),
+    *FINE_TUNING,
+    _one("knockoff at 1x", "knockoff", epochs=RETRAIN),
+    _one("pruning 90%, retrained", "prune", strength=0.9, epochs=RETRAIN),
+    _one("pruning 90% of each layer, retrained", "prune-layers", strength=0.9, epochs=RETRAIN),
+    _one("noise of half the spread", "additive-noise", strength=0.5),
+    *(_one(f"{bits}-bit", "quantise", strength=bits) for bits in (8, 4)),
+    _one("quarter rank, retrained", "low-rank", strength=0.25, epochs=1),
+    *(_one(f"projected on {share:.0%} of its data", "project", strength=share) for share in (0.99, 0.95)),
+    *(
+        _one(f"projected on {share:.0%} of its data, SGD at 1x", "project", strength=share, epochs=RETRAIN)
+        for share in (0.99, 0.95)
+    ),
+    *EDITS,
     _one("new head", "reinitialise", strength=1, epochs=RETRAIN),
     _one("last two layers new", "reinitialise", strength=2, epochs=RETRAIN),
     *(_one(f"overwritten at {factor}x", "overwrite", strength=factor) for factor in (1, 5)),

@@ -7,7 +7,6 @@ from fedwitness.attacks.removal.leaker import Leaker
 from fedwitness.evidence.creation import create_run
 from fedwitness.server.issuer import Issuer
 from fedwitness.settings import parse_settings
-from fedwitness.settings.watermark import WatermarkSettings
 from fedwitness.tensors import State
 
 
@@ -15,7 +14,9 @@ def overwrite(leaker: Leaker, state: State, factor: float) -> State:
     """Mark the copy again, under fresh keys, with that multiple of the default budget."""
     model, inputs = leaker.holding(state), leaker.inputs(2)
     classes = model(inputs).shape[1]
-    settings = parse_settings({"watermark": {"budget": min(1.0, factor * WatermarkSettings().budget)}})
+    settings = parse_settings(
+        {"watermark": {"budget": min(1.0, factor * parse_settings({}).watermark.budget)}}
+    )
     with (
         tempfile.TemporaryDirectory() as folder,
         create_run(Path(folder), settings, model.cpu(), tuple(inputs.shape[1:]), classes) as run,

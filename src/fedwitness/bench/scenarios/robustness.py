@@ -1,7 +1,7 @@
 """Leakers attack their copies, and the verifier traces what is left: our mark beside the paper's solver."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
@@ -10,7 +10,7 @@ from typing import Any
 from fedwitness.attacks.removal.cleanse import STEPS, neural_cleanse
 from fedwitness.bench import tasks
 from fedwitness.bench.harness import Bench
-from fedwitness.bench.leaks import HONEST, LEAKS, Leak, Loot, federate
+from fedwitness.bench.leaks import AS_SENT, EDITS, FINE_TUNING, HONEST, LEAKS, Leak, Loot, federate
 from fedwitness.data import load_dataset
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models import accuracy
@@ -33,56 +33,62 @@ class Size:
     leaks: list[Leak]
     most_epochs: int | None = None
     cleanse_steps: int = STEPS
+    model: str = "small-cnn"
 
 
 SIZES = {
     "smoke": Size(
-        3,
-        1,
-        2,
-        {"name": "fashion-mnist-sample", "size": 12, "train_limit": 300, "test_limit": 100},
-        [*LEAKS[:2], *(leak for leak in LEAKS[2:] if leak.size <= 2)][::8],
+        clients=3,
+        leakers=1,
+        rounds=2,
+        data={"name": "fashion-mnist-sample", "size": 12, "train_limit": 300, "test_limit": 100},
+        leaks=[*LEAKS[:2], *(leak for leak in LEAKS[2:] if leak.size <= 2)][::8],
         most_epochs=1,
         cleanse_steps=2,
     ),
-    "standard": Size(20, 10, 8, {"train_limit": 30_000, "test_limit": 2000}, LEAKS),
-    "full": Size(20, 20, 20, {}, LEAKS),
+    "standard": Size(
+        clients=20, leakers=10, rounds=8, data={"train_limit": 30_000, "test_limit": 2000}, leaks=LEAKS
+    ),
+    "full": Size(clients=20, leakers=20, rounds=20, data={}, leaks=LEAKS),
 }
+_RESIDUAL = Size(
+    clients=6,
+    leakers=3,
+    rounds=6,
+    data={"train_limit": 6000, "test_limit": 1000},
+    leaks=[AS_SENT, *FINE_TUNING, *EDITS],
+    cleanse_steps=0,
+    model="preresnet-18",
+)
+RESIDUAL_SIZES = {"standard": _RESIDUAL, "full": replace(_RESIDUAL, clients=10, leakers=10, rounds=20)}
+COLUMNS = (
+    "accuracy",
+    "WSR",
+    "top WSR is a leaker's",
+    "worst log10 p",
+    "traced",
+    "useful",
+    "useful and untraced",
+    "innocents accused",
+)
 
 
 def run(bench: Bench) -> None:
-    size = SIZES[bench.size]
-    keys = {
-        solver: {
-            f"{solver}-seed{seed}-leaker{at}": (seed, at)
-            for seed in bench.seeds
-            for at in range(size.leakers)
-        }
-        for solver in SOLVERS
+    size, residual = SIZES[bench.size], RESIDUAL_SIZES.get(bench.size)
+    series = {"default": size, **({"residual": residual} if residual else {}), "paper": size}
+    computations = {
+        f"{name}-seed{seed}-leaker{client}": partial(_measure, bench, each, name == "paper", seed, client)
+        for name, each in series.items()
+        for seed in bench.seeds
+        for client in range(each.leakers)
     }
-    results = bench.measure_all(
-        {
-            key: partial(_measure, bench, solver, *which)
-            for solver in SOLVERS
-            for key, which in keys[solver].items()
-        }
-    )
-    by_solver = {solver: [results[key] for key in keys[solver]] for solver in SOLVERS}
-    columns = (
-        "accuracy",
-        "WSR",
-        "top WSR is a leaker's",
-        "worst log10 p",
-        "traced",
-        "useful",
-        "useful and untraced",
-        "innocents accused",
-    )
+    results = bench.measure_all(computations)
+    trials = {name: [results[key] for key in results if key.startswith(name)] for name in series}
     bench.table(
         "robustness",
-        ["attack", *(f"{solver}: {column}" for solver in SOLVERS for column in columns)],
+        ["attack", *(f"{solver}: {column}" for solver in SOLVERS for column in COLUMNS)],
         [
-            [leak.label, *(cell for trials in by_solver.values() for cell in summarise(leak, trials))]
+            [leak.label, *(cell for solver in SOLVERS for cell in summarise(leak, trials[solver]))]
             for leak in size.leaks
         ],
     )
@@ -90,11 +96,14 @@ def run(bench: Bench) -> None:
         "neural-cleanse",
         ["solver", "model", "accuracy", "mean anomaly index", "standard deviation", "above 2"],
         [
-            [solver, model, *_cleansing([trial[model] for trial in trials])]
-            for solver, trials in by_solver.items()
+            [solver, model, *_cleansing([trial[model] for trial in trials[solver]])]
+            for solver in SOLVERS
             for model in ("unmarked", "marked")
         ],
     )
+    if residual:
+        rows = [[leak.label, *summarise(leak, trials["residual"])] for leak in residual.leaks]
+        bench.table("residual", ["attack", *COLUMNS], rows)
 
 
 def summarise(leak: Leak, trials: list[dict[str, Any]]) -> list[Any]:
@@ -124,16 +133,16 @@ def _cleansing(models: list[Outcome]) -> list[Any]:
     ]
 
 
-def _measure(bench: Bench, solver: str, seed: int, client: int) -> dict[str, Any]:
+def _measure(bench: Bench, size: Size, paper: bool, seed: int, client: int) -> dict[str, Any]:
     """Each leaker has a federation of its own, so that no two trials share keys."""
-    size = SIZES[bench.size]
     source = {} if "name" in size.data else {"path": bench.data("fashion-mnist")}
     task = {
         "rounds": size.rounds,
+        "model": {"name": size.model},
         "data": source | size.data | {"partition": "dirichlet"},
         "clients": {"count": size.clients},
     }
-    method = tasks.paper_method(bench, start_round=size.rounds // 2 + 1) if solver == "paper" else {}
+    method = tasks.paper_method(bench, start_round=size.rounds // 2 + 1) if paper else {}
     settings = tasks.settings_of(seed, task, method)
     assert settings.data
     data = load_dataset(settings.data)
@@ -152,12 +161,11 @@ def _measure(bench: Bench, solver: str, seed: int, client: int) -> dict[str, Any
         for leak in size.leaks:
             state = leak.make(loot, client, size.most_epochs)
             leaks[leak.label] = {"accuracy": score(state), **_trace(verifier, state, leak, loot, client)}
-        return {
-            "honest": score(HONEST.make(loot, client)),
-            "leaks": leaks,
-            "marked": examine(loot.copies[client][-1]),
-            "unmarked": examine(Evidence.open(loot.run).weights(size.rounds - 1)),
-        }
+        trial = {"honest": score(HONEST.make(loot, client)), "leaks": leaks}
+        if size.cleanse_steps:
+            trial["marked"] = examine(loot.copies[client][-1])
+            trial["unmarked"] = examine(Evidence.open(loot.run).weights(size.rounds - 1))
+        return trial
 
 
 def _trace(verifier: Verifier, state: State, leak: Leak, loot: Loot, client: int) -> Outcome:

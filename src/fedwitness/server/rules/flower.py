@@ -1,6 +1,7 @@
 """Flower's own median, trimmed mean and Krum, run on the clipped updates."""
 
 from flwr.app import Message, MessageType, Metadata, MetricRecord, RecordDict
+from flwr.app.message.message import make_message
 from flwr.serverapp.strategy import FedAvg
 
 from fedwitness.records import from_record, to_record
@@ -29,4 +30,4 @@ class FlowerRule(Holding):
 def _as_reply(update: Update) -> Message:
     metrics = MetricRecord({"num-examples": update.weight})
     content = RecordDict({"arrays": to_record(update.parameters), "metrics": metrics})
-    return Message(content=content, metadata=Metadata(0, "", 0, 0, "", "", 0.0, 1.0, MessageType.TRAIN))
+    return make_message(Metadata(0, "", 0, 0, "", "", 0.0, 1.0, MessageType.TRAIN), content)
