@@ -90,6 +90,7 @@ def certify(
     examples: int | None = None,
     model: nn.Module | None = None,
     public_keys: Sequence[str | Path] = (),
+    trust_model_code: bool = False,
     device: str = "auto",
     progress: Callable[[str], None] = lambda _: None,
 ) -> Certification:
@@ -98,7 +99,7 @@ def certify(
     `data` is a file, a folder, or inputs and labels; by default, the test split that the ledger names.
     `model` gives the architecture for a run that was started with a model object.
     """
-    opened = open_runs(runs, public_keys)
+    opened = open_runs(runs, public_keys, trust_model_code or model is not None)
     threat = resolve_threat(threat or Threat(), opened)
     subject = Subject(opened, threat, sampling or Sampling(), model, device, progress)
     inputs, labels = data if isinstance(data, tuple) else _test_data(subject, data)
@@ -108,7 +109,7 @@ def certify(
     if examples is None and len(opened) == 1:
         examples = default_examples(subject.first_model, shape, subject.samples)
     rows = spread(len(labels), examples or len(labels))
-    subject.inputs = inputs[torch.from_numpy(rows)]
+    subject.examine(inputs[torch.from_numpy(rows)])
     found = [certificate for assess in KINDS if (certificate := assess(subject))]
     if model is not None:
         found = [replace(each, assumptions=[*each.assumptions, SAME_MODEL]) for each in found]

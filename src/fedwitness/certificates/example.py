@@ -7,12 +7,12 @@ from fedwitness.settings import parse_settings
 from fedwitness.simulation.simulate import simulate
 
 SETTINGS = {
-    "rounds": 8,
+    "rounds": 12,
     "device": "cpu",
     "model": {"name": "softmax"},
     "data": {"name": "fashion-mnist-sample", "size": 14},
     "clients": {"count": 10},
-    "training": {"steps": 20, "batch_size": 20, "lr": 0.03, "momentum": 0},
+    "training": {"steps": 10, "batch_size": 20, "lr": 0.03, "momentum": 0},
     "aggregation": {"weights": "equal"},
     "simulation": {"backend": "inline"},
 }

@@ -21,7 +21,7 @@ class Prediction:
     label: int | None  # None where the smoothed model abstains
     share: float | None = None  # at least this share of all noisy models agrees
     reach: float | None = None  # no shorter change of the weights alters the label
-    attackers: int | None = None  # of disjoint groups: no fewer clients can alter it, nor this many
+    attackers: int | None = None  # of disjoint groups: this many clients cannot alter it
 
 
 def predict(
@@ -31,18 +31,20 @@ def predict(
     *,
     model: nn.Module | None = None,
     public_keys: Sequence[str | Path] = (),
+    trust_model_code: bool = False,
     device: str = "auto",
     progress: Callable[[str], None] = lambda _: None,
 ) -> list[Prediction]:
     """`inputs` is a file or folder, or a tensor: uint8 images, or floats as the model takes them."""
-    opened = open_runs(runs, public_keys)
+    opened = open_runs(runs, public_keys, trust_model_code or model is not None)
     shape, names = opened[0].start.input_shape, None
     if not isinstance(inputs, Tensor):
         inputs, names = read_inputs(Path(inputs), shape)
     if inputs.shape[1:] != shape or not len(inputs):
         raise InputError(f"The model takes inputs of shape {shape}; these have shape {tuple(inputs.shape)}.")
     names = names or list(map(str, range(len(inputs))))
-    subject = Subject(opened, Threat(), sampling or Sampling(), model, device, progress, inputs)
+    subject = Subject(opened, Threat(), sampling or Sampling(), model, device, progress)
+    subject.examine(inputs)
     if len(opened) > 1:
         if obstacles := not_disjoint(opened):
             progress(f"The vote is not certified. {' '.join(obstacles)}")

@@ -24,12 +24,12 @@ class Choices(Section):
 class Threat(Choices):
     """Each size is an upper limit. What is left out comes from the run's [attack] table, if it has one."""
 
-    attackers: int = Field(1, ge=1, le=100_000)
+    attackers: int = Field(default=1, ge=1, le=100_000)
     suspects: tuple[str, ...] = ()  # by default, whichever clients would do the most harm
     round: PositiveInt | None = None  # by default, any one round
-    scale: float = Field(1.0, ge=1, le=1e9)
-    poison_ratio: float = Field(0.05, gt=0, le=1)
-    radius: float = Field(0.1, ge=0, le=1e9)
+    scale: float = Field(default=1.0, ge=1, le=1e9)
+    poison_ratio: float = Field(default=0.05, gt=0, le=1)
+    radius: float = Field(default=0.1, ge=0, le=1e9)
     label_flips: bool = True
 
     @model_validator(mode="after")
@@ -40,7 +40,7 @@ class Threat(Choices):
 
 
 class Sampling(Choices):
-    sigma: float | None = Field(None, ge=1e-12, le=1e6)  # by default, see `subject.default_sigma`
-    samples: int | None = Field(None, ge=10, le=1_000_000)  # by default, see `workload`
-    alpha: float = Field(0.001, ge=1e-12, le=0.5)
+    sigma: float | None = Field(default=None, ge=1e-12, le=1e6)  # by default, see `subject.default_sigma`
+    samples: int | None = Field(default=None, ge=10, le=1_000_000)  # by default, see `workload`
+    alpha: float = Field(default=0.001, ge=1e-12, le=0.5)
     bound: Bound = "clopper-pearson"

@@ -25,22 +25,31 @@ from fedwitness.tensors import norm, pick_device
 Runs = str | Path | Sequence[str | Path]
 
 CRFL_SIGMA = 0.01
-# The proofs are in exact arithmetic. This share of the weights' norm, a round, is set aside for float32.
-ROUNDING = 2e-6
+# The proofs are in exact arithmetic. This many rounding errors of every weight, a round, are set aside.
+ROUNDING_ERRORS = 16
 
 
-def open_runs(folders: Runs, public_keys: Sequence[str | Path] = ()) -> list[Evidence]:
+def open_runs(
+    folders: Runs, public_keys: Sequence[str | Path] = (), run_code: bool = False
+) -> list[Evidence]:
+    """Evidence that needs a public key is someone else's, so a model's code in it is not run unasked."""
     given = [folders] if isinstance(folders, str | Path) else folders
     found = [each for folder in given for each in run_folders(folder)]
     if not found:
         raise InputError("Give at least one run folder.")
     if public_keys and len(public_keys) != len(found):
         raise InputError(f"Give --public-key once for each of the {len(found)} runs, in the same order.")
-    first, *others = runs = list(map(Evidence.open, found, public_keys or [None] * len(found)))
+    runs = [Evidence.open(each, public_keys[at] if public_keys else None) for at, each in enumerate(found)]
+    first, *others = runs
     for run in others:
         if (run.start.input_shape, run.start.classes) != (first.start.input_shape, first.start.classes):
             raise InputError(f"{first.folder} and {run.folder} differ in their inputs' shape or classes.")
     for run in runs:
+        if public_keys and run.settings.model.factory and not run_code:
+            raise InputError(
+                f"{run.folder} builds its model with its own code. Read that code and add "
+                "--trust-model-code, or give --model."
+            )
         if not run.latest.round:
             raise InputError(f"{run.folder} has not finished a round, so it has no trained model.")
     return runs
@@ -62,7 +71,7 @@ class Subject:
     architecture: nn.Module | None = None  # in place of the one that the ledger names
     device: str = "auto"
     progress: Callable[[str], None] = lambda _: None
-    inputs: Tensor = field(default_factory=lambda: torch.empty(0))  # how many may depend on the model
+    inputs: Tensor = field(default_factory=lambda: torch.empty(0))
 
     def model(self, run: Evidence) -> nn.Module:
         """The run's latest unmarked model, in which exactly the trained tensors require gradients."""
@@ -73,7 +82,15 @@ class Subject:
             raise InputError(f"The model does not fit the weights of {run.folder}: {error!s:.500}") from error
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in run.start.trainable)
-        return model.to(pick_device(self.device)).eval()
+        return model.to(pick_device(self.device), torch.float32).eval()
+
+    def examine(self, inputs: Tensor) -> None:
+        """Set the inputs. Where clients ran their own code, images are brought to the range that they used."""
+        run = self.runs[0]
+        black, white = run.settings.watermark.input_range
+        if inputs.dtype == torch.uint8 and (black, white) != (0, 1) and not run.start.training_data:
+            inputs = black + (white - black) * as_inputs(inputs)
+        self.inputs = inputs
 
     def scores(self, run: Evidence) -> Tensor:
         model, device = self.first_model if run is self.runs[0] else self.model(run), pick_device(self.device)
@@ -126,5 +143,7 @@ class Subject:
             predictions, reach = self.head.reach(self.inputs)
         else:
             predictions, reach = self.shares.predictions, self.shares.reach(self.sigma)
-        length = norm(p.detach() for p in self.first_model.parameters() if p.requires_grad)
-        return predictions, reach - ROUNDING * rounds * length
+        run = self.runs[0]
+        trained = list(map(run.weights(run.latest.model).__getitem__, run.start.trainable))
+        precision = max(torch.finfo(dtype).eps for dtype in {torch.float32, *(t.dtype for t in trained)})
+        return predictions, reach - ROUNDING_ERRORS * precision * rounds * norm(trained)

@@ -35,4 +35,7 @@ PublicKeys = Annotated[
     list[Path] | None,
     typer.Option("--public-key", metavar="FILE.pem", help="A key that you trust, once for each run."),
 ]
+TrustModelCode = Annotated[
+    bool, typer.Option("--trust-model-code", help="Run the model code that came with an export.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]

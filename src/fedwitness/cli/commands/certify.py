@@ -50,6 +50,7 @@ def certify(
     bound: shared.Bound = shared.BoundName.clopper_pearson,
     model: ModelFactory = None,
     public_keys: shared.PublicKeys = None,
+    trust_model_code: shared.TrustModelCode = False,
     device: shared.Device = shared.DeviceName.auto,
 ) -> None:
     """Say which predictions malicious clients cannot have changed, and whether that is proved."""
@@ -82,6 +83,7 @@ def certify(
         examples=examples,
         model=model_from(model),
         public_keys=public_keys or (),
+        trust_model_code=trust_model_code,
         device=device.value,
         progress=progress,
     )

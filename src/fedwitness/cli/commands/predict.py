@@ -21,6 +21,7 @@ def predict(
     bound: shared.Bound = shared.BoundName.clopper_pearson,
     model: ModelFactory = None,
     public_keys: shared.PublicKeys = None,
+    trust_model_code: shared.TrustModelCode = False,
     device: shared.Device = shared.DeviceName.auto,
 ) -> None:
     """Label inputs with the smoothed model, or with the vote of disjoint groups."""
@@ -34,6 +35,7 @@ def predict(
         Sampling.given(sigma=sigma, samples=samples, alpha=alpha, bound=bound.value),
         model=model_from(model),
         public_keys=public_keys or (),
+        trust_model_code=trust_model_code,
         device=device.value,
         progress=progress,
     )
