@@ -6,7 +6,7 @@ from flwr.server.strategy import FedAvg, Strategy
 from flwr.serverapp import ServerApp
 from task import Net
 
-from fedwitness.server.classic import ClassicWitnessStrategy  # added
+from fedwitness import ClassicWitnessStrategy  # added
 
 
 def server_fn(context: Context) -> ServerAppComponents:

@@ -5,7 +5,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg, Strategy
 from task import Net
 
-from fedwitness.server.strategy import WitnessStrategy  # added
+from fedwitness import WitnessStrategy  # added
 
 app = ServerApp()
 

@@ -4,9 +4,8 @@ import argparse
 import importlib
 from pathlib import Path
 
+from fedwitness import run_apps
 from fedwitness.data import DEMO_DATA
-from fedwitness.settings.task import SimulationSettings
-from fedwitness.simulation import run_apps
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("api", choices=["message", "classic"])
@@ -20,7 +19,7 @@ run_apps(
     importlib.import_module(f"{options.api}_server").app,
     importlib.import_module(f"{options.api}_client").app,
     count=4,
-    simulation=SimulationSettings(backend=options.backend),
+    simulation={"backend": options.backend},
     run_config={"data": str(DEMO_DATA), "out": str(options.out.resolve()), "rounds": options.rounds},
 )
 print(f"Now try: fedwitness trace {options.out}/site-2.pt --run {options.out}/run")

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedwitness.server.release import release
     from fedwitness.server.strategy import WitnessStrategy
     from fedwitness.settings import load_settings
+    from fedwitness.simulation.backends import run_apps
     from fedwitness.simulation.simulate import simulate
     from fedwitness.verification.blackbox.endpoint import Endpoint
     from fedwitness.verification.blackbox.trace import trace_endpoint
@@ -28,6 +29,7 @@ _HOMES = {
     "WitnessStrategy": "server.strategy",
     "load_settings": "settings",
     "release": "server.release",
+    "run_apps": "simulation.backends",
     "simulate": "simulation.simulate",
     "trace": "verification.trace",
     "trace_endpoint": "verification.blackbox.trace",
@@ -44,6 +46,7 @@ __all__ = [
     "WitnessStrategy",
     "load_settings",
     "release",
+    "run_apps",
     "simulate",
     "trace",
     "trace_endpoint",

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from flwr.app import Context, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
@@ -13,7 +14,7 @@ from flwr.supercore import telemetry
 from fedwitness.client.app import make_client_app
 from fedwitness.data import Dataset, load_dataset
 from fedwitness.errors import InputError
-from fedwitness.settings import Settings
+from fedwitness.settings import Settings, parse_settings
 from fedwitness.settings.task import SimulationSettings
 from fedwitness.simulation.gpu import DEFAULT_WORKER_BYTES, worker_bytes
 from fedwitness.simulation.grid import SimulatedGrid, client_name
@@ -55,18 +56,19 @@ def run_apps(
     server_app: ServerApp,
     client_app: ClientApp,
     count: int,
-    simulation: SimulationSettings | None = None,
+    simulation: SimulationSettings | Mapping[str, Any] | None = None,
     device: str = "auto",
     *,
     run_config: UserConfig | None = None,
 ) -> None:
     """Run any Flower apps, of either API, with `count` nodes. The default backend is Ray.
 
+    `simulation` holds the keys of that table of the configuration.
     Both apps find `run_config` in their context, as they do under `flwr run`.
     """
     if count < 1:
         raise InputError(f"A simulation needs at least one node, not {count}.")
-    simulation = simulation or SimulationSettings()
+    simulation = parse_settings({"simulation": simulation or {}, "device": device}).simulation
     with _open_grid(client_app, count, simulation, device, DEFAULT_WORKER_BYTES) as grid:
         grid.set_run_config(run_config or {})
         server_app(

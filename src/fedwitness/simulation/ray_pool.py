@@ -19,10 +19,11 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from fedwitness.errors import InputError
 from fedwitness.simulation.grid import SimulatedGrid, assign_id, reply_for_exception
-from fedwitness.simulation.ray_session import why_unreachable
+from fedwitness.simulation.ray_session import lifelines, why_unreachable
 
 TICK_SECONDS = 0.1
-HEALTH_SECONDS = 2
+HEALTH_SECONDS = 0.5
+CLOSE_SECONDS = 10
 START_SECONDS = 300
 START_ATTEMPTS = 3
 
@@ -38,7 +39,7 @@ class RayGrid(SimulatedGrid):
     def __init__(self, count: int, run: Run, launch: Launch, workers: int) -> None:
         super().__init__(count, run)
         self._launch = launch
-        self._address = ray.get_runtime_context().gcs_address
+        self._lifelines = lifelines()
         self._changed = threading.Condition()  # guards everything below
         self._queue: dict[str, Message] = {}
         self._awaited: set[str] = set()
@@ -93,16 +94,18 @@ class RayGrid(SimulatedGrid):
         with self._changed:
             self._closed, self._failure = True, self._failure or "The simulation has ended."
             self._changed.notify_all()
+        deadline = time.monotonic() + CLOSE_SECONDS
         for thread in self._threads:
-            thread.join(HEALTH_SECONDS)
+            thread.join(deadline - time.monotonic())
 
     def _check_health(self) -> None:
         now = time.monotonic()
         if not self._failure and now - self._last_check > HEALTH_SECONDS:
             self._last_check = now
-            if problem := why_unreachable(self._address):
-                self._failure = f"Ray at {self._address} no longer answers: {problem}."
-            elif not self._ready_workers and now - self._last_ready > START_SECONDS:
+            for address in self._lifelines:
+                if problem := why_unreachable(address):
+                    self._failure = f"Ray at {address} no longer answers: {problem}."
+            if not self._ready_workers and now - self._last_ready > START_SECONDS:
                 self._failure = f"Ray started no worker in {START_SECONDS} s. Is the cluster busy?"
         if self._failure:
             raise InputError(self._failure)

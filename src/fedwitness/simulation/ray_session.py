@@ -3,6 +3,8 @@
 import logging
 import os
 import socket
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
@@ -14,6 +16,7 @@ from urllib.parse import urlsplit
 
 import psutil
 import ray
+from ray._common.network_utils import build_address
 from ray._private import ray_constants, services, worker
 from ray._private.node import Node
 
@@ -26,6 +29,15 @@ CONNECT_SECONDS = 5
 EXIT_SECONDS = 10
 DIRECT_MESSAGE_BYTES = 4 << 20  # smaller messages skip the round trips to the object store
 LONGEST_TEMP_FOLDER = 26  # Ray's socket paths must fit in 103 bytes
+
+# Waits for this process to vanish, as it does on SIGKILL. Ray also ends it, silently, if its node dies.
+JANITOR = """
+import shutil, sys, time
+sys.stdin.read()
+time.sleep(2)
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+print("The simulation or its Ray node was killed. Finished rounds are kept.", file=sys.stderr)
+"""
 
 
 @contextmanager
@@ -78,6 +90,13 @@ def joined_ray(address: str) -> Iterator[None]:
         yield
 
 
+def lifelines() -> list[str]:
+    """The addresses of Ray's head and of this machine's node."""
+    node = worker._global_node
+    assert node is not None
+    return [node.gcs_address, build_address(node.node_ip_address, node.node_manager_port)]
+
+
 def why_unreachable(address: str) -> str | None:
     try:
         place = urlsplit(f"//{address}")
@@ -109,11 +128,14 @@ def _private_home() -> Iterator[Path]:
     parent = tempfile.gettempdir()
     short = len(os.fsencode(parent)) <= LONGEST_TEMP_FOLDER
     home = tempfile.TemporaryDirectory(prefix="fw-", dir=parent if short else "/tmp")
-    try:
-        yield Path(home.name)
-    finally:
-        with uninterrupted():
-            home.cleanup()
+    command = [sys.executable, "-I", "-S", "-c", JANITOR, home.name]
+    with home, subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as janitor:
+        try:
+            yield Path(home.name)
+        finally:
+            with uninterrupted():
+                home.cleanup()
+                janitor.kill()
 
 
 def _shut_down(home: Path) -> None:
@@ -131,7 +153,7 @@ def _kill_processes(home: Path) -> None:
     doomed = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            if any(str(home) in argument for argument in child.cmdline()):
+            if any(f"{home}{os.sep}session_" in argument for argument in child.cmdline()):
                 child.suspend()  # so that it starts no more
                 doomed += [*child.children(recursive=True), child]
     for process in doomed:
