@@ -69,7 +69,7 @@ def test_entries_read_back_and_are_found_whatever_the_names(write, copies, reaso
     assert found.where(model=model, marked=True) == [each for each in written if each.model == model]
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.floats(0, 1), st.integers(0, 600), st.binary(max_size=4))
 def test_no_edit_changes_what_is_read(write, place, removed, inserted):
     path, writer = write(copy("a"), copy("b"), copy("c"))

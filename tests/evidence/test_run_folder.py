@@ -10,6 +10,7 @@ import pytest
 from runs import small_settings
 
 from fedwitness.errors import EvidenceError, InputError
+from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.creation import create_run
 from fedwitness.evidence.groups import group_folder
 from fedwitness.evidence.reading import Evidence
@@ -143,3 +144,22 @@ def test_groups_are_verified_and_exported_together(run, own_run, cli, tmp_path):
     assert [ledger["rounds"] for ledger in verified["ledgers"]] == [3, 0]
     half = cli("ledger", "verify", out, "--public-key", run / "public-key.pem")
     assert half.code == 4 and groups[1].name in half.err
+
+
+def test_a_crash_while_setting_up_is_no_tampering_and_blocks_nothing(run, cli):
+    (run / ".unfinished").touch()
+    (run / "ledger.jsonl").write_bytes(b"")
+    assert cli("ledger", "verify", run).code == 2
+    settings = small_settings(model={"name": "softmax"})
+    create_run(run, settings, build_model(settings.model, SHAPE, 10), SHAPE, 10).close()
+    assert cli("ledger", "verify", run).code == 0
+
+
+def test_a_run_can_be_checked_while_it_goes_on(run):
+    opened = Evidence.open(run)
+    with Recorder(run) as recorder:
+        for number in (4, 5, 6):
+            state = {name: tensor + number for name, tensor in recorder.weights(3).items()}
+            recorder.commit(state, round=number, rule="fedavg", accuracy=0.5)
+        assert check_everything(opened).rounds == 3
+        assert check_everything(Evidence.open(run)).rounds == 6

@@ -11,7 +11,7 @@ import typer
 
 from fedwitness.cli.output import progress
 from fedwitness.errors import InputError
-from fedwitness.settings import Settings, parse_settings
+from fedwitness.settings import parse_settings
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.settings.starter import as_tables
 from fedwitness.settings.task import ModelSettings
@@ -72,7 +72,7 @@ class Wizard:
 
     def _questions(self) -> Iterator[Question]:
         """Each depends on the answers so far."""
-        usual = Settings()
+        usual = parse_settings({})
         yield Question(
             "mode", "A simulation on this machine, or a deployment across machines", MODES[0], self._mode
         )

@@ -29,11 +29,10 @@ from fedwitness.watermark.keys import SECRET_BYTES, Keys
 from fedwitness.watermark.layout import Layout, find_layout
 
 MAX_USER_ANCHORS = 512
-UNFINISHED = ".unfinished"  # present while a folder is being set up, when nothing has left it yet
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / paths.LEDGER).exists() and not (folder / UNFINISHED).exists()
+    return (folder / paths.LEDGER).exists() and not (folder / paths.UNFINISHED).exists()
 
 
 def create_run(
@@ -83,15 +82,17 @@ def create_run(
     lock = lock_folder(folder)
     try:
         _refuse_if_taken(folder)
-        (folder / UNFINISHED).touch()
+        (folder / paths.UNFINISHED).touch()
         with suppress(PermissionError):  # another's folder, such as a mount: each secret has its own mode
             folder.chmod(0o700)
         for name, content in files.items():
             (folder / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(folder / name, content)
         initial = Checkpoint(model=0, round=0, digest=digest(state), rule="initial")
-        LedgerWriter.create(folder / paths.LEDGER, signing_key).append([start, initial])
-        (folder / UNFINISHED).unlink()
+        ledger = LedgerWriter.create(folder / paths.LEDGER, signing_key)
+        ledger.append([start])
+        ledger.append([initial])
+        (folder / paths.UNFINISHED).unlink()
         sync_folder(folder)
     finally:
         lock.release()
@@ -101,7 +102,7 @@ def create_run(
 def _refuse_if_taken(folder: Path) -> None:
     if is_run(folder):
         raise InputError(f"{folder} already holds a run. Resume it, or choose another folder.")
-    if not folder.exists() or (folder / UNFINISHED).exists():
+    if not folder.exists() or (folder / paths.UNFINISHED).exists():
         return
     if not folder.is_dir() or any(path.name != paths.LOCK for path in folder.iterdir()):
         raise InputError(f"{folder} is not an empty folder. A run needs one of its own.")

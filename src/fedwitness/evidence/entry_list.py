@@ -1,6 +1,7 @@
 """Ledger lines as entries, parsed when first looked at: a big run has hundreds of thousands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import TypeVar, cast, overload
 
 from pydantic import ValidationError
@@ -26,7 +27,8 @@ def parse_entry(line: bytes) -> Entry:
 class EntryList(Sequence[AnyEntry]):
     def __init__(self, lines: list[bytes]) -> None:
         self._lines = lines  # shared with the chain, which appends to it
-        self._parsed: dict[bytes, AnyEntry] = {}
+        # Only a few are kept: each checkpoint lists all of its round's clients.
+        self._entry = cast(Callable[[bytes], AnyEntry], lru_cache(8)(parse_entry))
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -52,8 +54,3 @@ class EntryList(Sequence[AnyEntry]):
             lines = [line for line in lines if line.find(member) > 0]
         entries = map(self._entry, lines)
         return [e for e in entries if all(getattr(e, name, None) == value for name, value in fields.items())]
-
-    def _entry(self, line: bytes) -> AnyEntry:
-        if line not in self._parsed:
-            self._parsed[line] = cast(AnyEntry, parse_entry(line))
-        return self._parsed[line]

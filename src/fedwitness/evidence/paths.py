@@ -13,6 +13,7 @@ SIGNING_KEY = "secrets/signing.key"
 TRIGGER_MATERIAL = "secrets/triggers.safetensors"
 ANCHORS = "secrets/anchors.safetensors"
 LOCK = ".lock"
+UNFINISHED = ".unfinished"  # present while a folder is being set up, when nothing has left it yet
 
 
 def model_file(number: int) -> str:

@@ -50,6 +50,11 @@ def load_public_keys(path: Path) -> list[Ed25519PublicKey]:
     return usable
 
 
+def refuse_unfinished(folder: Path) -> None:
+    if (folder / paths.UNFINISHED).exists():
+        raise InputError(f"{folder} holds no run yet: it is being set up, or that was interrupted.")
+
+
 class _Digest(BaseModel):
     """All that is needed of a checkpoint to check a model, without building thousands of contributions."""
 
@@ -71,6 +76,7 @@ class Evidence:
     def open(cls, folder: str | Path, public_key: str | Path | None = None) -> Self:
         """Without `public_key`, the folder must be the operator's own, and its own key is trusted."""
         folder = Path(folder)
+        refuse_unfinished(folder)
         if not (folder / paths.LEDGER).is_file():
             if head_path(folder / paths.LEDGER).exists():
                 raise EvidenceError(f"{folder} has lost its {paths.LEDGER}.")

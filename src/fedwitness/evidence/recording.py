@@ -16,7 +16,7 @@ from fedwitness.evidence import paths
 from fedwitness.evidence.appending import LedgerWriter
 from fedwitness.evidence.entries import Checkpoint, Enrolment
 from fedwitness.evidence.entry_list import AnyEntry
-from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.reading import Evidence, refuse_unfinished
 from fedwitness.files import write_atomically
 from fedwitness.tensors import State, digest
 
@@ -44,6 +44,7 @@ class Recorder(Evidence):
 
     def __init__(self, folder: str | Path) -> None:
         folder = Path(folder)
+        refuse_unfinished(folder)
         if not (folder / paths.SIGNING_KEY).is_file():
             raise InputError(f"{folder} is not a run folder that can be written to: it has no signing key.")
         self._lock = lock_folder(folder)
@@ -104,7 +105,7 @@ class Recorder(Evidence):
         for line in metrics.read_bytes().splitlines() if metrics.exists() else []:
             with suppress(ValueError, LookupError, TypeError):
                 written[json.loads(line)["round"]] = line.decode() + "\n"
-        rounds = [checkpoint for checkpoint in self.checkpoints if checkpoint.finishes_round]
+        rounds = (checkpoint for checkpoint in self.checkpoints if checkpoint.finishes_round)
         _replace_if_changed(
             metrics, "".join(written.get(c.round) or _metrics_line(c, {}) for c in rounds).encode()
         )

@@ -9,6 +9,7 @@ import matplotlib
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from fedwitness.reports.page import visible
 
@@ -32,7 +33,7 @@ _STYLE = {
     "text.color": INK,
     "font.sans-serif": ["DejaVu Sans", "Verdana"],
     "font.size": 9,
-    "axes.prop_cycle": matplotlib.cycler(color=COLOURS),
+    "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,

@@ -1,6 +1,7 @@
 """Every client's score against the threshold, for two clients or for thousands."""
 
 from functools import partial
+from typing import Any
 
 from markupsafe import Markup
 from matplotlib.axes import Axes
@@ -13,7 +14,7 @@ from fedwitness.verification.verdict import Verdict
 MAX_BARS = 20
 MAX_NAMED_DOTS = 3
 DESCRIPTION = "Each client's score, against the threshold for naming a client"
-THRESHOLD_STYLE = {"color": plots.INK, "linestyle": "--", "linewidth": 1.2}
+THRESHOLD_STYLE: dict[str, Any] = {"color": plots.INK, "linestyle": "--", "linewidth": 1.2}
 
 
 def score_plot(verdict: Verdict) -> Markup:
@@ -51,7 +52,12 @@ def _dots(verdict: Verdict, axes: Axes) -> None:
         (dots, "not named", "#6f7a86", "o", 4 if len(dots) < 200 else 1.8),
     ):
         if group:
-            style = {"color": colour, "markersize": size, "markeredgewidth": 0, "clip_on": False}
+            style: dict[str, Any] = {
+                "color": colour,
+                "markersize": size,
+                "markeredgewidth": 0,
+                "clip_on": False,
+            }
             axes.plot(*zip(*group.values(), strict=True), marker, label=f"{what} ({len(group):,})", **style)
     for name, dot in named.items() if len(named) <= MAX_NAMED_DOTS else ():
         offset, side = (-7, "right") if dot[0] > len(by_name) / 2 else (7, "left")

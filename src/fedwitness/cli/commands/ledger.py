@@ -7,8 +7,10 @@ from typing import Annotated
 import typer
 
 from fedwitness.cli.options import PublicKey
-from fedwitness.cli.output import say, say_json
+from fedwitness.cli.output import progress, say, say_json
 from fedwitness.errors import EvidenceError
+
+NOTICEABLE_ENTRIES = 10_000
 
 
 def verify(
@@ -25,7 +27,10 @@ def verify(
     try:
         for folder in run_folders(run):
             with _naming(folder, run):
-                ledgers.append(check_everything(Evidence.open(folder, public_key)))
+                evidence = Evidence.open(folder, public_key)
+                if len(evidence.entries) > NOTICEABLE_ENTRIES:
+                    progress(f"Checking {len(evidence.entries):,} signatures.")
+                ledgers.append(check_everything(evidence))
     except EvidenceError as error:
         if as_json:
             say_json({"intact": False, "problems": str(error).splitlines(), "ledgers": []})
