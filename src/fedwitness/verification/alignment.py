@@ -20,7 +20,7 @@ COMPARED_WEIGHTS = 1024  # of each unit: plenty to tell units apart
 MIN_COLUMN_WEIGHTS = 24  # shorter columns match anything
 MAX_MATCHED_COLUMNS = 4096
 TWIN_COSINE = 0.95
-CERTAIN = 0.6  # of the way from a chance match to a perfect one
+CERTAIN, DOUBTFUL = 0.6, 0.02  # of the way from a chance match to a perfect one
 
 
 def _none() -> Tensor:
@@ -118,6 +118,8 @@ def _align_layer(
         if not any(_same(columns, each.columns) for each in tried):
             tried.append(with_columns(columns, rows))
     best = max(tried, key=lambda each: each.likeness)
+    if best.likeness < DOUBTFUL:  # a match by chance would scramble a layer that was never reordered
+        return LayerAlignment(rows, options[0], best.likeness)
     # The earlier layer's units may have been too short to match well; these columns can do better.
     long_enough = len(ours) * ours.shape[2] >= MIN_COLUMN_WEIGHTS
     if (
@@ -163,7 +165,7 @@ def _match(theirs: Tensor, ours: Tensor, current: Match) -> tuple[Match, float]:
     source = torch.full((len(ours),), -1).index_put((units,), sources)
     chance = min(0.9, noise * math.sqrt(2 * math.log(2 * len(theirs))))
     likeness = (float(cosines[units, sources].mean()) - chance) / (1 - chance)
-    return Match(source, len(theirs)), likeness
+    return Match(source, len(theirs)), max(0.0, likeness)
 
 
 def _vectors_after(suspect: State, layer: str) -> list[Tensor]:

@@ -9,16 +9,62 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 SIGNIFICANT = 3.0  # standard errors, before a scale is believed
 PRIOR_SAMPLES = 8  # pulls the variance of a short row or column towards that of the layer
 FAINTEST_MARK = 0.1  # of the amplitude: a residual below this is no more trustworthy for being smaller
 OUTLIER = 3.5
+SPIKE_SHARE, POWER_STEPS = 0.3, 8
+
+
+def read_layer(theirs: Tensor, ours: Tensor, later: list[Tensor], amplitude: float) -> tuple[Tensor, float]:
+    """The filtered difference from `ours` of the suspect and of each later model, and a mark's energy.
+
+    All are given as (rows, columns, weights of each), and come back as a row each.
+    """
+    present = (theirs != 0).flatten(1)  # a zero was pruned
+    residual = (unscaled(theirs, ours) - ours).flatten(1) * present
+    weigh = Filter.fit(residual, present, amplitude)
+    drifts = [_drift(each.flatten(1), ours.flatten(1)) for each in later]
+    return torch.stack([weigh(each).flatten() for each in (residual, *drifts)]), weigh.mark_energy
+
+
+def read_layer_span(
+    theirs: Tensor, ours: Tensor, later: list[Tensor], amplitude: float
+) -> tuple[Tensor, float]:
+    """`read_layer`, within the directions that the suspect's rows span.
+
+    A leaker can cut each layer down to what its data excites. What was cut away then drowns the rest.
+    """
+    _, sizes, basis = torch.linalg.svd(normalize(theirs.flatten(1), eps=1e-30), full_matrices=False)
+    basis = basis[sizes >= 1e-4 * sizes[0]]
+    inside = [(each.flatten(1) @ basis.T)[:, :, None] for each in (theirs, ours, *later)]
+    vectors, energy = read_layer(inside[0], inside[1], inside[2:], amplitude)
+    return (vectors.view(len(vectors), len(theirs), -1) @ basis).flatten(1), energy
+
+
+def _drift(later: Tensor, ours: Tensor) -> Tensor:
+    """A later model's difference, less the mere growth or decay that `unscaled` takes out of a suspect."""
+    slopes = (later * ours).sum(1, keepdim=True) / ours.square().sum(1, keepdim=True).clamp(min=1e-30)
+    return (later - slopes * ours) / _typical(slopes).clamp(0.01, 1)
+
+
+def without_spike(weight: Tensor) -> Tensor:
+    """The feature layer less its strongest direction, if that dwarfs the rest, as the triggers' edit can."""
+    rows = weight.double().flatten(1)
+    directions = normalize(rows, eps=1e-300)
+    spike = normalize(directions[rows.norm(dim=1).argmax()], dim=0)
+    for _ in range(POWER_STEPS):
+        spike = normalize(directions.T @ (directions @ spike), dim=0)
+    if len(rows) < 8 or (directions @ spike).square().mean() < SPIKE_SHARE:
+        return weight
+    return ((rows - torch.outer(rows @ spike, spike)) * (rows != 0)).view(weight.shape).float()
 
 
 def unscaled(theirs: Tensor, ours: Tensor) -> Tensor:
     """The suspect's (rows, columns, weights of each) with any scaling of rows and columns divided out."""
-    theirs, present = theirs.double(), theirs != 0  # a zero was pruned, and says nothing of scale
+    theirs, present = theirs.double(), theirs != 0
     ours = ours.double() * present
     slope, error = _slopes(theirs, ours, present, (0, 1, 2), torch.ones(()))
     rescaled = bool((slope - 1).abs() > SIGNIFICANT * error)
@@ -78,7 +124,9 @@ class Filter:
         )
         spread = spread.clamp(min=1e-30)
         clipping = (OUTLIER * spread / damped.abs().clamp(min=1e-30)).clamp(max=1)
-        after = (amplitude * float(kept.mean()) * before / spread / spread * clipping).nan_to_num(0, 0, 0)
+        # The mark's share of what is left there, which cannot be more than all of it.
+        signal = (amplitude * float(kept.mean()) * before / spread).clamp(max=1)
+        after = (signal / spread * clipping).nan_to_num(0, 0, 0)
         energy = amplitude**2 * float(kept.square().mean()) * float((before * after).double().square().sum())
         return cls(before, damping, after, energy)
 

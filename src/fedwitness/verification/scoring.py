@@ -17,6 +17,8 @@ from fedwitness.watermark.keys import CopyId, Keys
 ALL_LAYERS = "all layers"
 # A later model enters a suspect with a weight of 1, or a little more where the leaker extrapolates.
 PLAIN_ECHO_WEIGHT = 1.5
+# A leaker may cancel some of a later model's drift, such as its own update. This share is taken to remain.
+UNEXPLAINED_DRIFT = 0.25
 BATCH_VALUES = 1 << 21
 
 
@@ -68,7 +70,7 @@ def view_scores(
     z = products[:, :, 0] / length[:, 0]
     if energies.shape[1] > 1:
         # Clients hold later models only with their own marks on top, and can average those only so far.
-        later = energies[:, 1:] + 1e-300
+        later = UNEXPLAINED_DRIFT * energies[:, 1:] + 1e-300
         by_clients = length / (later + marks / max(later_copies, 1)).sqrt()
         weight = torch.minimum(length / later.sqrt(), by_clients.clamp(min=PLAIN_ECHO_WEIGHT))
         allowance = (products[:, :, 1:].abs() * weight / length).amax(2)

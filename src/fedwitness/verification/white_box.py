@@ -1,15 +1,15 @@
 """Searching one run for the copies that a suspect's weights came from."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 
-import torch
 from torch import Tensor, nn
 
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State, digest, size_in_bytes
 from fedwitness.verification.alignment import CERTAIN, LayerAlignment, align, balanced
-from fedwitness.verification.residual import Filter, unscaled
+from fedwitness.verification.residual import read_layer, read_layer_span, without_spike
 from fedwitness.verification.scoring import LayerReading, Score, score_copies, views_of
 from fedwitness.verification.verdict import Findings
 from fedwitness.watermark.decoder import pooled, success_rate
@@ -18,12 +18,16 @@ from fedwitness.watermark.layout import input_of, weight_name
 ROWS_READ = 192  # of each layer, from a secret place
 CACHED_BYTES = 256 << 20
 # Code values to compare before a search may stop short of the farther rounds: a few seconds' work.
-ROUTINE_WORK = 600_000_000
+ROUTINE_WORK = 2_000_000_000
+COPIES_PER_READING = 200  # filtering a round's residual costs about as much as this many codes
+CLEAR_CASE = 3  # times the threshold: above it, a second reading adds nothing
 RELATED = 0.3
 TELLING_ROW = 64  # shorter rows look alike in any two networks trained on like data
 CLIENTS_WITH_WSR = 10
 
 Alignment = dict[str, LayerAlignment]
+Reader = Callable[[Tensor, Tensor, list[Tensor], float], tuple[Tensor, float]]
+READERS = (read_layer, read_layer_span)
 
 
 class WhiteBoxSearch:
@@ -35,35 +39,30 @@ class WhiteBoxSearch:
         self._copies_of = lru_cache(None)(lambda number: evidence.copies.where(model=number))
         self._rows = {layer: self._window(layer) for layer in self._layout.carriers}
         self._coded = [number for number, amplitudes in evidence.amplitudes.items() if amplitudes]
-        self.tests = len(evidence.copies) * views_of(len(self._layout.carriers))
+        self.tests = len(evidence.copies) * views_of(len(self._layout.carriers)) * len(READERS)
 
     def search(self, suspect: State, threshold: float, all_rounds: bool = False) -> Findings:
-        """Tries the rounds nearest to the suspect first. A long run's far ones may be left, with a note."""
+        """Tries the rounds nearest to the suspect first. A large run's far ones may be left, with a note."""
         alignment, ranked = self.locate(suspect)
-        related = self._is_related(alignment)
-        scores: list[Score] = []
+        blocks, related = self.blocks(suspect, alignment), self._is_related(alignment)
         notes = self._identical(suspect)
-        values = sum(self.template[weight_name(layer)][rows].numel() for layer, rows in self._rows.items())
-        waiting, fresh = [number for number in ranked if number in self._coded], True
-        while waiting:
-            found = {score.copy.client for score in scores if score.z >= threshold}
-            if len(scores) * values > ROUTINE_WORK and not (all_rounds or fresh) and (found or not related):
-                notes.append(f"{len(waiting)} farther rounds were not searched; --all-rounds searches them")
-                break
-            new = self._score(suspect, alignment, waiting.pop(0), ranked[0])
-            fresh = any(score.z >= threshold and score.copy.client not in found for score in new)
-            scores += new
+        scores, left = self._scan(blocks, ranked, read_layer, threshold, all_rounds, until_found=related)
+        if related and not any(score.z >= CLEAR_CASE * threshold for score in scores):
+            scores += self._scan(blocks, ranked, read_layer_span, threshold, all_rounds, until_found=False)[0]
+        if left:
+            notes.append(
+                f"the {left} rounds least like the suspect were not searched; --all-rounds does that"
+            )
         if not self._coded:
             notes.append("this run's copies carry triggers but no code, and triggers alone accuse nobody")
         strongest = dict.fromkeys(score.copy.client for score in sorted(scores, key=lambda score: -score.z))
         names = list(strongest)[:CLIENTS_WITH_WSR] if scores else list(self.evidence.clients)
-        return Findings(
-            self.evidence, scores, self.tests, related, self.wsr(suspect, names, alignment), notes
-        )
+        rates = self.wsr(suspect, names, alignment)
+        return Findings(self.evidence, scores, self.tests, related, rates, notes)
 
     def locate(self, suspect: State) -> tuple[Alignment, list[int]]:
         """The suspect's units in the run's order, and the run's models from the nearest to the farthest."""
-        last = self.evidence.latest.model
+        last, suspect = self.evidence.latest.model, self._despiked(suspect)
         tried: list[tuple[float, int, Alignment]] = []
         for probe in dict.fromkeys([last, last // 2, last // 8, 0]):
             alignment = align(suspect, self._weights(probe), self._layout.layers)
@@ -71,7 +70,7 @@ class WhiteBoxSearch:
             if tried[-1][0] > CERTAIN:
                 break
         _, probe, alignment = max(tried, key=lambda each: each[0])
-        theirs = {layer: balanced(blocks) for layer, blocks in self._blocks(suspect, alignment).items()}
+        theirs = {layer: balanced(blocks) for layer, blocks in self.blocks(suspect, alignment).items()}
 
         def nearness(number: int) -> float:
             total = 0.0
@@ -85,23 +84,26 @@ class WhiteBoxSearch:
             alignment = align(suspect, self._weights(ranked[0]), self._layout.layers)
         return alignment, ranked
 
+    def blocks(self, suspect: State, alignment: Alignment) -> dict[str, Tensor]:
+        """The part of each carrier that is read, in the run's order."""
+        suspect = self._despiked(suspect)
+        return {
+            layer: alignment[layer].apply(suspect[weight_name(layer)].float(), rows).nan_to_num(0, 0, 0)
+            for layer, rows in self._rows.items()
+            if layer in alignment
+        }
+
     def read(
-        self, suspect: State, alignment: Alignment, number: int, nearest: int
+        self, blocks: dict[str, Tensor], number: int, nearest: int, reader: Reader = read_layer
     ) -> dict[str, LayerReading]:
-        """The suspect against the unmarked model `number`."""
+        """The suspect against the unmarked model `number`. `nearest` is the model most like the suspect."""
         last = self.evidence.latest.model
-        later = [self._weights(each) for each in sorted({number + 1, nearest, last}) if number < each <= last]
+        later = [each for each in sorted({number + 1, nearest, last}) if number < each <= last]
         reading = {}
-        for layer, blocks in self._blocks(suspect, alignment).items():
-            ours = self._like(self._weights(number), layer, blocks)
-            present = (blocks != 0).flatten(1)
-            residual = (unscaled(blocks, ours) - ours).flatten(1) * present
-            weigh = Filter.fit(residual, present, self.evidence.amplitudes[number][layer])
-            drifts = [(self._like(state, layer, blocks) - ours).flatten(1) for state in later]
-            vectors = torch.stack([weigh(each).flatten() for each in (residual, *drifts)])
-            reading[layer] = LayerReading(
-                self._rows[layer].start * present.shape[1], vectors, weigh.mark_energy
-            )
+        for layer, theirs in blocks.items():
+            ours, *others = (self._like(self._weights(each), layer, theirs) for each in (number, *later))
+            vectors, energy = reader(theirs, ours, others, self.evidence.amplitudes[number][layer])
+            reading[layer] = LayerReading(self._rows[layer].start * theirs[0].numel(), vectors, energy)
         return reading
 
     def wsr(self, suspect: State, names: list[str], alignment: Alignment | None = None) -> dict[str, float]:
@@ -125,25 +127,45 @@ class WhiteBoxSearch:
             rates[name] = success_rate(features, rows, self.evidence.clients[name].row)
         return rates
 
-    def _score(self, suspect: State, alignment: Alignment, number: int, nearest: int) -> list[Score]:
-        copies = self._copies_of(number)
-        marked = list({(c.client, c.round, c.stage): c for c in reversed(copies) if c.marked}.values())
-        reading = self.read(suspect, alignment, number, nearest)
-        if not marked or not reading:
-            return []
-        return score_copies(self.evidence.keys, marked, reading, len(self.evidence.copies) - len(copies))
+    def _scan(
+        self,
+        blocks: dict[str, Tensor],
+        ranked: list[int],
+        reader: Reader,
+        threshold: float,
+        all_rounds: bool,
+        until_found: bool,
+    ) -> tuple[list[Score], int]:
+        """The scores, and how many rounds were left unsearched."""
+        waiting = [number for number in ranked if number in self._coded] if blocks else []
+        values = sum(each.numel() for each in blocks.values())
+        scores: list[Score] = []
+        found: set[str] = set()
+        work, go_on = 0, True
+        while waiting and (go_on or all_rounds or work < ROUTINE_WORK):
+            number = waiting.pop(0)
+            copies = self._copies_of(number)
+            marked = list({(c.client, c.round, c.stage): c for c in reversed(copies) if c.marked}.values())
+            if not marked:
+                continue
+            reading = self.read(blocks, number, ranked[0], reader)
+            new = score_copies(self.evidence.keys, marked, reading, len(self.evidence.copies) - len(copies))
+            named = {score.copy.client for score in new if score.z >= threshold}
+            go_on = bool(named - found) or (until_found and not found)
+            scores, found = scores + new, found | named
+            work += (len(marked) + COPIES_PER_READING) * values
+        return scores, len(waiting)
+
+    def _despiked(self, suspect: State) -> State:
+        if self._layout.feature_layer is None:
+            return suspect
+        name = weight_name(self._layout.feature_layer)
+        return suspect | {name: without_spike(suspect[name])}
 
     def _window(self, layer: str) -> slice:
         spare = max(0, len(self.template[weight_name(layer)]) - ROWS_READ)
         (first,) = self.evidence.keys.stream("rows read", layer).below(spare + 1, 1)
         return slice(first, first + ROWS_READ)
-
-    def _blocks(self, suspect: State, alignment: Alignment) -> dict[str, Tensor]:
-        return {
-            layer: alignment[layer].apply(suspect[weight_name(layer)].float(), rows).nan_to_num(0, 0, 0)
-            for layer, rows in self._rows.items()
-            if layer in alignment
-        }
 
     def _like(self, state: State, layer: str, blocks: Tensor) -> Tensor:
         return state[weight_name(layer)][self._rows[layer]].float().reshape(blocks.shape)
@@ -165,4 +187,7 @@ class WhiteBoxSearch:
         if models := self.evidence.checkpoints.where(digest=found):
             return [f"the suspect is, bit for bit, the unmarked model of round {models[0].round}"]
         copies = self.evidence.copies.where(digest=found)
-        return [f"the suspect is, bit for bit, the copy in ledger entry {copy.index}" for copy in copies[:1]]
+        return [
+            f"the suspect is, bit for bit, the copy in line {copy.index + 1} of the ledger"
+            for copy in copies[:1]
+        ]

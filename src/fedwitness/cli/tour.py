@@ -1,0 +1,107 @@
+"""The demo's story: a federation, a leak, an innocent model and a certificate."""
+
+import secrets
+import shlex
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from fedwitness.attacks.removal.catalogue import apply_attack
+from fedwitness.attacks.removal.leaker import Leaker
+from fedwitness.certificates.example import certified_example
+from fedwitness.cli.output import say
+from fedwitness.cli.rounds import show_round
+from fedwitness.cli.verdicts import show_verdict
+from fedwitness.client.training import train_locally
+from fedwitness.data import Dataset, load_dataset, partition
+from fedwitness.errors import FedwitnessError
+from fedwitness.models import accuracy, build_model
+from fedwitness.reports.trace_page import write_trace_report
+from fedwitness.server.release import release
+from fedwitness.settings import Settings, load_settings
+from fedwitness.simulation.grid import client_name
+from fedwitness.simulation.simulate import simulate
+from fedwitness.simulation.sites import data_settings
+from fedwitness.verification.explanation import headline
+from fedwitness.verification.trace import Verifier
+
+CONFIGURATION = """\
+rounds = 10
+
+[model]
+name = "small-cnn"
+
+[data]
+name = "fashion-mnist-sample"
+partition = "dirichlet"
+alpha = 1.0
+
+[clients]
+count = 6
+
+[training]
+epochs = 2
+lr = 0.02
+"""
+
+
+def tour(out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "demo.toml").write_text(CONFIGURATION, encoding="utf-8")
+    settings = load_settings(out / "demo.toml")
+    data = load_dataset(data_settings(settings))
+
+    say(f"1. {settings.clients.count} Flower clients train on Fashion-MNIST. Each gets its own marked copy.")
+    run = simulate(settings, out / "run", on_round=lambda c: show_round(c, settings.rounds), dataset=data)
+
+    index = secrets.randbelow(settings.clients.count)
+    leaker = client_name(index)
+    say(f"\n2. {leaker}, picked at random, fine-tunes its copy, shuffles its neurons and leaks it.")
+    leak = _leak(settings, data, run, index, out)
+
+    say("\n3. The verifier is given only the leaked file and the run folder.\n")
+    verifier = Verifier(run)
+    verdict = verifier.trace(leak)
+    show_verdict(verdict)
+
+    say("4. Someone else trains the same network on the same images.")
+    innocent = verifier.trace(_unrelated(settings, data, out))
+    say(f"   {headline(innocent)}")
+    if verdict.accused != [leaker] or innocent.accused:
+        raise FedwitnessError(f"The demo went wrong: {leaker} leaked, and the verdicts above say otherwise.")
+
+    say("\n5. A second, marked federation trains a linear model, whose predictions can be certified.")
+    _certify(out / "certified-run")
+
+    command = ["fedwitness", "trace", str(leak), "--run", str(run)]
+    write_trace_report(out / "report.html", [verdict], verifier.runs, command)
+    say(f"\nTo trace the leak yourself: {shlex.join(command)}")
+    say(f"The audit report is {out / 'report.html'}")
+
+
+def _leak(settings: Settings, data: Dataset, run: Path, index: int, out: Path) -> Path:
+    copy = release(run, client_name(index), out / f"{client_name(index)}.safetensors")
+    own = partition(data, data_settings(settings), settings.clients.count, settings.seed)[index]
+    model = build_model(settings.model, data.input_shape, data.classes)
+    leaker = Leaker(model, data.x_train[own], data.y_train[own], settings.training)
+    tuned = apply_attack("fine-tune", leaker, [safetensors.torch.load_file(copy)], epochs=3)
+    washed = apply_attack("permute", leaker, [tuned])
+    say(f"   The leaked model is {accuracy(leaker.holding(washed), data.x_test, data.y_test):.1%} accurate.")
+    torch.save(washed, out / "leaked.pt")
+    return out / "leaked.pt"
+
+
+def _unrelated(settings: Settings, data: Dataset, out: Path) -> Path:
+    model = build_model(settings.model, data.input_shape, data.classes, settings.seed + 1)
+    train_locally(model, data.x_train, data.y_train, settings.training, settings.seed)
+    torch.save(model.state_dict(), out / "unrelated.pt")
+    return out / "unrelated.pt"
+
+
+def _certify(folder: Path) -> None:
+    result = certified_example(folder)
+    certificate = result["coupling"]
+    say(f"   {'PROVED' if certificate.proved else 'NOT PROVED'}: {certificate.covers}")
+    say(f"   Certified accuracy: {certificate.certified_accuracy(result.labels):.1%}.")
+    say(f"   For all certificates and what they assume: {shlex.join(['fedwitness', 'certify', str(folder)])}")

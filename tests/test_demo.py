@@ -1,0 +1,19 @@
+import json
+import re
+
+
+def test_the_demo_names_the_leaker_and_writes_a_report(cli, tmp_path):
+    outcome = cli("demo", "--out", tmp_path)
+    assert outcome.code == 0, outcome.err
+    leaker = re.search(r"(client-\d), picked at random", outcome.out)[1]
+    assert f"copy given to {leaker}." in outcome.out and "NO MATCH" in outcome.out
+    assert "   PROVED" in outcome.out
+    assert leaker in (tmp_path / "report.html").read_text(encoding="utf-8")
+    traced = cli("trace", tmp_path / "leaked.pt", "--run", tmp_path / "run", "--json")
+    assert json.loads(traced.out)["accused"] == [leaker]
+
+
+def test_the_demo_overwrites_nothing(cli, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert cli("demo", "--out", tmp_path).code == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
