@@ -11,7 +11,8 @@ from fedwitness.errors import InputError
 
 CONFIG, FEDERATION, RUN = "FEDWITNESS_CONFIG", "FEDWITNESS_FEDERATION", "FEDWITNESS_RUN"
 
-server_app, client_app = ServerApp(), ClientApp()
+server_app = ServerApp()
+client_app = ClientApp()
 
 
 @server_app.main()

@@ -15,11 +15,11 @@ from fedwitness.deployment.kit import Kit
 from fedwitness.deployment.receipt_book import Page, ReceiptBook
 from fedwitness.deployment.task import Task
 from fedwitness.errors import InputError
-from fedwitness.evidence.receipts import Delivery, Head
+from fedwitness.evidence.receipts import Head
 from fedwitness.files import write_atomically
 from fedwitness.records import from_record
 from fedwitness.settings.task import TrainingSettings
-from fedwitness.tensors import digest, pick_device
+from fedwitness.tensors import digest, pick_device, state_of
 
 FINAL_MODEL = "model.safetensors"
 
@@ -49,6 +49,13 @@ class Participant:
         self._books: dict[str, ReceiptBook] = {}
         self.final_model: Path | None = None
 
+    def rehearse(self) -> None:
+        """One training step. It finds faults, and pays for torch's slow first step, outside any round."""
+        try:
+            self.site.fit(state_of(self.site.model), 0, TrainingSettings(steps=1))
+        except Exception as error:  # the model is the user's code
+            raise InputError(f"The model cannot train on this site's data: {error}") from error
+
     def __call__(self, message: Message, context: Context) -> Message:
         try:
             return self._answer(message, context)
@@ -72,16 +79,11 @@ class Participant:
             reply = Message(RecordDict(), reply_to=message)
         else:
             reply = self._app(message, context)
-            metrics = reply.content.metric_records["metrics"]
-            self._say(
-                f"round {delivery.round}: {delivery.stage}, loss {metrics.get('loss', float('nan')):.4f}"
-            )
+            loss = reply.content.metric_records["metrics"].get("loss")
+            self._say(f"round {delivery.round}: {delivery.stage}" + (f", loss {loss:.4f}" if loss else ""))
         entries = [each for each in wanted if isinstance(each, int)] if isinstance(wanted, list) else []
-        reply.content["receipts"] = ConfigRecord(dict(self.receipts(book, entries)))
+        reply.content["receipts"] = ConfigRecord(dict(book.receipts(entries)))
         return reply
-
-    def receipts(self, book: ReceiptBook, entries: list[int]) -> dict[str, str]:
-        return book.receipts(entries)
 
     def _take_copy(self, message: Message, head: Head) -> ReceiptBook:
         state, delivery = from_record(message.content.array_records["arrays"]), head.delivery
@@ -90,7 +92,7 @@ class Participant:
         shapes = {name: tensor.shape for name, tensor in self.site.model.state_dict().items()}
         if shapes != {name: tensor.shape for name, tensor in state.items()}:
             raise BadMessage("the site's kit has another model than the server trains")
-        folder = self._folder_of(delivery)
+        folder = self.out / delivery.run[:16]
         if delivery.run not in self._books:
             self._books[delivery.run] = ReceiptBook(folder)
             self._say(f"The run's public key is {delivery.run}. Its files go to {folder}")
@@ -104,6 +106,3 @@ class Participant:
         if delivery.stage == "release":
             self.final_model = folder / FINAL_MODEL
         return self._books[delivery.run]
-
-    def _folder_of(self, delivery: Delivery) -> Path:
-        return self.out / delivery.run[:16]

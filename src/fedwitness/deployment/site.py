@@ -38,6 +38,7 @@ def take_part(
     )
     try:
         with FileLock(out / ".lock", timeout=0):
+            participant.rehearse()
             watch.start()
             _supervise(participant, watch, say)
     except Timeout:

@@ -1,0 +1,87 @@
+"""A small provisioned federation, and its parties as threads of the test's process."""
+
+import threading
+import time
+from concurrent.futures import Future
+
+import numpy as np
+from runs import small_settings
+
+from fedwitness.data import load_dataset
+from fedwitness.deployment.kit import Kit
+from fedwitness.deployment.participant import Participant
+from fedwitness.deployment.provisioning import provision
+from fedwitness.deployment.receipt_book import check_ledger, find_pages
+from fedwitness.deployment.server import serve
+from fedwitness.deployment.site import take_part
+from fedwitness.deployment.supernode import free_port
+from fedwitness.evidence.checking import check_everything
+from fedwitness.evidence.reading import Evidence
+from fedwitness.verification.trace import Verifier
+
+PATIENCE = 300  # never reached unless a test fails
+QUICK = {"data": {"train_limit": 300, "test_limit": 50}, "training": {"steps": 4}}
+
+
+def wait_until(happened):
+    until = time.monotonic() + PATIENCE
+    while not happened():
+        assert time.monotonic() < until
+        time.sleep(0.02)
+
+
+def in_background(function, *arguments, **keywords):
+    future = Future()
+
+    def call():
+        try:
+            future.set_result(function(*arguments, **keywords))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+class Sandbox:
+    def __init__(self, folder, sites=("a", "b"), **changes):
+        self.folder, self.federation, self.run = folder, folder / "fed", folder / "run"
+        self.settings = small_settings(**QUICK | changes)
+        self.address = f"127.0.0.1:{free_port()}"
+        self.said = []
+        provision(self.settings, self.federation, self.address, sites)
+        data, self.data = load_dataset(self.settings.data), folder / "data.npz"
+        np.savez(self.data, x_train=data.x_train.numpy(), y_train=data.y_train.numpy())
+
+    def kit(self, site, **keywords):
+        return Kit.open(self.federation / "kits" / site, **keywords)
+
+    def participant(self, site, kind=Participant):
+        return kind(self.kit(site), self.data, self.folder / site, "cpu", keep_copies=True)
+
+    def start_server(self, **keywords):
+        return in_background(
+            serve, self.settings, self.federation, self.run, say=self.said.append, **keywords
+        )
+
+    def start_site(self, participant):
+        return in_background(take_part, participant, PATIENCE)
+
+    def entries(self, kind):
+        return list(Evidence.open(self.run).of_kind(kind))
+
+    def check(self, *sites):
+        """The run is finished and verifies, and every copy that these sites got traces to its site."""
+        run = Evidence.open(self.run)
+        check_everything(run)
+        rounds = [checkpoint.round for checkpoint in run.checkpoints if checkpoint.finishes_round]
+        assert rounds == list(range(1, self.settings.rounds + 1))
+        verifier = Verifier(self.run)
+        for site in sites:
+            check_ledger(find_pages(self.folder / site), self.run)
+            copies = list((self.folder / site).glob("*/*.safetensors"))
+            assert copies
+            assert [verifier.trace(copy).accused for copy in copies] == [[site]] * len(copies)
+
+    def contributors(self):
+        return [{c.client for c in each.contributions} for each in Evidence.open(self.run).checkpoints[1:]]

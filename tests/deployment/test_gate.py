@@ -1,0 +1,321 @@
+"""The public port, over real TLS on loopback, with nodes that the test drives by hand."""
+
+import json
+import shutil
+from base64 import b64encode
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime, timedelta
+from http.client import HTTPSConnection
+
+import httpx
+import numpy as np
+import pytest
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from deployment.federations import PATIENCE, Sandbox, in_background
+from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app.message import remove_content_from_message
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest, PushMessagesRequest
+from flwr.proto.message_pb2 import (
+    ConfirmMessageReceivedRequest,
+    ObjectTree,
+    PullObjectRequest,
+    PushObjectRequest,
+)
+from flwr.proto.node_pb2 import Node
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
+from flwr.superlink.main import create_app
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+
+from fedwitness.deployment import gate as gate_module
+from fedwitness.deployment.address import Address
+from fedwitness.deployment.gate import MAX_REQUEST_BYTES, Gate
+from fedwitness.deployment.grid import MAX_DELIVERIES, LinkGrid
+from fedwitness.deployment.keys import as_pem
+from fedwitness.deployment.link import Link
+from fedwitness.deployment.probe import HELLO, SIGNATURE_HEADER, TIME_HEADER, Hello, credentials, trusting
+from fedwitness.deployment.provisioning import provision, revoke
+from fedwitness.deployment.roster import LiveRoster
+from fedwitness.deployment.server import public_port
+from fedwitness.deployment.supernode import free_port
+from fedwitness.deployment.task import Task
+from fedwitness.deployment.unpacking import is_plain
+
+LIMIT = 200_000
+
+pytestmark = pytest.mark.filterwarnings("ignore:GitWildMatchPattern")  # from Flower's bundler
+
+
+class HandNode:
+    def __init__(self, kit):
+        signing = NodeAuthHttpInterceptor(kit.key, kit.key.public_key())
+        self.api = FleetHttpClient.from_server_address(
+            str(kit.address), False, kit.authority.read_bytes(), [signing]
+        )
+        request = ActivateNodeRequest(public_key=as_pem(kit.description.public_key), heartbeat_interval=600)
+        self.node = Node(node_id=self.api.ActivateNode(request).node_id)
+
+    def pull(self):
+        messages = self.api.PullMessages(PullMessagesRequest(node=self.node)).messages_list
+        return message_from_proto(messages[0]) if messages else None
+
+    def push(self, reply, skip=0):
+        reply.metadata.__dict__["_message_id"] = reply.object_id
+        envelope = message_to_proto(remove_content_from_message(reply))
+        offer = PushMessagesRequest(
+            node=self.node, messages_list=[envelope], message_object_trees=[get_object_tree(reply)]
+        )
+        wanted, objects = self.api.PushMessages(offer), get_all_nested_objects(reply)
+        where = {"node": self.node, "run_id": reply.metadata.run_id, "session_id": wanted.session_id}
+        for name in wanted.objects_to_push[skip:]:
+            self.api.PushObject(
+                PushObjectRequest(**where, object_id=name, object_content=objects[name].deflate())
+            )
+
+
+def arrays(*sizes, fill=None):
+    values = [np.full(size, at + 1 if fill is None else fill, np.uint8) for at, size in enumerate(sizes)]
+    return RecordDict({"arrays": ArrayRecord({str(at): Array(each) for at, each in enumerate(values)})})
+
+
+@contextmanager
+def refused(status):
+    with pytest.raises(httpx.HTTPStatusError) as caught:
+        yield
+    assert caught.value.response.status_code == status
+
+
+@pytest.fixture
+def box(tmp_path):
+    box = Sandbox(tmp_path)
+    box.link = Link(LiveRoster(box.federation))
+    box.grid = LinkGrid(box.link, LIMIT)
+    hello = Hello(outline=Task.of_server(box.settings).outline, delivered=False)
+    gate = Gate(box.link, box.grid, LIMIT, lambda _: hello)
+    with ExitStack() as stack:
+        stack.enter_context(public_port(gate, box.federation, Address.parse(box.address)))
+
+        def node(site):
+            made = HandNode(box.kit(site))
+            stack.enter_context(made.api)
+            return made
+
+        def send(node, ttl=None):
+            return box.grid.push_messages([Message(arrays(10, fill=0), node.node.node_id, "train", ttl=ttl)])
+
+        box.node, box.send = node, send
+        yield box
+
+
+def post(kit, path, headers, content=b""):
+    return httpx.post(
+        f"https://{kit.address}{path}", headers=headers, content=content, verify=trusting(kit.authority)
+    )
+
+
+def test_no_route_but_the_nodes_is_public_even_to_an_admitted_site(box):
+    kit = box.kit("a")
+    every = {
+        (method.upper(), path)
+        for path, methods in create_app().openapi()["paths"].items()
+        for method in methods
+    }
+    private = {(method, path) for method, path in every if not path.startswith("/v1/fleet/")}
+    assert {path.split("/")[2] for _, path in private if path.startswith("/v1/")} >= {"control", "runtime"}
+    detours = [
+        "/v1/fleet/../control/start-run",
+        "/v1/fleet/%2e%2e/control/start-run",
+        "//v1/control/start-run",
+    ]
+    private |= {("POST", path) for path in detours} | {("GET", "/docs"), ("GET", "/openapi.json")}
+    context, statuses = trusting(kit.authority), set()
+    for method, path in private:
+        connection = HTTPSConnection(*kit.address, context=context)  # which sends a path as it is written
+        connection.request(method, path, headers=credentials(kit) | {"content-type": "application/protobuf"})
+        statuses.add(connection.getresponse().status)
+        connection.close()
+    assert statuses == {404}
+    assert post(kit, HELLO, credentials(kit)).status_code == 200
+
+
+def test_the_port_speaks_only_tls(box):
+    with pytest.raises(httpx.TransportError):
+        httpx.post(f"http://{box.address}{HELLO}", headers=credentials(box.kit("a")), trust_env=False)
+
+
+def test_an_unknown_key_or_anothers_signature_gets_nothing(box, tmp_path):
+    kit, stranger = box.kit("a"), Sandbox(tmp_path / "other").kit("a")
+    borrowed = credentials(box.kit("b")) | {"flwr-public-key": credentials(kit)["flwr-public-key"]}
+    for headers in ({}, credentials(stranger), borrowed):
+        assert {post(kit, route, headers).status_code for route in gate_module.ROUTES} == {401}
+
+
+def test_an_old_signature_is_refused(box):
+    kit, then = box.kit("a"), (datetime.now(UTC) - timedelta(hours=1)).isoformat()
+    signature = b64encode(kit.key.sign(then.encode(), ec.ECDSA(hashes.SHA256()))).decode()
+    response = post(kit, HELLO, credentials(kit) | {TIME_HEADER: then, SIGNATURE_HEADER: signature})
+    assert (response.status_code, response.text) == (401, "clock")
+
+
+def test_a_revoked_site_cannot_fetch_even_a_copy_that_was_waiting_for_it(box):
+    node = box.node("a")
+    sent = box.send(node)
+    message = node.pull()
+    revoke(box.federation, ["a"])
+    with refused(401):
+        node.api.PullObject(
+            PullObjectRequest(node=node.node, run_id=message.metadata.run_id, object_id=sent[0])
+        )
+    assert box.grid.pull_messages(sent)[0].has_error()
+    assert not box.grid.get_nodes()
+
+
+def test_a_damaged_roster_admits_nobody(box):
+    (box.federation / "server/federation.json").write_text("{")
+    assert post(box.kit("a"), HELLO, credentials(box.kit("a"))).status_code == 503
+
+
+def test_a_waiting_node_is_answered_when_its_message_comes_and_nothing_stays_behind(box):
+    node = box.node("a")
+    waiting = in_background(node.pull)
+    sent = box.send(node)
+    node.push(Message(arrays(1000), reply_to=waiting.result(PATIENCE)))
+    assert box.grid.pull_messages(sent)[0].content["arrays"]["0"].numpy().sum() == 1000
+    assert len(box.link.object_store) == box.link.num_message_ins() == box.link.num_message_res() == 0
+
+
+def test_a_reply_over_the_limit_is_refused_and_not_stored(box):
+    node = box.node("a")
+    sent = box.send(node)
+    with refused(413):
+        node.push(Message(arrays(LIMIT // 2, LIMIT // 2), reply_to=node.pull()))
+    assert f"limit of {LIMIT} bytes" in box.grid.pull_messages(sent)[0].error.reason
+    assert len(box.link.object_store) == 0
+
+
+def test_one_huge_request_is_refused(box):
+    kit, node = box.kit("a"), box.node("a")
+    sent = box.send(node)
+    node.pull()
+    assert (
+        post(kit, "/v1/fleet/push-object", credentials(kit), bytes(MAX_REQUEST_BYTES + 1)).status_code == 413
+    )
+    assert "larger than" in box.grid.pull_messages(sent)[0].error.reason
+
+
+@pytest.mark.parametrize("sizes", [[LIMIT // 4] * 8, [LIMIT * 4]], ids=["same array", "same chunk"])
+def test_a_small_upload_that_repeats_its_parts_counts_at_its_full_size(box, monkeypatch, sizes):
+    monkeypatch.setattr("flwr.app.message.array.FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE", 10_000)
+    node = box.node("a")
+    sent = box.send(node)
+    node.push(Message(arrays(*sizes, fill=7), reply_to=node.pull()))
+    assert "more than the limit" in box.grid.pull_messages(sent)[0].error.reason
+
+
+def test_a_tree_of_objects_cannot_hide_its_depth():
+    def tree(name, *children):
+        return ObjectTree(object_id=name, children=children)
+
+    assert is_plain(get_object_tree(arrays(3, 3, fill=1)))
+    assert not is_plain(tree("root", tree("1", tree("0")), tree("2", tree("1"))))
+    assert not is_plain(tree("6", tree("5", tree("4", tree("3", tree("2", tree("1")))))))
+
+
+def test_a_site_cannot_answer_for_another_or_write_as_the_server(box):
+    a, b = box.node("a"), box.node("b")
+    sent = box.send(a)
+    for_a = a.pull()
+    for forged in (Message(arrays(5), reply_to=for_a), Message(arrays(5), a.node.node_id, "train")):
+        with refused(400):
+            b.push(forged)
+    assert box.grid.pull_messages(sent) == []
+    assert not box.link.has_mail(a.node.node_id)
+
+
+def test_half_a_reply_holds_up_nobody_and_a_restarted_site_gets_its_message_again(box):
+    node = box.node("a")
+    sent = box.send(node)
+    message = node.pull()
+    where = {"run_id": message.metadata.run_id, "node": node.node}
+    node.api.ConfirmMessageReceived(ConfirmMessageReceivedRequest(**where, message_object_id=sent[0]))
+    node.push(Message(arrays(5, 5), reply_to=message), skip=1)
+    assert box.grid.pull_messages(sent) == []
+
+    restarted = box.node("a")
+    again = restarted.pull()
+    assert (restarted.node, again.metadata.message_id) == (node.node, sent[0])
+    assert restarted.api.PullObject(PullObjectRequest(**where, object_id=sent[0])).object_available
+    restarted.push(Message(arrays(5, 5), reply_to=again))
+    assert len(box.grid.pull_messages(sent)[0].content["arrays"]) == 2
+
+
+def test_a_site_that_keeps_losing_its_copy_is_given_up(box, monkeypatch):
+    monkeypatch.setattr(gate_module, "HOLD_SECONDS", 0)
+    node = box.node("a")
+    sent = box.send(node)
+    assert [node.pull() is not None for _ in range(MAX_DELIVERIES + 1)] == [True] * MAX_DELIVERIES + [False]
+    assert "lost its copy" in box.grid.pull_messages(sent)[0].error.reason
+
+
+def checks(outcome):
+    return {check["check"]: check for check in json.loads(outcome.out)["checks"]}
+
+
+def test_the_doctor_passes_a_sound_site_and_server(box, cli):
+    outcome = cli("doctor", box.kit("a").folder, "--data", box.data, "--json")
+    expected = {"kit", "address", "TLS", "key", "clock", "versions", "model", "data", "training", "output"}
+    assert {name for name, check in checks(outcome).items() if check["passed"]} == expected
+    assert (
+        outcome.code
+        == cli("doctor", box.federation).code
+        == cli("doctor", box.federation, "--quick").code
+        == 0
+    )
+    assert not box.grid.get_nodes()  # it does not pass for the site's SuperNode
+
+
+def other_authority(box):
+    shutil.copy(Sandbox(box.folder / "other").kit("a").authority, box.kit("a").authority)
+
+
+def other_model(box):
+    provision(
+        box.settings.model_copy(update={"model": type(box.settings.model)(name="softmax")}), box.federation
+    )
+
+
+def bad_labels(box):
+    np.savez(box.data, x_train=np.zeros((12, 12, 12), np.uint8), y_train=np.arange(12))
+
+
+FAULTS = {
+    "port": (lambda box: ["--address", f"127.0.0.1:{free_port()}"], "address", "Connection refused"),
+    "name": (lambda box: ["--address", "localhost"], "TLS", "certificate is not for localhost"),
+    "authority": (other_authority, "TLS", "not from this federation's authority"),
+    "revoked": (lambda box: revoke(box.federation, ["a"]) and [], "key", "has revoked a"),
+    "model": (other_model, "model", "not the one that the server trains"),
+    "labels": (bad_labels, "data", "has label 11"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_site_that_is_set_up_wrongly_is_told_so_and_stops(box, cli, fault):
+    spoil, failing, message = FAULTS[fault]
+    arguments = [box.kit("a").folder, "--data", box.data, *(spoil(box) or [])]
+    examined = cli("doctor", *arguments, "--json")
+    failed = [check for check in checks(examined).values() if check["passed"] is False]
+    assert (examined.code, [check["check"] for check in failed]) == (2, [failing])
+    assert message in failed[0]["detail"]
+    assert failed[0]["fix"]
+    # Only an unreachable server is worth waiting for.
+    started = cli("client", *arguments, "--patience", 0.6 if fault == "port" else PATIENCE)
+    assert started.code == 2
+    assert message in started.err.splitlines()[-1]
+
+
+def test_a_port_in_use_is_named(box, cli, tmp_path):
+    (tmp_path / "config.toml").write_text("[deployment]\ninput_shape = [1, 12, 12]\nclasses = 10")
+    outcome = cli("server", tmp_path / "config.toml", "--federation", box.federation, "--out", box.run)
+    assert (outcome.code, f"Cannot listen on {box.address}" in outcome.err) == (2, True)
