@@ -16,8 +16,8 @@ SMALL_STEPS = {"rounds": 8, "training": {"steps": 4}, "aggregation": QUIET}
 @pytest.mark.parametrize(
     ("kind", "changes", "threat", "inflation"),
     [
-        ("coupling", SMALL_STEPS, {"round": 6, "radius": 0.3}, 32),
-        ("coupling", SMALL_STEPS, {"round": 8, "scale": 1.5}, 32),
+        ("coupling", SMALL_STEPS, {"round": 6, "radius": 0.3}, 128),
+        ("coupling", SMALL_STEPS, {"round": 8, "scale": 1.5}, 64),
         ("clipped-update", {"rounds": 6, "aggregation": {"update_clip": 0.1}}, {}, 8),
         (
             "disjoint-groups",

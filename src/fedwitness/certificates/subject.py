@@ -85,7 +85,7 @@ class Subject:
         return model.to(pick_device(self.device), torch.float32).eval()
 
     def examine(self, inputs: Tensor) -> None:
-        """Set the inputs. Where clients ran their own code, images are brought to the range that they used."""
+        """Set the inputs. Where clients ran their own code, images are brought to their range."""
         run = self.runs[0]
         black, white = run.settings.watermark.input_range
         if inputs.dtype == torch.uint8 and (black, white) != (0, 1) and not run.start.training_data:

@@ -1,4 +1,4 @@
-"""Defaults that keep the smoothing of a network to about a minute. They count operations, so they repeat."""
+"""Defaults that keep the smoothing of a network to under a minute. They count operations, so they repeat."""
 
 import torch
 from torch import nn
@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedwitness.certify.linear_head import LinearHead
 from fedwitness.models.evaluation import device_of, evaluating
 
-OPERATIONS = {"cpu": 1e12, "cuda": 2e14}
+OPERATIONS = {"cpu": 5e11, "cuda": 2e14}
 LEAST_OPERATIONS = 2e6  # an input costs about this much in overhead, however small the model
 SAMPLES, FEW_SAMPLES = 1000, 100
 FEWEST_EXAMPLES = 50

@@ -1,5 +1,6 @@
 """Parameter smoothing (CRFL): the votes of copies of a model whose trained weights carry Gaussian noise."""
 
+import secrets
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,7 @@ from fedwitness.models.evaluation import device_of, evaluating
 
 # How much is worked on at once: what stays in a CPU's cache, and what keeps a GPU busy.
 BLOCK_SCORES = {"cpu": 1 << 16, "cuda": 1 << 25}
-BLOCK_INPUT_VALUES = {"cpu": 1 << 16, "cuda": 1 << 23}
+BLOCK_INPUT_VALUES = {"cpu": 1 << 15, "cuda": 1 << 23}
 BLOCK_WEIGHTS = 1 << 24
 
 
@@ -28,6 +29,14 @@ def count_votes(model: nn.Module, inputs: Tensor, sigma: float, models: int) -> 
         return _head_votes(head, inputs, sigma, models).cpu().numpy()
     with evaluating(model):
         return _network_votes(model, inputs, sigma, models).cpu().numpy()
+
+
+def _noise(shape: tuple[int, ...], sigma: float, device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return gaussian_noise(shape, sigma)
+    # Drawn on the card, which would otherwise wait for the CPU. In float64, which keeps the tails.
+    generator = torch.Generator(device).manual_seed(secrets.randbits(63))
+    return (sigma * torch.randn(shape, generator=generator, dtype=torch.float64, device=device)).float()
 
 
 def _head_votes(head: LinearHead, inputs: Tensor, sigma: float, models: int) -> Tensor:
@@ -64,7 +73,7 @@ def _network_votes(model: nn.Module, inputs: Tensor, sigma: float, models: int) 
     votes = torch.zeros(len(inputs), model(batches[0][:1]).shape[1], dtype=torch.int64, device=device)
     for done in range(0, models, together):
         count = min(together, models - done)
-        noisy = {name: w + gaussian_noise((count, *w.shape), sigma).to(w) for name, w in weights.items()}
+        noisy = {name: w + _noise((count, *w.shape), sigma, device) for name, w in weights.items()}
         first = {name: stack[0] for name, stack in noisy.items()}
         for batch, counts in zip(batches, votes.split(pairs), strict=True):
             scores = many(noisy, batch) if count > 1 else one(first, batch)[None]

@@ -51,6 +51,9 @@ def _draw(result: Certification, name: str, axes: Axes) -> None:
                 label=certificate.kind + ("" if certificate.proved else " (not proved)"),
             )
             axes.axvline(level.asked, color=plots.GREY, linestyle=":", linewidth=1)
+    if name == "feature":
+        axes.set_xscale("symlog", linthresh=0.01)
+        axes.xaxis.set_major_formatter("{x:g}")
     if name == "agent":
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -11,7 +11,7 @@ from fedwitness.bench.harness import Bench
 from fedwitness.bench.twins import Twins
 from fedwitness.certificates.request import Sampling, Threat
 
-INFLATIONS = (1, 2, 4, 8, 16, 32, 64)
+INFLATIONS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 SHORT: tasks.Table = {"rounds": 20, "device": "cpu", "aggregation": {"noise": "off"}}
 UNCLIPPED = {"update_clip": "off", "model_clip": "off"}
 CASES: dict[str, tuple[str, tasks.Table, tasks.Table, dict[str, Any]]] = {

@@ -23,7 +23,8 @@ def certify(
         Path | None, typer.Option(help="Labelled test data. Default: the test split that the ledger names.")
     ] = None,
     examples: Annotated[
-        int | None, typer.Option(min=1, help="Use at most this many. Default: about a minute's worth.")
+        int | None,
+        typer.Option(min=1, help="Use at most this many. Default: all, or under a minute's worth."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help=f"For per-example results. Default: RUN/{RESULTS}.")
