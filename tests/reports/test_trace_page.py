@@ -93,6 +93,7 @@ def test_two_thousand_clients_fit_a_small_page(run, page):
     verdict = decide([Findings(evidence, scores, 10**6, True)], SuspectInfo("an endpoint"))
     write_trace_report(page, [verdict], [evidence], ["fedwitness"])
     text = read_page(page)
+    assert "known only by its answers" in text
     assert "named (2)" in text and "not named (1,998)" in text
     assert "using the reply that client-0 sent" in text and "no reply arrived" in text
     assert page.stat().st_size < 400_000

@@ -1,0 +1,43 @@
+"""Evidence outlives the version that wrote it. If these fail, mend the code, never the fixture."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fedwitness import simulate
+from fedwitness.evidence.entries import FORMAT
+from fedwitness.evidence.reading import Evidence
+from fedwitness.settings import parse_settings
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def stored(request, tmp_path):
+    return shutil.copytree(FIXTURES / f"format-{request.param}", tmp_path / "stored")
+
+
+def traced(cli, suspect, run):
+    return json.loads(cli("trace", suspect, "--run", run, "--json").out)
+
+
+def test_a_stored_run_verifies_and_its_leak_traces(stored, cli):
+    (ledger,) = json.loads(cli("ledger", "verify", stored / "run", "--json").out)["ledgers"]
+    assert (ledger["rounds"], ledger["copies"], ledger["receipts"]) == (1, 4, 1)
+    verdict = traced(cli, stored / "leak.safetensors", stored / "run")
+    assert (verdict["accused"], verdict["round"]) == (["hôpital"], 1)
+    assert verdict["clients"][0]["wsr"] > 0.9  # so its triggers and its decoder are as they were
+    assert cli("report", stored / "run", "--out", stored / "page.html").code == 0
+
+
+def test_a_stored_run_resumes(stored, cli):
+    run = stored / "run"
+    settings = Evidence.open(run).settings.model_dump(mode="json")  # today's defaults may differ
+    settings["model"]["folder"], settings["data"]["path"] = "run/model", "data.npz"
+    simulate(parse_settings(settings | {"rounds": 2}, stored), run, resume=True)
+    assert cli("release", run, "--client", "client-1", "--out", stored / "new.safetensors").code == 0
+    assert json.loads(cli("ledger", "verify", run, "--json").out)["ledgers"][0]["rounds"] == 2
+    assert traced(cli, stored / "new.safetensors", run)["accused"] == ["client-1"]
+    assert traced(cli, stored / "leak.safetensors", run)["accused"] == ["hôpital"]
