@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from base64 import b64encode
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
@@ -249,6 +250,16 @@ def test_half_a_reply_holds_up_nobody_and_a_restarted_site_gets_its_message_agai
     assert restarted.api.PullObject(PullObjectRequest(**where, object_id=sent[0])).object_available
     restarted.push(Message(arrays(5, 5), reply_to=again))
     assert len(box.grid.pull_messages(sent)[0].content["arrays"]) == 2
+
+
+def test_a_message_past_its_deadline_is_not_delivered(box, monkeypatch):
+    monkeypatch.setattr(gate_module, "HOLD_SECONDS", 0)
+    node = box.node("a")
+    sent = box.send(node, ttl=0.05)
+    time.sleep(0.1)
+    assert node.pull() is None
+    assert box.grid.pull_messages(sent)[0].error.reason == "no reply arrived in time"
+    assert len(box.link.object_store) == 0
 
 
 def test_a_site_that_keeps_losing_its_copy_is_given_up(box, monkeypatch):

@@ -126,7 +126,7 @@ def test_waiting_a_straggler_a_late_joiner_and_a_revocation(tmp_path, monkeypatc
 
     monkeypatch.setattr(watch, "EVERY_SECONDS", 0)
     server = box.start_server(on_round=between_rounds)
-    wait_until(lambda: "round 1 needs 1 sites and has 0: waiting for a, b" in box.said or server.done())
+    wait_until(lambda: "round 1 needs more sites (0 of 1): waiting for a, b" in box.said or server.done())
     sites["a"] = box.start_site(box.participant("a"))
     wait_until(lambda: status(box.run)["waiting_for"] == ["b"])
     assert not box.entries(Copy)

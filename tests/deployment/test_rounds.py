@@ -203,7 +203,7 @@ def test_a_round_with_too_few_updates_is_repeated_and_the_sites_error_stays_ther
     box.check("a", "b")
 
 
-def test_a_revocation_is_recorded_and_outlasts_an_older_roster(tmp_path):
+def test_a_revocation_is_recorded_and_outlasts_an_older_roster(tmp_path, cli):
     box = Sandbox(tmp_path, "abc")
     roster = box.federation / "server/federation.json"
     older = roster.read_bytes()
@@ -217,6 +217,7 @@ def test_a_revocation_is_recorded_and_outlasts_an_older_roster(tmp_path):
     assert coordinate(box, [box.participant(site) for site in "abc"], between_rounds) == []
     assert box.contributors() == [{"a", "b", "c"}, {"a", "b"}, {"a", "b"}]
     assert [each.client for each in box.entries(Revocation)] == ["c"]
+    assert "was revoked" in cli("release", box.run, "--client", "c", "--out", tmp_path / "c.safetensors").err
     assert len([copy for copy in box.entries(Copy) if copy.client == "c"]) == 1
     box.check("a", "b", "c")
 

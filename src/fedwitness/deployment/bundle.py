@@ -6,6 +6,8 @@ PYPROJECT = f"""\
 [project]
 name = "fedwitness-app"
 version = "{VERSION}"
+description = "Accountable federated learning"
+license = "Apache-2.0"
 
 [tool.flwr.app]
 publisher = "fedwitness"

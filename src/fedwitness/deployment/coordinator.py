@@ -86,7 +86,7 @@ class Coordinator(Federation):
             absent = [name for name in members if name not in present]
             if len(present) < needed:
                 quorate_since = None
-                self._waiting(f"round {number} needs {needed} sites and has {len(present)}", absent)
+                self._waiting(f"round {number} needs more sites ({len(present)} of {needed})", absent)
             else:
                 quorate_since = quorate_since or time.monotonic()
                 patience = 0 if self._gathered else self.settings.deployment.gather_seconds

@@ -1,5 +1,6 @@
 """All of the server's side, in one process: the SuperLink, its gate and the round loop."""
 
+import errno
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -42,7 +43,7 @@ def serve(
     members, task = LiveRoster(federation), Task.of_server(settings)
     limit, address = reply_limit(settings, task), listen_address(members, listen)
     issuer = open_deployed_run(out, settings, task)
-    with issuer.run:
+    with issuer.run, _explaining_a_full_disk(out):
         link = Link(members)
         grid = LinkGrid(link, limit)
         coordinator = Coordinator(issuer, settings, grid, members, task.test_data, say)
@@ -61,6 +62,19 @@ def serve(
             ):
                 time.sleep(0.1)
     return missed
+
+
+@contextmanager
+def _explaining_a_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(
+            f"Cannot write to {out}: {error.strerror}. No finished round is lost. Make room and start the "
+            "server again: it resumes."
+        ) from error
 
 
 def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:

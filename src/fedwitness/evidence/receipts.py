@@ -14,7 +14,6 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from fedwitness.errors import EvidenceError
 from fedwitness.evidence.entries import Copy, Receipt, Stage
-from fedwitness.evidence.fingerprint import fingerprint as fingerprint
 
 if TYPE_CHECKING:
     from fedwitness.evidence.reading import Evidence

@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from fedwitness.errors import InputError
+from fedwitness.evidence.entries import Revocation
 from fedwitness.evidence.groups import folder_of
 from fedwitness.evidence.recording import Recorder, serialised
 from fedwitness.files import write_atomically
@@ -32,6 +33,8 @@ def release(
                 f'The run has no client "{client}". Nearest names: {", ".join(close) or "none"}. '
                 "To give the model to someone new, add --new-client."
             )
+        if any(revocation.client == client for revocation in recorder.of_kind(Revocation)):
+            raise InputError(f"{client} was revoked, and gets no further copy under that name.")
         issuer = Issuer(recorder, recorder.architecture() if model is None else model)
         write_atomically(out, serialised(issuer.issue(client, recorder.latest.round, "release")))
     return out
