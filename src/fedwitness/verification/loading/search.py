@@ -128,7 +128,8 @@ def _gained_bias(feeder: Layer | None, pairs: Pairs) -> bool:
 
 def _by_position(prefix: str, tensors: State, blueprint: Blueprint, ordered: bool) -> Copy | None:
     """A list in state_dict order, as Flower saves it: with or without counters, fused or not."""
-    numbered = sorted(max(grouped(tensors, without_numbers).values(), key=len), key=natural_key)
+    commonest = max(grouped(tensors, without_numbers).values(), key=len)
+    numbered = sorted(commonest, key=natural_key)
     for names in (numbered, list(tensors)) if ordered else (numbered,):
         for layout in (blueprint.tensors, blueprint.required, _fused_layout(blueprint)):
             if len(names) == len(layout) and all(
