@@ -20,6 +20,8 @@ class SimulatedGrid(Grid):
     As in Flower's simulation, `push_messages` leaves out the id of a message to an unknown node.
     """
 
+    workers = 1  # how many nodes can run at once
+
     def __init__(self, count: int, run: Run) -> None:
         self._run = run
         # Random ids, as on a real grid, so that no server comes to rely on their order.

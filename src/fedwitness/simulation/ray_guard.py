@@ -29,6 +29,8 @@ def guard_variables(home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this means loopback only
+        "RAY_TMPDIR": str(home),
+        "SPT_NOENV": "1",  # renaming a process must not wipe the HOME that the janitor knows it by
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_enable_metrics_collection": "0",
         "RAY_task_events_report_interval_ms": "0",

@@ -38,7 +38,7 @@ class _Closed(Exception):
 class RayGrid(SimulatedGrid):
     def __init__(self, count: int, run: Run, launch: Launch, workers: int) -> None:
         super().__init__(count, run)
-        self._launch = launch
+        self._launch, self.workers = launch, workers
         self._lifelines = lifelines()
         self._changed = threading.Condition()  # guards everything below
         self._queue: dict[str, Message] = {}

@@ -3,18 +3,13 @@
 import logging
 import os
 import socket
-import subprocess
-import sys
-import tempfile
-import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import psutil
 import ray
 from ray._common.network_utils import build_address
 from ray._private import ray_constants, services, worker
@@ -23,27 +18,17 @@ from ray._private.node import Node
 from fedwitness.errors import InputError
 from fedwitness.simulation.overrides import environment, overridden
 from fedwitness.simulation.ray_guard import NO_TPU, guarded, skip
+from fedwitness.simulation.ray_home import kill_processes, private_home
 from fedwitness.simulation.signals import sigterm_as_exit, uninterrupted
 
 CONNECT_SECONDS = 5
-EXIT_SECONDS = 10
 DIRECT_MESSAGE_BYTES = 4 << 20  # smaller messages skip the round trips to the object store
-LONGEST_TEMP_FOLDER = 26  # Ray's socket paths must fit in 103 bytes
-
-# Waits for this process to vanish, as it does on SIGKILL. Ray also ends it, silently, if its node dies.
-JANITOR = """
-import shutil, sys, time
-sys.stdin.read()
-time.sleep(2)
-shutil.rmtree(sys.argv[1], ignore_errors=True)
-print("The simulation or its Ray node was killed. Finished rounds are kept.", file=sys.stderr)
-"""
 
 
 @contextmanager
 def private_ray(cpus: int, gpus: int, variables: dict[str, str]) -> Iterator[None]:
     """A Ray of its own on loopback, whose processes get `variables`."""
-    with sigterm_as_exit(), _private_home() as home, ExitStack() as stack:
+    with sigterm_as_exit(), private_home() as home, ExitStack() as stack:
         with uninterrupted(), environment(variables):
             stack.callback(_shut_down, home)
             try:
@@ -67,7 +52,7 @@ def private_ray(cpus: int, gpus: int, variables: dict[str, str]) -> Iterator[Non
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
     """A connection to a running cluster, which is left running."""
-    with sigterm_as_exit(), _private_home() as home, ExitStack() as stack:
+    with sigterm_as_exit(), private_home() as home, ExitStack() as stack:
         if address == "auto":
             address = _find_cluster()
         if problem := why_unreachable(address):
@@ -123,21 +108,6 @@ def _init(home: Path, address: str, **options: Any) -> None:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
 
 
-@contextmanager
-def _private_home() -> Iterator[Path]:
-    parent = tempfile.gettempdir()
-    short = len(os.fsencode(parent)) <= LONGEST_TEMP_FOLDER
-    home = tempfile.TemporaryDirectory(prefix="fw-", dir=parent if short else "/tmp")
-    command = [sys.executable, "-I", "-S", "-c", JANITOR, home.name]
-    with home, subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as janitor:
-        try:
-            yield Path(home.name)
-        finally:
-            with uninterrupted():
-                home.cleanup()
-                janitor.kill()
-
-
 def _shut_down(home: Path) -> None:
     # Ray's own shutdown returns while workers and agents still run and write to their folder.
     with uninterrupted():
@@ -145,28 +115,4 @@ def _shut_down(home: Path) -> None:
             with overridden(Node, kill_all_processes=skip):
                 ray.shutdown()
         finally:
-            _kill_processes(home)
-
-
-def _kill_processes(home: Path) -> None:
-    """End our children that were started with `home`, and all that they started."""
-    doomed = []
-    for child in psutil.Process().children():
-        with suppress(psutil.Error):
-            if any(f"{home}{os.sep}session_" in argument for argument in child.cmdline()):
-                child.suspend()  # so that it starts no more
-                doomed += [*child.children(recursive=True), child]
-    for process in doomed:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    deadline = time.monotonic() + EXIT_SECONDS
-    while any(map(_is_alive, doomed)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    psutil.wait_procs(doomed, timeout=0.1)  # collects our own children; the system collects the rest
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+            kill_processes(home)

@@ -1,6 +1,5 @@
 """A whole run, from its settings."""
 
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -44,10 +43,9 @@ def simulate(
     issuer = open_run(
         Path(out), settings, model, data.input_shape, data.classes, resume, training_data=data.training_digest
     )
-    # Enough to keep every worker busy while the next copy is marked.
-    window = 2 * (settings.simulation.workers or os.cpu_count() or 1)
 
     def serve(grid: Grid, names: Mapping[int, str]) -> None:
+        window = 2 * getattr(grid, "workers", 1)  # keeps every worker busy while the next copy is marked
         federation = Federation(
             issuer, settings, grid, lambda: names, data, window=window, adversary=backdoor
         )
