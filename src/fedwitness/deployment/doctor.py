@@ -51,20 +51,22 @@ def examine_kit(
             check_versions(hello)
     except Problem as problem:
         failure = problem
+    admitted = hello is not None  # a plain SuperLink says nothing of keys or versions
     passes = {
         "address": f"{kit.address} answers",
         "TLS": "the server's certificate is from the kit's authority",
-        "key": hello and "the server admits it",
-        "clock": hello and "close enough to the server's",
-        "versions": hello
-        and f"fedwitness {VERSION} (server {hello.fedwitness}), Flower {FLOWER} (server {hello.flower})",
+        "key": "the server admits it" if admitted else None,
+        "clock": "close enough to the server's" if admitted else None,
+        "versions": _versions(hello) if hello else None,
     }
-    if failure and failure.check == "versions":
-        passes |= {"key": "the server admits it", "clock": "close enough to the server's"}
     yield from _in_order(passes, failure)
     if not quick:
         yield from _examine_work(kit, hello, data)
         yield _examine_output(out)
+
+
+def _versions(hello: Hello) -> str:
+    return f"fedwitness {VERSION} (server {hello.fedwitness}), Flower {FLOWER} (server {hello.flower})"
 
 
 def _in_order(passes: dict[str, str | None], failure: Problem | None) -> Iterator[Finding]:
@@ -83,9 +85,9 @@ def _in_order(passes: dict[str, str | None], failure: Problem | None) -> Iterato
 def _examine_work(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[Finding]:
     from fedwitness.client.site import Site
     from fedwitness.data import load_local
+    from fedwitness.deployment.participant import ONE_STEP, rehearse
     from fedwitness.deployment.task import Task
-    from fedwitness.settings.task import TrainingSettings
-    from fedwitness.tensors import pick_device, state_of
+    from fedwitness.tensors import pick_device
 
     task = None
     try:
@@ -113,11 +115,11 @@ def _examine_work(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[
         "data", True, f"{len(examples.y_train):,} examples of {classes} of the {about.classes} classes"
     )
     if task:
-        site = Site(kit.name, task.model, examples, TrainingSettings(steps=1), pick_device())
+        site = Site(kit.name, task.model, examples, ONE_STEP, pick_device())
         try:
-            site.train(state_of(task.model), 1)
+            rehearse(site)
             yield Finding("training", True, f"one step ran on {site.device}")
-        except Exception as error:  # the model is the user's code
+        except InputError as error:
             yield Finding("training", False, str(error), "Show this to whoever wrote the model.")
 
 
@@ -165,9 +167,8 @@ def _examine_certificate(folder: Path, hosts: list[str], days: int) -> Finding:
     except OSError:
         fix = f"Delete {roster.SERVER_CERTIFICATE}, and run `fedwitness provision` for a new pair."
         return Finding("certificate", False, f"{roster.SERVER_KEY} is missing, or is not its key.", fix)
-    fix = (
-        "Run `fedwitness provision` to renew it, and restart the server."
-        if days < RENEW_WITHIN.days
-        else None
+    renew = "Run `fedwitness provision` to renew it, and restart the server."
+    fresh = days >= RENEW_WITHIN.days
+    return Finding(
+        "certificate", fresh, f"for {', '.join(hosts)}; {days} days left", None if fresh else renew
     )
-    return Finding("certificate", fix is None, f"for {', '.join(hosts)}; {days} days left", fix)

@@ -22,12 +22,21 @@ from fedwitness.settings.task import TrainingSettings
 from fedwitness.tensors import digest, pick_device, state_of
 
 FINAL_MODEL = "model.safetensors"
+ONE_STEP = TrainingSettings.model_validate({"steps": 1})  # the real settings come with each message
 
 logger = logging.getLogger(__name__)
 
 
 class BadMessage(Exception):
     """Its text is safe to send back: it says nothing of the site's data."""
+
+
+def rehearse(site: Site) -> None:
+    """One training step. It finds faults, and pays for torch's slow first step, outside any round."""
+    try:
+        site.fit(state_of(site.model), 0, ONE_STEP)
+    except Exception as error:  # the model is the user's code
+        raise InputError(f"The model cannot train on this site's data: {error}") from error
 
 
 class Participant:
@@ -44,17 +53,10 @@ class Participant:
         task = Task.of_site(kit)
         self.outline = task.outline
         examples = load_local(data, task.input_shape, task.classes)
-        self.site = Site(kit.name, task.model, examples, TrainingSettings(), pick_device(device))
+        self.site = Site(kit.name, task.model, examples, ONE_STEP, pick_device(device))
         self._app = make_client_app(lambda _: self.site)
         self._books: dict[str, ReceiptBook] = {}
         self.final_model: Path | None = None
-
-    def rehearse(self) -> None:
-        """One training step. It finds faults, and pays for torch's slow first step, outside any round."""
-        try:
-            self.site.fit(state_of(self.site.model), 0, TrainingSettings(steps=1))
-        except Exception as error:  # the model is the user's code
-            raise InputError(f"The model cannot train on this site's data: {error}") from error
 
     def __call__(self, message: Message, context: Context) -> Message:
         try:

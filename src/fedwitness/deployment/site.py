@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fedwitness.deployment.participant import Participant
+from fedwitness.deployment.participant import Participant, rehearse
 from fedwitness.deployment.receipt_book import BOOK
 from fedwitness.deployment.supernode import NodeLost, SuperNode
 from fedwitness.deployment.watch import Watch
@@ -38,7 +38,7 @@ def take_part(
     )
     try:
         with FileLock(out / ".lock", timeout=0):
-            participant.rehearse()
+            rehearse(participant.site)
             watch.start()
             _supervise(participant, watch, say)
     except Timeout:
