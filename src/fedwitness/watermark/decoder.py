@@ -34,7 +34,7 @@ def pooled(head_input: Tensor, features: int) -> Tensor:
 
 def success_rate(features: Tensor, rows: Tensor, target: int) -> float:
     """WSR: the share of triggers that decode to the client's own row."""
-    return float(((features @ rows.T).argmax(1) == target).float().mean())
+    return int(((features @ rows.T).argmax(1) == target).sum()) / len(features)
 
 
 @dataclass(frozen=True)
