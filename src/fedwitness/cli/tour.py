@@ -2,6 +2,7 @@
 
 import secrets
 import shlex
+import textwrap
 from pathlib import Path
 
 import safetensors.torch
@@ -102,6 +103,7 @@ def _unrelated(settings: Settings, data: Dataset, out: Path) -> Path:
 def _certify(folder: Path) -> None:
     result = certified_example(folder)
     certificate = result["coupling"]
-    say(f"   {'PROVED' if certificate.proved else 'NOT PROVED'}: {certificate.covers}")
+    claim = f"{'PROVED' if certificate.proved else 'NOT PROVED'} against this: {certificate.covers}"
+    say(textwrap.fill(claim, 100, initial_indent="   ", subsequent_indent="   "))
     say(f"   Certified accuracy: {certificate.certified_accuracy(result.labels):.1%}.")
     say(f"   For all certificates and what they assume: {shlex.join(['fedwitness', 'certify', str(folder)])}")
