@@ -28,14 +28,14 @@ class Held:
         return self.sent[f"client-{index}", len(self.globals) - 1]
 
 
-def federate(settings, folder, model=None):
+def federate(settings, folder, model=None, first_site=Site):
     data = load_dataset(settings.data)
     own = model is not None
     model = model or build_model(settings.model, data.input_shape, data.classes, settings.seed)
     sites = []
     for index, rows in enumerate(partition(data, settings.data, settings.clients.count, settings.seed)):
         share = Dataset(data.x_train[rows], data.y_train[rows], data.x_test, data.y_test, rows * 0)
-        sites.append(Site(f"client-{index}", model, share, settings.training))
+        sites.append((Site if index else first_site)(f"client-{index}", model, share, settings.training))
     issuer = open_run(folder, settings, model, data.input_shape, data.classes, built_from_settings=not own)
     held = Held(folder, sites, {}, {}, [issuer.reference])
     with issuer.run:

@@ -9,8 +9,9 @@ from runs import small_settings
 from scipy.stats import binom
 from torch import nn
 
+from fedwitness.client.site import Site
 from fedwitness.evidence.reading import Evidence
-from fedwitness.verification.scoring import LayerReading, view_scores
+from fedwitness.verification.scoring import LayerReading, copies_after, view_scores
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.white_box import READERS, WhiteBoxSearch
 
@@ -46,7 +47,7 @@ def innocent_scores(held, suspects, reader=READERS[0], allow_for_echo=True):
             if not allow_for_echo:
                 reading = {k: LayerReading(r.start, r.vectors[:1], r.mark_energy) for k, r in reading.items()}
             others = [copy for copy in copies if copy.client != owner]
-            scores.append(view_scores(evidence.keys, others, reading, len(evidence.copies) - len(copies)))
+            scores.append(view_scores(evidence.keys, others, reading, copies_after(evidence, copies)))
     return torch.cat(scores)
 
 
@@ -93,3 +94,18 @@ def test_a_client_cannot_frame_another_with_the_echo_of_its_code(tmp_path):
     assert excesses(innocent_scores(held, suspects)) == []
     assert Verifier(held.run).trace(framing).accused == ["client-0"]
     assert Verifier(held.run).trace(from_operator).accused == []
+
+
+def test_a_code_that_its_client_spread_to_everyone_does_not_accuse_it(tmp_path):
+    """The client's update is its own copy, so every later model holds a large share of that copy's code."""
+
+    class Spreading(Site):
+        def train(self, state, server_round):
+            return {name: 2 * tensor for name, tensor in state.items()}
+
+    settings = small_settings(rounds=3, data={"size": 8, "train_limit": 480}, clients={"count": 3})
+    held = federate(settings, tmp_path / "run", network(), first_site=Spreading)
+    verifier = Verifier(held.run)
+    for number in (2, 3):
+        assert verifier.trace(held.trained["client-1", number]).accused == ["client-1"]
+    assert verifier.trace(held.globals[2]).accused == []

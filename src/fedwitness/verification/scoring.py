@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fedwitness.evidence.entries import Copy
+from fedwitness.evidence.reading import Evidence
 from fedwitness.watermark.keys import CopyId, Keys
 
 ALL_LAYERS = "all layers"
@@ -36,6 +37,11 @@ class Score:
     copy: Copy
     z: float  # less the echo's allowance
     view: str  # the layer that was tested, or ALL_LAYERS
+
+
+def copies_after(evidence: Evidence, copies: Sequence[Copy]) -> int:
+    """At least as many as went out after these, which are all the copies of one model."""
+    return min(len(evidence.copies) - len(copies), len(evidence.entries) - 1 - copies[-1].index)
 
 
 def views_of(layers: int) -> int:
@@ -73,8 +79,7 @@ def view_scores(
         later = UNEXPLAINED_DRIFT * energies[:, 1:] + 1e-300
         by_clients = length / (later + marks / max(later_copies, 1)).sqrt()
         weight = torch.minimum(length / later.sqrt(), by_clients.clamp(min=PLAIN_ECHO_WEIGHT))
-        allowance = (products[:, :, 1:].abs() * weight / length).amax(2)
-        z = z - allowance * torch.tensor([copy.stage == "train" for copy in copies])[:, None]
+        z = z - (products[:, :, 1:].abs() * weight / length).amax(2)
     return z.nan_to_num(0, 0, 0)
 
 

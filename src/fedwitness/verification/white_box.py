@@ -10,7 +10,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State, digest, size_in_bytes
 from fedwitness.verification.alignment import CERTAIN, LayerAlignment, align, balanced
 from fedwitness.verification.residual import read_layer, read_layer_span, without_spike
-from fedwitness.verification.scoring import LayerReading, Score, score_copies, views_of
+from fedwitness.verification.scoring import LayerReading, Score, copies_after, score_copies, views_of
 from fedwitness.verification.verdict import Findings
 from fedwitness.watermark.decoder import pooled, success_rate
 from fedwitness.watermark.layout import input_of, weight_name
@@ -149,7 +149,7 @@ class WhiteBoxSearch:
             if not marked:
                 continue
             reading = self.read(blocks, number, ranked[0], reader)
-            new = score_copies(self.evidence.keys, marked, reading, len(self.evidence.copies) - len(copies))
+            new = score_copies(self.evidence.keys, marked, reading, copies_after(self.evidence, copies))
             named = {score.copy.client for score in new if score.z >= threshold}
             go_on = bool(named - found) or (until_found and not found)
             scores, found = scores + new, found | named
