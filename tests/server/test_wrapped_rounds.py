@@ -130,3 +130,9 @@ def test_only_sampled_clients_get_and_are_recorded_for_a_copy(api, tmp_path):
     assert [len(checkpoint.contributions) for checkpoint in run.rounds] == [2, 2, 2]
     assert sorted(copy.client for copy in run.evidence.copies) == sorted(d.client for d in run.deliveries)
     assert len(run.deliveries) == 6
+
+
+def test_an_evaluation_that_is_not_a_number_is_dropped_and_recorded(api, tmp_path):
+    run = federate(api, tmp_path, fraction_evaluate=1.0, rounds=1, losses={"client-3": math.nan})
+
+    assert [(drop.client, drop.stage) for drop in run.drops] == [("client-3", "evaluate")]

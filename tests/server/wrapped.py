@@ -69,7 +69,7 @@ def echo(client, state):
     return state, 10
 
 
-def federate(api, run, train=echo, *, strategy="FedAvg", rounds=2, settings=None, **options):
+def federate(api, run, train=echo, *, strategy="FedAvg", rounds=2, settings=None, losses=None, **options):
     """`train(client, state)` gives a client's reply: its tensors and its number of examples."""
     torch.manual_seed(0)
     model, outcome, wrappers = Net(), Outcome(), []
@@ -79,7 +79,7 @@ def federate(api, run, train=echo, *, strategy="FedAvg", rounds=2, settings=None
     def deliver(context, stage, state, config):
         client = f"client-{context.node_config['partition-id']}"
         outcome.deliveries.append(Delivery(client, stage, {n: t.clone() for n, t in state.items()}, config))
-        return train(client, state) if stage == "train" else None
+        return train(client, state) if stage == "train" else (losses or {}).get(client, 1.0)
 
     def wrap(wrapper, inner):
         wrappers.append(wrapper(inner, model, SHAPE, run, settings={"device": "cpu", **(settings or {})}))
@@ -127,8 +127,7 @@ def _message_client(deliver):
 
     @app.evaluate()
     def evaluate(message, context):
-        receive(message, context, "evaluate")
-        metrics = MetricRecord({"num-examples": 10, "loss": 1.0})
+        metrics = MetricRecord({"num-examples": 10, "loss": receive(message, context, "evaluate")})
         return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
     return app
@@ -149,8 +148,7 @@ def _classic_client(deliver, names):
             return [tensor.numpy() for tensor in state.values()], examples, {}
 
         def evaluate(self, parameters, config):
-            self.receive("evaluate", parameters, config)
-            return 1.0, 10, {}
+            return self.receive("evaluate", parameters, config), 10, {}
 
     def client_fn(context):
         return Scripted(context).to_client()

@@ -32,7 +32,7 @@ def to_tensor(array: np.ndarray, source: str) -> Tensor:
     pixels = _to_bytes(_channels_first(array, source), source)
     if pixels.shape[1] in (2, 4) and pixels[:, -1].min() == 255:
         pixels = pixels[:, :-1]  # an alpha channel that hides nothing
-    return torch.from_numpy(np.require(pixels, requirements="CW"))
+    return torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
 
 
 def _to_table(array: np.ndarray, source: str) -> Tensor:
@@ -42,7 +42,7 @@ def _to_table(array: np.ndarray, source: str) -> Tensor:
             f"{source} could be flattened {side}x{side} images or a table. "
             f"Reshape it to (N, {side}, {side}) for images, or save it as float32 for a table."
         )
-    return torch.from_numpy(np.require(array, np.float32, "CW"))
+    return torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
 
 
 def _channels_first(array: np.ndarray, source: str) -> np.ndarray:

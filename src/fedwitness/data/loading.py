@@ -32,7 +32,7 @@ def load_dataset(settings: DataSettings) -> Dataset:
         found = [(str(path), _read(path, settings.channels, size)) for path in paths]
 
     first_source, first = found[0]
-    channels = settings.channels
+    channels: int | None = settings.channels
     if first.x.ndim == 4:
         channels = channels or max(examples.x.shape[1] for _, examples in found)
     columns: list[list[Tensor]] = []

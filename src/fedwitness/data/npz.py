@@ -61,6 +61,7 @@ def read_npz_images(path: Path) -> np.ndarray:
 def _open(path: Path) -> Iterator[NpzFile]:
     try:
         with NpzFile(path, allow_pickle=False) as archive:  # type: ignore[arg-type]
+            assert archive.zip is not None
             archive.files = [
                 name[:-4] for name in archive.zip.namelist() if name.endswith(".npy") and "/" not in name
             ]

@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -62,6 +63,7 @@ def _try_out(model: nn.Module, input_shape: tuple[int, ...], classes: int) -> nn
 
 
 def _load_weights(model: nn.Module, path: Path) -> None:
+    state: Any
     try:
         with path.open("rb") as file:
             if file.read(9)[8:] == b"{":  # a safetensors header, whatever the file is called

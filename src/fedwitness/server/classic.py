@@ -18,10 +18,8 @@ from fedwitness.errors import InputError
 from fedwitness.records import from_record, to_record
 from fedwitness.server.budget import is_exhausted
 from fedwitness.server.rounds import Round, TrainingRound
-from fedwitness.server.rules.base import Rule, Update
-from fedwitness.server.rules.delegated import Delegated
-from fedwitness.server.rules.table import rule_for
-from fedwitness.server.screening import BadReply, screen_examples
+from fedwitness.server.rules.base import Update
+from fedwitness.server.screening import BadReply
 from fedwitness.server.witness import Names, SettingsLike, Witness, conforming
 from fedwitness.tensors import State
 
@@ -75,7 +73,8 @@ class ClassicWitnessStrategy(Strategy):
         if isinstance(self.strategy, FedAvgM):
             self.strategy.initial_parameters = parameters
         self._results, self._inner_metrics = {}, {}
-        self._training = TrainingRound(self._issuer, server_round, self._rule(server_round))
+        rule = self._witness.rule(self.strategy, partial(self._delegate, server_round))
+        self._training = TrainingRound(self._issuer, server_round, rule)
         plain = self.strategy.configure_fit(server_round, parameters, client_manager)
         return self._marked(plain, parameters, self._training)
 
@@ -130,25 +129,18 @@ class ClassicWitnessStrategy(Strategy):
             if not round.is_outstanding(client := self._name(proxy)):
                 continue
             try:
-                screen_examples(result.num_examples, self._witness.settings.aggregation.max_examples)
+                metrics = {**result.metrics, "loss": result.loss}
+                self._witness.accept_evaluation(round, client, result.num_examples, metrics)
+                kept[client] = proxy, result
             except BadReply as reason:
                 round.drop(client, str(reason))
-                continue
-            round.settle(client)
-            kept[client] = proxy, result
         self._drop_failed(round, failures)
-        usual = conforming({client: {**res.metrics, "loss": res.loss} for client, (_, res) in kept.items()})
+        usual = conforming({client: res.metrics for client, (_, res) in kept.items()})
         return self.strategy.aggregate_evaluate(server_round, [kept[client] for client in usual], failures)
 
     @property
     def _averages(self) -> bool:
         return type(self.strategy).aggregate_fit is FedAvg.aggregate_fit
-
-    def _rule(self, server_round: int) -> Rule:
-        if self._averages:
-            return rule_for(self._issuer)
-        aggregate = partial(self._delegate, server_round)
-        return Delegated(f"flower:{type(self.strategy).__name__}", self._issuer.reference, aggregate)
 
     def _delegate(self, server_round: int, rebased: list[tuple[Update, State]]) -> State | None:
         results = []

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app.message.message import make_message
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, FedAvgM, Result, Strategy
 from torch import nn
@@ -17,10 +18,8 @@ from fedwitness.server.budget import is_exhausted
 from fedwitness.server.exchange import SendRecord, metrics_in, tensors_in, window_for
 from fedwitness.server.grids import WindowedGrid, weightless
 from fedwitness.server.rounds import Round, TrainingRound
-from fedwitness.server.rules.base import Rule, Update
-from fedwitness.server.rules.delegated import Delegated
-from fedwitness.server.rules.table import rule_for
-from fedwitness.server.screening import BadReply, screen_examples
+from fedwitness.server.rules.base import Update
+from fedwitness.server.screening import BadReply
 from fedwitness.server.witness import Names, SettingsLike, Witness, conforming
 from fedwitness.tensors import State, size_in_bytes
 
@@ -103,7 +102,8 @@ class WitnessStrategy(Strategy):
         if isinstance(self.strategy, FedAvgM):
             self.strategy.current_arrays = arrays  # it would go on from its own output, without our clipping
         self._replies, self._inner_metrics = {}, None
-        self._training = TrainingRound(self._issuer, server_round, self._rule(server_round))
+        rule = self._witness.rule(self.strategy, partial(self._delegate, server_round))
+        self._training = TrainingRound(self._issuer, server_round, rule)
         self._train_record = SendRecord(self._training)
         config = ConfigRecord({**config, **self._training.request})
         plain = self.strategy.configure_train(server_round, arrays, config, weightless(grid))
@@ -147,15 +147,13 @@ class WitnessStrategy(Strategy):
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         round, kept = self._evaluation, {}
-        limit = self._witness.settings.aggregation.max_examples
         for client, reply in self._evaluate_record.attribute(replies):
             try:
-                screen_examples(metrics_in(reply.content).get(self._weight_key), limit)
+                metrics = metrics_in(reply.content)
+                self._witness.accept_evaluation(round, client, metrics.get(self._weight_key), metrics)
+                kept[client] = _without_arrays(reply)
             except BadReply as reason:
                 round.drop(client, str(reason))
-                continue
-            round.settle(client)
-            kept[client] = _without_arrays(reply)
         round.drop_unanswered()
         return self.strategy.aggregate_evaluate(server_round, self._conforming(kept))
 
@@ -163,12 +161,6 @@ class WitnessStrategy(Strategy):
     def _averages(self) -> bool:
         """Whether the wrapped strategy aggregates as FedAvg does, which we can do a reply at a time."""
         return type(self.strategy).aggregate_train is FedAvg.aggregate_train
-
-    def _rule(self, server_round: int) -> Rule:
-        if self._averages:
-            return rule_for(self._issuer)
-        aggregate = partial(self._delegate, server_round)
-        return Delegated(f"flower:{type(self.strategy).__name__}", self._issuer.reference, aggregate)
 
     def _delegate(self, server_round: int, rebased: list[tuple[Update, State]]) -> State | None:
         usual = self._conforming(self._replies)
@@ -179,7 +171,7 @@ class WitnessStrategy(Strategy):
             metrics = MetricRecord(dict(metrics_in(source.content)) if source else {})
             metrics[self._weight_key] = update.weight
             content = RecordDict({"arrays": self._record(state), "metrics": metrics})
-            replies.append(Message(content=content, metadata=reply.metadata))
+            replies.append(make_message(reply.metadata, content))
         arrays, self._inner_metrics = self.strategy.aggregate_train(server_round, replies)
         if arrays is None:
             return None
@@ -241,4 +233,4 @@ def _same(first: ArrayRecord, second: ArrayRecord) -> bool:
 
 def _without_arrays(reply: Message) -> Message:
     content = RecordDict({"metrics": metrics_in(reply.content)})
-    return Message(content=content, metadata=reply.metadata)
+    return make_message(reply.metadata, content)

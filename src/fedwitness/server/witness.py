@@ -14,6 +14,11 @@ from fedwitness.errors import InputError
 from fedwitness.models.evaluation import evaluating
 from fedwitness.models.rebuilding import settings_that_rebuild
 from fedwitness.server.opening import open_run
+from fedwitness.server.rounds import Round
+from fedwitness.server.rules.base import Rule, Update
+from fedwitness.server.rules.delegated import Delegated
+from fedwitness.server.rules.table import rule_for
+from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.settings import Settings, load_settings, parse_settings
 from fedwitness.tensors import State, digest
 
@@ -62,7 +67,21 @@ class Witness:
         self._last_round = settings.rounds if "rounds" in settings.model_fields_set else None
         self.settings = settings.model_copy(update=changes)
         self.issuer = open_run(Path(run), self.settings, model, shape, classes, built_from_settings=False)
-        self._names = names
+        self._names, self._averages = names, averages
+
+    def rule(self, strategy: object, aggregate: Callable[[list[tuple[Update, State]]], State | None]) -> Rule:
+        if self._averages:
+            return rule_for(self.issuer)
+        return Delegated(f"flower:{type(strategy).__name__}", self.issuer.reference, aggregate)
+
+    def accept_evaluation(
+        self, round: Round, client: str, examples: object, metrics: Mapping[str, Any]
+    ) -> None:
+        """Count the client as having answered, or raise BadReply."""
+        screen_examples(examples, self.settings.aggregation.max_examples)
+        if not _is_finite(metrics):
+            raise BadReply("a metric is NaN or infinite")
+        round.settle(client)
 
     def name_of(self, node: int, grid: object) -> str:
         if callable(self._names):
@@ -109,13 +128,15 @@ def _classes(model: nn.Module, input_shape: tuple[int, ...]) -> int:
 
 def conforming(metrics: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """The clients whose metrics are finite and of the commonest form. Flower fails on any other mix."""
-
-    def form(record: Mapping[str, Any]) -> frozenset[tuple[str, int | None]] | None:
-        values = [v for value in record.values() for v in (value if isinstance(value, list) else [value])]
-        if any(isinstance(value, float) and not math.isfinite(value) for value in values):
-            return None
-        return frozenset((key, len(v) if isinstance(v, list) else None) for key, v in record.items())
-
-    forms = {client: shape for client, record in metrics.items() if (shape := form(record)) is not None}
+    forms = {
+        client: frozenset((key, len(v) if isinstance(v, list) else None) for key, v in record.items())
+        for client, record in metrics.items()
+        if _is_finite(record)
+    }
     commonest = Counter(forms.values()).most_common(1)
-    return [client for client, shape in forms.items() if shape == commonest[0][0]]
+    return [client for client, form in forms.items() if form == commonest[0][0]]
+
+
+def _is_finite(metrics: Mapping[str, Any]) -> bool:
+    values = (v for value in metrics.values() for v in (value if isinstance(value, list) else [value]))
+    return all(math.isfinite(value) for value in values if isinstance(value, float))

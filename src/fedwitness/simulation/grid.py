@@ -6,15 +6,16 @@ from uuid import uuid4
 from flwr.app import Context, Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 from flwr.common.constant import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, ErrorCode
-from flwr.serverapp import Grid
 from flwr.supercore.run import Run
+
+from fedwitness.grid_base import GridBase
 
 
 def client_name(index: int) -> str:
     return f"client-{index}"
 
 
-class SimulatedGrid(Grid):
+class SimulatedGrid(GridBase):
     """`partitions` maps node ids to partition ids, and `names` to the names that verdicts use.
 
     As in Flower's simulation, `push_messages` leaves out the id of a message to an unknown node.
@@ -37,23 +38,6 @@ class SimulatedGrid(Grid):
     def set_run_config(self, run_config: UserConfig) -> None:
         for context in self._contexts.values():
             context.run_config.update(run_config)
-
-    def set_run(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
         return list(self.partitions)

@@ -38,7 +38,7 @@ def simulate(
             simulate(own, folder, resume, on_round=on_round, dataset=data, clients=started)
 
         return simulate_groups(settings, Path(out), resume, data, one_group)
-    backdoor = settings.attack and Backdoor(settings.attack, data, client_name)
+    backdoor = Backdoor(settings.attack, data, client_name) if settings.attack else None
     model = build_model(settings.model, data.input_shape, data.classes, settings.seed)
     issuer = open_run(
         Path(out), settings, model, data.input_shape, data.classes, resume, training_data=data.training_digest
