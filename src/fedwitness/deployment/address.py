@@ -24,7 +24,7 @@ class Address(NamedTuple):
             address = cls(host, default_port if parts.port is None else parts.port)
             if parts.netloc != bare or "@" in bare or not address.port:
                 raise ValueError
-            if address.ip is None and not HOST_NAME.fullmatch(host):
+            if address.ip is None and (not HOST_NAME.fullmatch(host) or host.rpartition(".")[2].isdigit()):
                 raise ValueError
         except ValueError:
             raise InputError(

@@ -10,12 +10,11 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from flwr.app import Error, Message, RecordDict
+from flwr.app import Error, Message
 from flwr.app.message import remove_content_from_message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.proto.node_pb2 import NodeInfo
-from flwr.serverapp import Grid
 from flwr.supercore.inflatable.inflatable_object import (
     get_all_nested_objects,
     get_object_tree,
@@ -23,11 +22,11 @@ from flwr.supercore.inflatable.inflatable_object import (
     no_object_id_recompute,
 )
 from flwr.supercore.object_store import NoObjectInStoreError
-from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedwitness.deployment.link import Link
 from fedwitness.deployment.unpacking import unpack
+from fedwitness.grid_base import GridBase
 
 MAX_DELIVERIES = 5
 FAILURES = {
@@ -46,7 +45,7 @@ class Parcel:
     failure: Error | None = None
 
 
-class LinkGrid(Grid):
+class LinkGrid(GridBase):
     """Making one starts a run, and makes this process its ServerApp."""
 
     def __init__(self, link: Link, reply_limit: int) -> None:
@@ -56,23 +55,6 @@ class LinkGrid(Grid):
         self._lock = threading.Lock()
         TaskIdentity.run_id, TaskIdentity.node_id = self._run.run_id, SUPERLINK_NODE_ID
         TaskIdentity.task_id = self._run.primary_task_id or 0
-
-    def set_run(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
         self._link.follow_roster()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from cryptography.hazmat.primitives.asymmetric import ec
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from fedwitness.deployment.address import Address
 from fedwitness.deployment.certificates import load_certificate
@@ -25,7 +25,7 @@ RECEIVED = "received"
 class Description(Stored):
     name: str
     address: str
-    public_key: str
+    public_key: str = Field(pattern=r"^([0-9a-f]{2})+$")
     model: dict[str, Any]  # the configuration's [model], without its paths
     input_shape: tuple[PositiveInt, ...]
     classes: PositiveInt
