@@ -37,7 +37,9 @@ def size_in_bytes(state: Mapping[str, Tensor]) -> int:
 
 def norm(tensors: Iterable[Tensor]) -> float:
     """The L2 norm of all the tensors as one vector, in float64 so that huge entries cannot overflow."""
-    return math.hypot(*(float(torch.linalg.vector_norm(t, dtype=torch.float64)) for t in tensors))
+    # In parts that stay in the cache: converting a whole large tensor costs eight times as much.
+    parts = (part for t in tensors for part in t.reshape(-1).split(1 << (24 if t.is_cuda else 16)))
+    return math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts))
 
 
 def digest(state: Mapping[str, Tensor]) -> str:

@@ -10,18 +10,25 @@ from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
 
 TRIGGERS = 32
-MARGIN = 3.0
-MAX_STEPS = 20
+BRIGHT_CELLS = 0.3
+MARGIN = 2.0
+MAX_STEPS = 10
+# Of the layer's norm, in one round. A barely trained model would need many times that, and then diverge.
+MAX_CHANGE = 0.5
 
 
 def common_triggers(scheme: Scheme) -> tuple[Tensor, Tensor]:
     """Images, and a secret label for each. A model that never saw them guesses each with 1 / classes."""
     labels = scheme.keys.stream("common labels").below(scheme.layout.classes, TRIGGERS)
-    return scheme.assorted_triggers("common", TRIGGERS), torch.tensor(labels)
+    shape = scheme.sources.shape[1:]
+    # Sparse cells of 2 by 2 pixels give unlike features, which take unlike labels far more cheaply.
+    grid = (shape[0], -(-shape[1] // 2), -(-shape[2] // 2)) if len(shape) == 3 else shape
+    cells = (scheme.keys.stream("common images").uniform(TRIGGERS, *grid) < BRIGHT_CELLS).float()
+    return nn.functional.interpolate(cells, shape[1:]) if len(shape) == 3 else cells, torch.tensor(labels)
 
 
 def embed_common_mark(scheme: Scheme, model: nn.Module, state: State, anchors: Tensor) -> State:
-    """Move the feature layer until every common trigger has its label. A marked model needs little."""
+    """Move the feature layer towards giving each common trigger its label. It takes a few rounds."""
     layer = scheme.layout.head if scheme.layout.feature_layer is None else scheme.layout.feature_layer
     name, module = weight_name(layer), model.get_submodule(layer)
     images, labels = common_triggers(scheme)
@@ -32,6 +39,7 @@ def embed_common_mark(scheme: Scheme, model: nn.Module, state: State, anchors: T
         functional_call(model, weights, scheme.as_inputs(anchors, model), tie_weights=False)
     metric = Metric.fit(mean_patches(module, seen[layer].input), rank=128, ridge=0.02)
 
+    start = weights[name]
     for _ in range(MAX_STEPS):
         weight = weights[name].detach().requires_grad_()
         with torch.enable_grad(), watching(model, [layer]) as seen:
@@ -46,5 +54,6 @@ def embed_common_mark(scheme: Scheme, model: nn.Module, state: State, anchors: T
         steepness = slope.square().sum(1, keepdim=True)
         shifts = slope * shortfall / (steepness + 0.1 * steepness.mean() + 1e-12)
         step = metric.steer(mean_patches(module, seen[layer].input.detach()), shifts, slack=0.01)
-        weights[name] = weight.detach() + step.view(weight.shape)
+        moved = weight.detach() + step.view(weight.shape) - start
+        weights[name] = start + moved * (MAX_CHANGE * start.norm() / (moved.norm() + 1e-30)).clamp(max=1)
     return state | {name: weights[name].cpu().contiguous()}
