@@ -32,7 +32,7 @@ class TopAggSettings(Section):
     top_k: PositiveInt | None = None  # by default, a tenth of the trainable weights
     clip: PositiveFloat = 1e-5
     threshold: float = Field(0.1, ge=0, le=1)  # as a share of the clients that a round expects
-    step: PositiveFloat = 0.005
+    step: PositiveFloat = 0.002
 
 
 def with_private_defaults(table: Any) -> Any:

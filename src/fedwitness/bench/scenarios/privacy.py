@@ -54,7 +54,7 @@ def _cases(bench: Bench) -> dict[tuple[int, str, float | None], tasks.Table]:
     few = tasks.merged(tasks.fashion(bench), {"data": {"partition": "iid"}})
     if bench.size == "smoke":
         return {(3, "fedavg", 8): few | {"privacy": {"epsilon": 8}}, (3, "topagg", None): few | TOPAGG}
-    few = tasks.merged(few, {"rounds": 10, "data": {"size": 14}, "clients": {"count": 20}})
+    few = tasks.merged(few, {"rounds": 10, "clients": {"count": 20}})
     many = tasks.merged(
         few, {"rounds": 20, "clients": {"count": 1000}, "training": {"batch_size": 20, "lr": 0.1}}
     )
