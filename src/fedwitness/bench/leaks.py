@@ -86,12 +86,14 @@ class Leak:
     size: int = 1  # of the coalition
     pick: Pick = _latest
     needed: int | None = None  # members to name, where the target is not all of them
+    examples: int | None = None  # the leaker uses no more of its data
 
     def members(self, loot: Loot, first: int) -> list[int]:
         return [(first + offset) % len(loot.copies) for offset in range(self.size)]
 
     def make(self, loot: Loot, first: int, most_epochs: int | None = None) -> State:
         leaker, states = loot.leaker(first), self.pick(loot, self.members(loot, first))
+        leaker = replace(leaker, x=leaker.x[: self.examples], y=leaker.y[: self.examples])
         for name, given in self.steps:
             options = dict(given)
             if rate := options.pop("rate", None):
@@ -108,8 +110,8 @@ def _one(label: str, name: str, **options: Any) -> Leak:
 
 
 def _as_in_paper(label: str, name: str, **options: Any) -> Leak:
-    """The paper attacks the leaker's locally trained model."""
-    return Leak(f"paper: {label}", [*HONEST.steps, (name, options)])
+    """The paper attacks the leaker's locally trained model. Its CIFAR clients hold 500 examples."""
+    return Leak(f"paper: {label}", [*HONEST.steps, (name, options)], examples=500)
 
 
 HONEST = _one("one round of local training", "fine-tune", epochs=1)

@@ -2,7 +2,7 @@
 
 import tempfile
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -11,7 +11,7 @@ from fedwitness.attacks.removal.cleanse import STEPS, neural_cleanse
 from fedwitness.bench import tasks
 from fedwitness.bench.harness import Bench
 from fedwitness.bench.leaks import AS_SENT, EDITS, FINE_TUNING, HONEST, LEAKS, Leak, Loot, federate
-from fedwitness.data import load_dataset
+from fedwitness.data import Dataset, load_dataset
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models import accuracy
 from fedwitness.simulation.sites import client_name
@@ -53,7 +53,7 @@ SIZES = {
 }
 _RESIDUAL = Size(
     clients=6,
-    leakers=3,
+    leakers=2,
     rounds=6,
     data={"train_limit": 6000, "test_limit": 1000},
     leaks=[AS_SENT, *FINE_TUNING, *EDITS],
@@ -76,13 +76,23 @@ COLUMNS = (
 def run(bench: Bench) -> None:
     size, residual = SIZES[bench.size], RESIDUAL_SIZES.get(bench.size)
     series = {"default": size, **({"residual": residual} if residual else {}), "paper": size}
-    computations = {
-        f"{name}-seed{seed}-leaker{client}": partial(_measure, bench, each, name == "paper", seed, client)
-        for name, each in series.items()
-        for seed in bench.seeds
-        for client in range(each.leakers)
-    }
-    results = bench.measure_all(computations)
+    with tempfile.TemporaryDirectory() as scratch:
+
+        @lru_cache(maxsize=1)  # the leakers that one process measures share a federation
+        def federation(name: str, seed: int) -> tuple[Loot, Dataset]:
+            return _federation(bench, series[name], name == "paper", seed, Path(scratch, f"{name}-{seed}"))
+
+        def measure(name: str, seed: int, client: int) -> dict[str, Any]:
+            return _trial(series[name], *federation(name, seed), client)
+
+        results = bench.measure_all(
+            {
+                f"{name}-seed{seed}-leaker{client}": partial(measure, name, seed, client)
+                for name, each in series.items()
+                for seed in bench.seeds
+                for client in range(each.leakers)
+            }
+        )
     trials = {name: [results[key] for key in results if key.startswith(name)] for name in series}
     bench.table(
         "robustness",
@@ -133,8 +143,7 @@ def _cleansing(models: list[Outcome]) -> list[Any]:
     ]
 
 
-def _measure(bench: Bench, size: Size, paper: bool, seed: int, client: int) -> dict[str, Any]:
-    """Each leaker has a federation of its own, so that no two trials share keys."""
+def _federation(bench: Bench, size: Size, paper: bool, seed: int, out: Path) -> tuple[Loot, Dataset]:
     source = {} if "name" in size.data else {"path": bench.data("fashion-mnist")}
     task = {
         "rounds": size.rounds,
@@ -146,26 +155,28 @@ def _measure(bench: Bench, size: Size, paper: bool, seed: int, client: int) -> d
     settings = tasks.settings_of(seed, task, method)
     assert settings.data
     data = load_dataset(settings.data)
-    with tempfile.TemporaryDirectory() as folder:
-        loot = federate(settings, data, Path(folder))
-        leaker, verifier = loot.leaker(client), Verifier(loot.run)
+    return federate(settings, data, out), data
 
-        def score(state: State) -> float:
-            return accuracy(leaker.holding(state), data.x_test, data.y_test)
 
-        def examine(state: State) -> Outcome:
-            index = neural_cleanse(leaker, state, size.cleanse_steps).anomaly_index
-            return {"accuracy": score(state), "anomaly_index": index}
+def _trial(size: Size, loot: Loot, data: Dataset, client: int) -> dict[str, Any]:
+    leaker, verifier = loot.leaker(client), Verifier(loot.run)
 
-        leaks = {}
-        for leak in size.leaks:
-            state = leak.make(loot, client, size.most_epochs)
-            leaks[leak.label] = {"accuracy": score(state), **_trace(verifier, state, leak, loot, client)}
-        trial = {"honest": score(HONEST.make(loot, client)), "leaks": leaks}
-        if size.cleanse_steps:
-            trial["marked"] = examine(loot.copies[client][-1])
-            trial["unmarked"] = examine(Evidence.open(loot.run).weights(size.rounds - 1))
-        return trial
+    def score(state: State) -> float:
+        return accuracy(leaker.holding(state), data.x_test, data.y_test)
+
+    def examine(state: State) -> Outcome:
+        index = neural_cleanse(leaker, state, size.cleanse_steps).anomaly_index
+        return {"accuracy": score(state), "anomaly_index": index}
+
+    leaks = {}
+    for leak in size.leaks:
+        state = leak.make(loot, client, size.most_epochs)
+        leaks[leak.label] = {"accuracy": score(state), **_trace(verifier, state, leak, loot, client)}
+    trial = {"honest": score(HONEST.make(loot, client)), "leaks": leaks}
+    if size.cleanse_steps:
+        trial["marked"] = examine(loot.copies[client][-1])
+        trial["unmarked"] = examine(Evidence.open(loot.run).weights(size.rounds - 1))
+    return trial
 
 
 def _trace(verifier: Verifier, state: State, leak: Leak, loot: Loot, client: int) -> Outcome:
@@ -182,14 +193,15 @@ def _trace(verifier: Verifier, state: State, leak: Leak, loot: Loot, client: int
     guilty = set(map(client_name, leak.members(loot, client)))
     verdict = verifier.trace(state)
     members = [each for each in verdict.clients if each.name in guilty]
-    rates = verifier.wsr(state)
-    own = [rates.pop(name, 0.0) for name in guilty]
+    # A verdict has every client's WSR where there is no code, and otherwise that of the strongest few.
+    rates = {each.name: each.wsr for each in verdict.clients if each.wsr is not None}
+    own = [rates.pop(name) for name in guilty if name in rates]
     return {
         "verdict": verdict.verdict,
         "round": verdict.round,
         "named": len(guilty.intersection(verdict.accused)),
         "innocents": len(set(verdict.accused) - guilty),
-        "wsr": fmean(own),
-        "tracked": max(own) > max(rates.values(), default=0.0),  # the paper's rule
+        "wsr": fmean(own) if own else None,
+        "tracked": max(own, default=0.0) > max(rates.values(), default=0.0),  # the paper's rule
         "log10_p": sorted(each.log10_p for each in members)[(leak.needed or leak.size) - 1],
     }
