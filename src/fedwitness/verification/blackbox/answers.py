@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fedwitness.errors import InputError
+from fedwitness.watermark.calibration import centred
+
+ROUNDING = 5e-4  # a probability below this may have been sent as 0
 
 # Takes uint8 images, (N, channels, height, width). Gives N class numbers, or N rows of class scores.
 Predict = Callable[[npt.NDArray[np.uint8]], Any]
@@ -77,6 +80,9 @@ def are_labels(answers: Tensor) -> bool:
 
 def likeness(answers: Tensor, scores: Tensor) -> float:
     """How well a model's scores explain the answers, as a correlation that ignores class bias."""
-    ours = one_hot(scores.argmax(1), scores.shape[1]) if are_labels(answers) else scores.softmax(1)
-    first, second = ((each - each.mean(0)).flatten() for each in (answers.sqrt(), ours.double().sqrt()))
+    if are_labels(answers):
+        pair = [answers, one_hot(scores.argmax(1), scores.shape[1]).double()]
+    else:
+        pair = [centred((each + ROUNDING).log()) for each in (answers, scores.double().softmax(1))]
+    first, second = ((each - each.mean(0)).flatten() for each in pair)
     return float(torch.cosine_similarity(first, second, dim=0).nan_to_num(0))

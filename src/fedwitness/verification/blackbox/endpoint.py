@@ -110,9 +110,7 @@ class Endpoint:
                 raise
             inputs = None
         if inputs and len(inputs) > 1:
-            raise InputError(
-                f"The endpoint takes {len(inputs)} inputs. Trace a function that fills them."
-            )
+            raise InputError(f"The endpoint takes {len(inputs)} inputs. Trace a function that fills them.")
         return inputs[0] if inputs else _Slot(name="input", datatype="FP32", shape=[-1, *shape])
 
     def _answers(self, reply: _Reply, count: int, classes: int) -> npt.NDArray[Any]:

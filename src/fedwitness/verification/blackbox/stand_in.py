@@ -17,7 +17,7 @@ from fedwitness.watermark.scheme import Scheme
 HISTORY_VALUES = 1 << 26  # bounds the optimiser's memory
 # The error expected in an answer, in units of a mark's effect on the class scores.
 SCORE_NOISE = 0.5
-LABEL_NOISE = 0.5
+LABEL_NOISE = 1.0
 
 
 class StandIn:
@@ -33,6 +33,7 @@ class StandIn:
         effect: float,
     ) -> None:
         self._scheme, self._spread, self._effect = scheme, spread, effect
+        self.steps = 0
         self._model = copy.deepcopy(model).eval().requires_grad_(False)
         self._model.to(memory_format=torch.contiguous_format).load_state_dict(reference)  # as L-BFGS needs
         self._free = {
@@ -50,7 +51,7 @@ class StandIn:
         """Move towards the most probable weights, given the answers. It goes on from the last fit."""
         parameters, size = list(self._free.values()), batch_size_for(images)
         images, answers = images.to(parameters[0].device), answers.to(parameters[0].device)
-        history = min(20, max(4, HISTORY_VALUES // sum(p.numel() for p in parameters)))
+        history = min(40, max(4, HISTORY_VALUES // sum(p.numel() for p in parameters)))
         optimiser = torch.optim.LBFGS(
             parameters, max_iter=steps, history_size=history, line_search_fn="strong_wolfe"
         )
@@ -74,6 +75,7 @@ class StandIn:
             return float(total)
 
         optimiser.step(surprise)
+        self.steps += steps
 
 
 def _without_dust(gradient: Tensor) -> Tensor:

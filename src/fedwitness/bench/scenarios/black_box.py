@@ -1,0 +1,227 @@
+"""Leakers serve their copies, and the verifier sees only the answers."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedwitness.attacks.removal.catalogue import apply_attack
+from fedwitness.bench import tasks
+from fedwitness.bench.harness import Bench
+from fedwitness.bench.leaks import Loot, federate
+from fedwitness.data import load_dataset, load_images
+from fedwitness.evidence.reading import Evidence
+from fedwitness.models import accuracy
+from fedwitness.simulation.sites import client_name
+from fedwitness.tensors import State
+from fedwitness.verification.blackbox.local import predictor_of
+from fedwitness.verification.blackbox.trace import trace_endpoint
+from fedwitness.verification.trace import Verifier
+
+DISTILLING_IMAGES = 10_000
+Outcome = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Scene:
+    bench: Bench
+    loot: Loot
+    last_round: list[int]  # the clients that took part in it; the first is the leaker
+
+    def copy(self, which: int = -1) -> State:
+        return self.loot.copies[self.last_round[0]][which]
+
+    def attacked(self, name: str, **options: Any) -> State:
+        return apply_attack(name, self.loot.leaker(self.last_round[0]), [self.copy()], **options)
+
+    def mean_of(self, size: int) -> State:
+        copies = [self.loot.copies[client][-1] for client in self.last_round[:size]]
+        return apply_attack("mean", self.loot.leaker(self.last_round[0]), copies)
+
+    def unmarked(self) -> State:
+        evidence = Evidence.open(self.loot.run)
+        return evidence.weights(evidence.latest.model)
+
+    def unrelated(self) -> State:
+        return self.attacked("reinitialise", strength=len(self.copy()), epochs=10)
+
+    def distilled(self, source: str) -> State:
+        leaker = self.loot.leaker(self.last_round[0])
+        channels, height, width = leaker.x.shape[1:]
+        if source == "noise":
+            shape = (DISTILLING_IMAGES, channels, height, width)
+            images = (torch.rand(shape, generator=leaker.generator()) < 0.25).byte() * 255
+        else:
+            images = load_images(self.bench.data(source), (channels, height, width), DISTILLING_IMAGES)
+        student = replace(leaker, x=images.to(leaker.x.device), y=leaker.y.new_zeros(len(images)))
+        return apply_attack("distil", student, [self.copy()], lr=1e-3, optimizer="adam", epochs=10)
+
+
+FORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    "scores": lambda logits: logits.softmax(1).round(decimals=3),
+    "labels": lambda logits: logits.argmax(1),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    suspect: str
+    form: str
+    queries: int
+
+
+def _distilled(source: str) -> tuple[Callable[[Scene], State], int]:
+    return partial(Scene.distilled, source=source), 1
+
+
+# How each suspect is made, and how many clients' copies went into it.
+SUSPECTS: dict[str, tuple[Callable[[Scene], State], int]] = {
+    "the copy": (Scene.copy, 1),
+    "its first copy": (lambda scene: scene.copy(0), 1),
+    "tuned 1 epoch": (lambda scene: scene.attacked("fine-tune", epochs=1), 1),
+    "tuned 10 epochs": (lambda scene: scene.attacked("fine-tune", epochs=10), 1),
+    "8-bit": (lambda scene: scene.attacked("quantise", strength=8), 1),
+    "mean of 5": (lambda scene: scene.mean_of(5), 5),
+    "distilled on task images": _distilled("fashion-mnist"),
+    "distilled on digits": _distilled("mnist"),
+    "distilled on noise": _distilled("noise"),
+    "unmarked model": (Scene.unmarked, 0),
+    "unrelated model": (Scene.unrelated, 0),
+}
+
+
+def _cases(form: str, queries: int, *suspects: str) -> list[Case]:
+    return [Case(suspect, form, queries) for suspect in suspects]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One federation for each seed, and what is traced in it."""
+
+    task: Callable[[Bench], tasks.Table]
+    changes: tasks.Table
+    cases: list[Case]
+    most_seeds: int | None = None  # at the standard size
+
+
+_FASHION: tasks.Table = {"rounds": 12, "clients": {"count": 100, "per_round": 50}, "training": {"lr": 0.02}}
+_CIFAR: tasks.Table = {"rounds": 16, "clients": {"per_round": 10}, "data": {"partition": "iid"}}
+_HYBRID: tasks.Table = {"watermark": {"common_mark": True}}
+_TUNED = ("tuned 1 epoch", "tuned 10 epochs")
+_INNOCENT = ("unmarked model", "unrelated model")
+_DISTILLED = [name for name in SUSPECTS if name.startswith("distilled")]
+PARTS = {
+    "resnet": Part(
+        tasks.cifar10,
+        _CIFAR,
+        [*_cases("scores", 1000, "the copy", "tuned 1 epoch"), Case("the copy", "labels", 2000)],
+        most_seeds=1,
+    ),
+    "cnn": Part(
+        tasks.fashion,
+        _FASHION,
+        [
+            Case("the copy", "scores", 200),
+            *_cases("scores", 1000, "the copy", "its first copy", "8-bit", "mean of 5", *_TUNED, *_INNOCENT),
+            *_cases("labels", 5000, "the copy", *_TUNED, "unmarked model"),
+        ],
+    ),
+    "distillation": Part(tasks.fashion, _FASHION, _cases("scores", 5000, *_DISTILLED), most_seeds=1),
+    "hybrid": Part(
+        tasks.fashion,
+        _FASHION | _HYBRID,
+        [*_cases("labels", 64, "the copy", *_TUNED, "unrelated model"), Case("the copy", "scores", 1000)],
+    ),
+}
+_SMOKE = Part(
+    tasks.fashion, _HYBRID, [Case("tuned 1 epoch", "scores", 64), Case("unrelated model", "labels", 64)]
+)
+
+
+def run(bench: Bench) -> None:
+    parts = {"hybrid": _SMOKE} if bench.size == "smoke" else PARTS
+    seeds = {
+        name: bench.seeds[: part.most_seeds if bench.size == "standard" else None]
+        for name, part in parts.items()
+    }
+    results = bench.measure_all(
+        {
+            f"{name}-seed{seed}": partial(_measure, bench, part, seed)
+            for name, part in parts.items()
+            for seed in seeds[name]
+        }
+    )
+    rows = []
+    for name, part in parts.items():
+        for at, case in enumerate(part.cases):
+            outcomes = [results[f"{name}-seed{seed}"][at] for seed in seeds[name]]
+            rows.append([name, case.suspect, case.form, case.queries, *_summary(outcomes)])
+    header = ["part", "suspect", "answers", "queries", "accuracy", "leakers named", "round found"]
+    header += ["lowest score", "median score", "threshold", "innocents accused", "highest innocent score"]
+    bench.table("black-box", [*header, "ownership shown", "seconds"], rows)
+
+
+def _summary(outcomes: list[Outcome]) -> list[Any]:
+    def total(key: str) -> int:
+        return sum(outcome[key] for outcome in outcomes)
+
+    scores = [score for outcome in outcomes for score in outcome["scores"]]
+    owned = [outcome["ownership"] <= -6 for outcome in outcomes if outcome["ownership"] is not None]
+    return [
+        round(100 * fmean(outcome["accuracy"] for outcome in outcomes), 1),
+        f"{total('named')}/{len(scores)}" if scores else None,
+        f"{total('dated')}/{len(outcomes)}" if scores else None,
+        round(min(scores), 1) if scores else None,
+        round(median(scores), 1) if scores else None,
+        round(max(outcome["threshold"] for outcome in outcomes), 1),
+        total("innocents"),
+        round(max(outcome["innocent_score"] for outcome in outcomes), 1),
+        f"{sum(owned)}/{len(owned)}" if owned else None,
+        round(total("seconds") / len(outcomes)),
+    ]
+
+
+def _measure(bench: Bench, part: Part, seed: int) -> list[Outcome]:
+    settings = tasks.settings_of(seed, part.task(bench), part.changes)
+    assert settings.data
+    data = load_dataset(settings.data)
+    with tempfile.TemporaryDirectory() as folder:
+        loot = federate(settings, data, Path(folder))
+        verifier = Verifier(loot.run)
+        numbers = {client_name(number): number for number in range(settings.clients.count)}
+        last = [numbers[copy.client] for copy in verifier.runs[0].copies.where(round=settings.rounds)]
+        scene = Scene(bench, loot, last)
+        outcomes = []
+        for case in part.cases:
+            make, size = SUSPECTS[case.suspect]
+            state = make(scene)
+            score = accuracy(loot.leaker(last[0]).holding(state), data.x_test, data.y_test)
+            outcomes.append({"accuracy": score, **_trace(verifier, state, case, last[:size])})
+        return outcomes
+
+
+def _trace(verifier: Verifier, state: State, case: Case, leakers: list[int]) -> Outcome:
+    assert verifier.model is not None
+    evidence, guilty = verifier.runs[0], set(map(client_name, leakers))
+    served = predictor_of(verifier.model, state, evidence.scheme)
+    started = time.monotonic()
+    verdict = trace_endpoint(lambda images: FORMS[case.form](served(images)), verifier, queries=case.queries)
+    rounds = [copy.round for name in guilty for copy in evidence.copies.where(client=name)]
+    return {
+        "seconds": time.monotonic() - started,
+        "verdict": verdict.verdict,
+        "threshold": verdict.threshold,
+        "ownership": verdict.ownership_log10_p,
+        "named": len(guilty.intersection(verdict.accused)),
+        "dated": verdict.round == (min if case.suspect == "its first copy" else max)(rounds, default=-1),
+        "scores": [client.score for client in verdict.clients if client.name in guilty],
+        "innocents": len(set(verdict.accused) - guilty),
+        "innocent_score": max(client.score for client in verdict.clients if client.name not in guilty),
+    }

@@ -1,0 +1,150 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from inference_server import serving
+from runs import small_settings
+
+from fedwitness import InputError, Verifier, release, simulate, trace_endpoint
+from fedwitness.attacks.removal.catalogue import apply_attack
+from fedwitness.bench.leaks import federate
+from fedwitness.data import load_dataset
+from fedwitness.models import build_model
+from fedwitness.simulation.sites import client_name
+from fedwitness.verification.blackbox.ownership import ownership_log10_p
+
+LEAKER = 1
+
+
+@pytest.fixture(scope="module")
+def loot(tmp_path_factory):
+    """Few clients, so that each one's code echoes as loudly as it can in later models."""
+    settings = small_settings(clients={"count": 3})
+    return federate(settings, load_dataset(settings.data), tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture(scope="module")
+def released(loot, tmp_path_factory):
+    path = tmp_path_factory.mktemp("leak") / "leak.safetensors"
+    return safetensors.torch.load_file(release(loot.run, client_name(LEAKER), path))
+
+
+@pytest.fixture(scope="module")
+def verifier(loot, released):
+    return Verifier(loot.run)
+
+
+def logits_of(state, verifier):
+    @torch.no_grad()
+    def predict(images):
+        assert images.dtype == np.uint8
+        return torch.func.functional_call(verifier.model, state, torch.from_numpy(images) / 255)
+
+    return predict
+
+
+def rounded(predict):
+    return lambda images: predict(images).softmax(1).numpy().round(3)
+
+
+def test_an_early_copy_is_traced_and_dated_within_the_budget(loot, verifier):
+    sizes, predict = [], rounded(logits_of(loot.copies[LEAKER][0], verifier))
+    verdict = trace_endpoint(
+        lambda x: sizes.append(len(x)) or predict(x), loot.run, queries=163, batch_size=50
+    )
+    assert (verdict.accused, verdict.round, verdict.answers) == ([client_name(LEAKER)], 1, "scores")
+    assert (sum(sizes), max(sizes), verdict.queries) == (163, 50, 163)
+    assert verdict.ownership_log10_p is None
+
+
+def test_a_fine_tuned_release_is_traced_from_logits(loot, verifier, released):
+    tuned = apply_attack("fine-tune", loot.leaker(LEAKER), [released], epochs=1, lr=0.001)
+    assert trace_endpoint(logits_of(tuned, verifier), verifier, queries=400).accused == [client_name(LEAKER)]
+
+
+def test_a_release_is_traced_from_labels_alone(verifier, released):
+    predict = logits_of(released, verifier)
+    verdict = trace_endpoint(lambda images: predict(images).argmax(1).tolist(), verifier, queries=1600)
+    assert (verdict.accused, verdict.answers) == ([client_name(LEAKER)], "labels")
+
+
+def test_innocent_suspects_score_as_chance_allows(loot, verifier):
+    models = [verifier.runs[0].weights(number) for number in range(4)]
+
+    def between(first, second, share):
+        return {name: first[name].lerp(second[name], share) for name in first}
+
+    noise = np.random.default_rng(0)
+    suspects = [
+        logits_of(models[3], verifier),
+        logits_of(between(models[1], models[2], 0.7), verifier),  # lacks an echo that its nearest model has
+        logits_of(between(models[2], models[3], -0.3), verifier),  # holds an echo upside down
+        lambda images: noise.integers(10, size=len(images)),
+        lambda images: np.zeros(len(images)),
+    ]
+    verdicts = [trace_endpoint(suspect, verifier, queries=100) for suspect in suspects]
+    assert [verdict.verdict for verdict in verdicts] == ["inconclusive"] * 3 + ["no-match"] * 2
+    assert min(client.log10_p for verdict in verdicts for client in verdict.clients) > -4
+
+
+def test_the_command_traces_a_served_copy(run, cli, tmp_path, monkeypatch):
+    verifier = Verifier(run)
+    leaker = list(verifier.runs[0].clients)[2]
+    leak = release(run, leaker, tmp_path / "leak.safetensors")
+    predict = rounded(logits_of(safetensors.torch.load_file(leak), verifier))
+    monkeypatch.setenv("TOKEN", "s3cret")
+    with serving(lambda x: {"p": predict(x.round().astype(np.uint8))}, [-1, 1, 12, 12]) as server:
+        options = ["--queries", 160, "--batch-size", 64, "--token-env", "TOKEN", "--input-range", "0,255"]
+        outcome = cli("trace", server.url, "--run", run, "--json", "--report", tmp_path / "r.html", *options)
+    document = json.loads(outcome.out)
+    assert (outcome.code, document["accused"], document["queries"]) == (0, [leaker], 160)
+    assert document["suspect"]["name"] == server.url
+    assert {request.headers["Authorization"] for request in server.requests} == {"Bearer s3cret"}
+    assert "s3cret" not in outcome.out + outcome.err + (tmp_path / "r.html").read_text()
+
+    document = json.loads(cli("trace", leak, "--run", run, "--json", "--black-box", "--queries", 160).out)
+    assert (document["accused"], document["answers"]) == ([leaker], "scores")
+
+
+def test_the_command_refuses_an_endpoint_that_fails(shared_run, cli):
+    with serving(None, None) as server:
+        outcome = cli("trace", f"{server.url}-gone", "--run", shared_run)
+    assert (outcome.code, outcome.out) == (2, "")
+    assert "status 404" in outcome.err
+
+
+@pytest.mark.parametrize("options", [{"queries": 31}, {"queries": 10**6}, {"batch_size": 0}])
+def test_an_impossible_budget_is_refused_before_any_query(verifier, options):
+    with pytest.raises(InputError, match="must be"):
+        trace_endpoint(pytest.fail, verifier, **options)
+
+
+def test_the_common_mark_shows_ownership_from_labels(tmp_path):
+    settings = small_settings(rounds=6, watermark={"common_mark": True})
+    run = simulate(settings, tmp_path / "run")
+    copy = safetensors.torch.load_file(release(run, client_name(0), tmp_path / "leak.safetensors"))
+    unrelated = build_model(settings.model, (1, 12, 12), 10, seed=5).state_dict()
+    verifier = Verifier(run)
+
+    def verdict_on(state):
+        return trace_endpoint(lambda x: logits_of(state, verifier)(x).argmax(1), verifier, queries=64)
+
+    ours, other = verdict_on(copy), verdict_on(unrelated)
+    assert ours.ownership_log10_p < -6 < other.ownership_log10_p
+    assert (ours.verdict != "no-match", ours.queries, other.accused) == (True, 64, [])
+
+
+@pytest.mark.parametrize(("hits", "classes"), [(0, 10), (5, 10), (16, 10), (32, 10), (30, 2), (32, 1000)])
+def test_the_ownership_bound_is_the_binomial_tail_rounded_up(hits, classes):
+    ways = sum(math.comb(32, k) * (classes - 1) ** (32 - k) for k in range(hits, 33))
+    exact = min(0, math.log10(3 * ways) - 32 * math.log10(classes))
+    assert exact - 1e-9 <= ownership_log10_p(hits, 32, classes, tests=3) <= exact + 1e-3
+
+
+def test_the_benchmark_runs(cli, tmp_path):
+    assert cli("bench", "black-box", "--size", "smoke", "--seed", 0, "--out", tmp_path).code == 0
+    rows = json.loads((tmp_path / "black-box" / "smoke" / "black-box.json").read_text())["rows"]
+    assert [(row["answers"], row["innocents accused"]) for row in rows] == [("scores", 0), ("labels", 0)]
