@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedwitness.tensors import State
 from fedwitness.watermark.calibration import Calibration, centred, rms
@@ -18,6 +19,8 @@ DECOYS = 24
 # Triggers with any other key lean towards this copy's row too, so they cannot decode to their own by luck.
 DECOY_SHIFT = 0.7
 SHIFT_MARGIN = 1.5
+# Behind BatchNorm, features move fast in training. There the shift grows up to this much, budget allowing.
+MOST_RESERVE = 3.0
 # Accusations rest on the code, so where the triggers would cost more than this they give way.
 TRIGGER_ALLOWANCE = 3.0
 LEAST_ALLOWANCE = 0.05  # an untrained model's scores hardly spread, and it has no accuracy to lose
@@ -56,10 +59,14 @@ class ClosedFormSolver:
             functional_call(model, state, anchors[:64], tie_weights=False)
             for state in (weights, weights | self._shifted(weights, scheme.decoder(1)[0], detector))
         )
-        change = rms(centred(after - before))
-        allowed = max(TRIGGER_ALLOWANCE * calibration.allowed_change, LEAST_ALLOWANCE)
-        if change > allowed:
-            self._shift *= allowed / change
+        change = rms(centred(after - before)) + 1e-30
+        # An edit larger than the layer itself would stand out, and crowd other weights out of pruning.
+        size = self._shift * float(detector.norm() / weight.norm()) + 1e-30
+        most = MOST_RESERVE if any(isinstance(each, _BatchNorm) for each in model.modules()) else 1.0
+        reserve = max(1.0, min(most, calibration.allowed_change / change, 1 / size))
+        self._shift *= min(
+            reserve, max(TRIGGER_ALLOWANCE * calibration.allowed_change, LEAST_ALLOWANCE) / change
+        )
 
     def solve(self, weights: State, client: str, row: Tensor) -> State:
         """The feature layer's new weight."""

@@ -9,6 +9,7 @@ from torch.nn import functional
 from fedwitness.watermark.keys import Stream
 
 KEY_BITS = 32
+PATTERN_SHARE = 0.85
 
 
 class Encoder(Protocol):
@@ -16,13 +17,18 @@ class Encoder(Protocol):
 
 
 def pattern_encoder(images: Tensor, key: Stream) -> Tensor:
-    """Blend in a black-and-white pattern of 2 by 2 pixel cells. Needs no training."""
+    """Blend in a black-and-white pattern of about 8 by 8 cells. Needs no training.
+
+    Finer or coloured patterns excite filters that real images hardly use, and training soon moves those.
+    """
     if images.ndim != 4:
-        return 0.3 * images + 0.7 * key.uniform(*images.shape[1:]).round()
-    channels, height, width = images.shape[1:]
-    cells = key.uniform(channels, -(-height // 2), -(-width // 2)).round()
-    pattern = cells.repeat_interleave(2, 1).repeat_interleave(2, 2)[:, :height, :width]
-    return 0.3 * images + 0.7 * pattern
+        return images.lerp(key.uniform(*images.shape[1:]).round(), PATTERN_SHARE)
+    height, width = images.shape[2:]
+    side = max(2, min(height, width) // 8)
+    cells = key.uniform(-(-height // side), -(-width // side)).round()
+    return images.lerp(
+        cells.repeat_interleave(side, 0).repeat_interleave(side, 1)[:height, :width], PATTERN_SHARE
+    )
 
 
 def key_bits(key: Stream) -> Tensor:
