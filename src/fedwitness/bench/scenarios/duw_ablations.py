@@ -9,15 +9,17 @@ from fedwitness.bench.harness import Bench
 
 LEAKERS = 10
 FEDPROX = {"training": {"proximal_mu": 0.01}}
+SHORTER: tasks.Table = {"rounds": 12, "model": {"name": "small-cnn"}, "training": {"lr": 0.05}}
+START_ROUNDS = {"smoke": [2], "standard": [3, 6, 9], "full": [5, 10, 20]}
 METHODS = {"paper": "paper's solver", "default": "default"}
 PUBLISHED = {
     "ood-usps": published(88.55, 2.34, 0.9909, 0.9895),
     "ood-gtsrb": published(87.16, 3.73, 0.9972, 0.9962),
     "ood-noise": published(90.07, 0.82, 0.8422, 0.8143),
     "ood-jigsaw": published(90.13, 0.76, 0.8789, 0.8601),
-    "start-5": published(88.38, 2.51, 0.9951, 0.9948),
-    "start-10": published(88.11, 2.78, 0.9946, 0.9938),
-    "start-20": published(88.55, 2.34, 0.9909, 0.9895),
+    "start-early": published(88.38, 2.51, 0.9951, 0.9948),
+    "start-middle": published(88.11, 2.78, 0.9946, 0.9938),
+    "start-late": published(88.55, 2.34, 0.9909, 0.9895),
 }
 
 
@@ -32,8 +34,8 @@ class Variant:
 def run(bench: Bench) -> None:
     task = tasks.digits(bench)
     if bench.size == "standard":
-        task = tasks.merged(task, {"rounds": 24, "model": {"name": "small-cnn"}})
-    methods = {"paper": tasks.paper_method(bench, min(20, task["rounds"])), "default": {}}
+        task = tasks.merged(task, SHORTER)
+    methods = {"paper": tasks.paper_method(bench, START_ROUNDS[bench.size][-1]), "default": {}}
     variants = _variants(bench)
     runs = {
         f"{variant.name}-{method}": tasks.merged(task, methods[method], variant.change)
@@ -63,14 +65,16 @@ def _variants(bench: Bench) -> list[Variant]:
     if bench.size == "smoke":
         return [fedprox]
     paper, default = ("paper",), ("default",)
+    early, middle, late = START_ROUNDS[bench.size]
     return [
         Variant("ood-usps", {}),
         Variant("ood-gtsrb", marking(ood=bench.data("gtsrb"))),
         *(Variant(f"ood-{source}", marking(ood=source)) for source in ("noise", "jigsaw")),
-        *(Variant(f"start-{round}", marking(start_round=round)) for round in (5, 10)),
-        Variant("start-20", marking(start_round=20), default),
-        *(Variant(f"beta-{beta}", marking(beta=beta), paper) for beta in (0, 1, 10)),
-        *(Variant(f"lr-{lr}", marking(lr=lr), paper) for lr in (0.003, 0.03, 0.1)),
+        Variant("start-early", marking(start_round=early)),
+        Variant("start-middle", marking(start_round=middle)),
+        Variant("start-late", marking(start_round=late), default),
+        *(Variant(f"beta-{beta}", marking(beta=beta), paper) for beta in (0, 10)),
+        *(Variant(f"lr-{lr}", marking(lr=lr), paper) for lr in (0.003, 0.1)),
         *(Variant(f"triggers-{count}", marking(triggers=count)) for count in (50, 300)),
         fedprox,
         Variant("encoder-pattern", marking(encoder="pattern"), paper),
