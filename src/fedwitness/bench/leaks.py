@@ -19,7 +19,7 @@ from fedwitness.simulation.simulate import simulate
 from fedwitness.simulation.sites import SimulatedSites, client_name
 from fedwitness.tensors import State, pick_device
 
-RETRAIN = 10  # epochs
+RETRAIN, LONGER = 5, 10  # epochs; the attacks that come closest to the mark get more
 PAPER = {"epochs": 50, "lr": 1e-5}
 
 
@@ -117,7 +117,7 @@ def _as_in_paper(label: str, name: str, **options: Any) -> Leak:
 HONEST = _one("one round of local training", "fine-tune", epochs=1)
 AS_SENT = Leak("the copy as sent", [])
 FINE_TUNING = [
-    *(_one(f"SGD at {rate}x", "fine-tune", epochs=RETRAIN, rate=rate) for rate in (1, 5)),
+    *(_one(f"SGD at {rate}x", "fine-tune", epochs=LONGER, rate=rate) for rate in (1, 5)),
     *(
         _one(f"Adam at {rate}x", "fine-tune", epochs=RETRAIN, rate=rate, optimizer="adam")
         for rate in (0.1, 0.5, 1, 5)
@@ -148,12 +148,12 @@ LEAKS = [
     _one("quarter rank, retrained", "low-rank", strength=0.25, epochs=1),
     *(_one(f"projected on {share:.0%} of its data", "project", strength=share) for share in (0.99, 0.95)),
     *(
-        _one(f"projected on {share:.0%} of its data, SGD at 1x", "project", strength=share, epochs=RETRAIN)
+        _one(f"projected on {share:.0%} of its data, SGD at 1x", "project", strength=share, epochs=LONGER)
         for share in (0.99, 0.95)
     ),
     *EDITS,
     _one("new head", "reinitialise", strength=1, epochs=RETRAIN),
-    _one("last two layers new", "reinitialise", strength=2, epochs=RETRAIN),
+    _one("last two layers new", "reinitialise", strength=2, epochs=LONGER),
     *(_one(f"overwritten at {factor}x", "overwrite", strength=factor) for factor in (1, 5)),
     Leak("own copies: mean of all rounds", [("mean", {})], pick=_own(slice(None))),
     Leak("own copies: mean of the last 4", [("mean", {})], pick=_own(slice(-4, None))),

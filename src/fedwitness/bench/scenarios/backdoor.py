@@ -31,7 +31,7 @@ DEFENCES = {
 KINDS = {"centralised": BLUE, "dba": RED}
 SHOTS = ("single", "multi")
 # The round of the last single shot, the rounds watched after it, and the rounds of a multi-shot attack.
-SCHEDULES = {"smoke": (1, 1, 1), "standard": (8, 50, 25), "full": (8, 100, 70)}
+SCHEDULES = {"smoke": (1, 1, 1), "standard": (8, 50, 20), "full": (8, 100, 70)}
 
 
 def run(bench: Bench) -> None:

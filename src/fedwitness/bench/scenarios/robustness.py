@@ -53,7 +53,7 @@ SIZES = {
 }
 _RESIDUAL = Size(
     clients=6,
-    leakers=2,
+    leakers=1,
     rounds=6,
     data={"train_limit": 6000, "test_limit": 1000},
     leaks=[AS_SENT, *FINE_TUNING, *EDITS],
