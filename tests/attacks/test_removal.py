@@ -23,8 +23,11 @@ def workshop(shared_run):
 
 
 @pytest.fixture(scope="module")
-def state(shared_run):
-    return Evidence.open(shared_run).weights(3)
+def state(shared_run, workshop):
+    """Trained from the seeded start, since the run's later models vary with its keys and noise."""
+    return apply_attack(
+        "fine-tune", workshop.leaker, [Evidence.open(shared_run).weights(0)], epochs=6, lr=0.02
+    )
 
 
 @pytest.fixture
