@@ -19,8 +19,8 @@ from fedwitness.settings import Settings
 from fedwitness.simulation.simulate import simulate
 from fedwitness.verification.trace import Verifier
 
-LEAKERS = 20
-SAMPLING_RATE = 0.2
+LEAKERS = 10
+SAMPLING_RATE = 0.1
 TOPAGG: tasks.Table = {"aggregation": {"rule": "topagg"}}
 
 
@@ -50,18 +50,18 @@ def _key(case: tuple[int, str, float | None], seed: int) -> str:
 
 
 def _cases(bench: Bench) -> dict[tuple[int, str, float | None], tasks.Table]:
-    """By clients, rule and epsilon. Few clients all train in every round; of many, a fifth does."""
+    """By clients, rule and epsilon. Few clients all train in every round; of many, a tenth does."""
     few = tasks.merged(tasks.fashion(bench), {"data": {"partition": "iid"}})
     if bench.size == "smoke":
         return {(3, "fedavg", 8): few | {"privacy": {"epsilon": 8}}, (3, "topagg", None): few | TOPAGG}
-    few = tasks.merged(few, {"rounds": 10, "clients": {"count": 20}})
+    few = tasks.merged(few, {"rounds": 10, "clients": {"count": 20}, "training": {"steps": 50}})
     many = tasks.merged(
-        few, {"rounds": 20, "clients": {"count": 1000}, "training": {"batch_size": 20, "lr": 0.1}}
+        few, {"rounds": 20, "clients": {"count": 1000}, "training": {"steps": 3, "batch_size": 20, "lr": 0.1}}
     )
     cases: dict[tuple[int, str, float | None], tasks.Table] = {}
     for rule in ("fedavg", "topagg"):
         chosen = {"aggregation": {"rule": rule}}
-        cases[1000, rule, None] = tasks.merged(many, chosen, {"clients": {"per_round": 200}})
+        cases[1000, rule, None] = tasks.merged(many, chosen, {"clients": {"per_round": 100}})
         for epsilon in (8, 1):
             privacy = {"privacy": {"epsilon": epsilon, "sampling_rate": SAMPLING_RATE}}
             cases[1000, rule, epsilon] = tasks.merged(many, chosen, privacy)
