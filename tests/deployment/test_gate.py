@@ -2,9 +2,10 @@
 
 import json
 import shutil
+import threading
 import time
 from base64 import b64encode
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from http.client import HTTPSConnection
 
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
-from deployment.federations import PATIENCE, Sandbox, in_background
+from deployment.federations import PATIENCE, Sandbox, in_background, wait_until
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 from flwr.app.message import remove_content_from_message
 from flwr.common.serde import message_from_proto, message_to_proto
@@ -31,6 +32,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedwitness.deployment import gate as gate_module
+from fedwitness.deployment import supernode
 from fedwitness.deployment.address import Address
 from fedwitness.deployment.gate import MAX_REQUEST_BYTES, Gate
 from fedwitness.deployment.grid import MAX_DELIVERIES, LinkGrid
@@ -268,6 +270,35 @@ def test_a_site_that_keeps_losing_its_copy_is_given_up(box, monkeypatch):
     sent = box.send(node)
     assert [node.pull() is not None for _ in range(MAX_DELIVERIES + 1)] == [True] * MAX_DELIVERIES + [False]
     assert "lost its copy" in box.grid.pull_messages(sent)[0].error.reason
+
+
+def test_a_supernode_whose_download_fails_is_sent_the_message_again_without_a_restart(box, monkeypatch):
+    fetch, failures = box.link.get_object, [None]
+
+    def fail_once_the_task_is_claimed(*arguments):
+        if not failures:
+            return fetch(*arguments)
+        assert claimed.wait(PATIENCE)
+        failures.clear()
+
+    def receive(*arguments):
+        claimed.set()
+        return real_receive(*arguments)
+
+    claimed, real_receive = threading.Event(), supernode._receive
+    monkeypatch.setattr(box.link, "get_object", fail_once_the_task_is_claimed)
+    monkeypatch.setattr(supernode, "_receive", receive)
+    sent, replies = box.send(box.node("a")), []
+    with closing(supernode.SuperNode(box.kit("a"), box.folder / "log")) as node:
+
+        def answered():
+            node.serve_one(lambda message, _: Message(arrays(3), reply_to=message))
+            replies.extend(box.grid.pull_messages(sent))
+            return replies
+
+        wait_until(answered)
+    assert replies[0].has_content()
+    assert "Failed to receive message" in (box.folder / "log").read_text()
 
 
 def checks(outcome):

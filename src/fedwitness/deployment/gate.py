@@ -116,9 +116,7 @@ class Gate:
 
     async def _prepare(self, route: str, request: Request, node: int, body: bytes) -> None:
         try:
-            if route == "activate-node":
-                self._link.deactivate_node(node)  # or a site that was killed is locked out for a minute
-            elif route == "pull-messages":
+            if route == "pull-messages":
                 await self._hold(request, node)
             elif route == "push-messages":
                 self._count(node, self._check_reply(node, PushMessagesRequest.FromString(body)), len(body))

@@ -88,6 +88,10 @@ class Link(InMemoryLinkState):
         self.task_token_store[task].active_until = datetime.max.replace(tzinfo=UTC)
         return self.get_run_info(run_ids=[run_id])[0]
 
+    def activate_node(self, node_id: int, heartbeat_interval: float) -> bool:
+        """Flower refuses a node that seems to be online, which locks a killed site out for a minute."""
+        return self.acknowledge_node_heartbeat(node_id, heartbeat_interval)
+
     def store_message_ins(self, message: Message) -> str | None:
         stored = super().store_message_ins(message)
         self.posted += 1

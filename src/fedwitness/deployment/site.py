@@ -65,6 +65,8 @@ def _supervise(participant: Participant, watch: Watch, say: Callable[[str], None
                     failures *= not node.serve_one(participant)
             except NodeLost as lost:
                 reason = str(lost)
+                if not watch.ended.is_set():
+                    node.process.kill()  # a polite exit would tell the server not to wait for this site
         if not watch.ended.is_set():
             failures = failures + 1 if time.monotonic() - started < QUICK_SECONDS else 0
             if failures == MAX_QUICK_FAILURES:

@@ -104,8 +104,16 @@ class SuperNode:
             with LoopbackClient(self._port, [RuntimeTokenHttpInterceptor(task.token)]) as client:
                 _run_task(client, app)
         except (httpx.HTTPError, ObjectPullError, ObjectPushError) as error:
-            raise NodeLost(f"a transfer failed: {type(error).__name__}") from error
+            if not _was_abandoned(error):
+                raise NodeLost(f"a transfer failed: {type(error).__name__}") from error
         return True
+
+
+def _was_abandoned(error: Exception) -> bool:
+    """The node ends a task itself when the download fails, as after a restart of the server, and goes on."""
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code == httpx.codes.UNAUTHORIZED
+    return isinstance(error, ObjectPullError)
 
 
 def _run_task(client: RuntimeHttpClient, app: Callable[[Message, Context], Message]) -> None:

@@ -37,8 +37,9 @@ def _soak(kills: int, seed: int) -> dict[str, int]:
             if start_up and dice.random() < 0.15:
                 time.sleep(dice.uniform(0, start_up))  # while it opens and mends the folder
             else:
-                _wait_for_lines(lab, 1)
+                lab.wait_until(lambda: "Listening" in lab.log(SERVER), "the server listened")
                 start_up = start_up or time.monotonic() - started
+                _wait_for_lines(lab, 1)
                 _wait_for_lines(lab, dice.randrange(14))
                 time.sleep(dice.uniform(0, 0.2))
             lab.kill(SERVER)
