@@ -21,6 +21,7 @@ DECOY_SHIFT = 0.7
 SHIFT_MARGIN = 1.5
 # Behind BatchNorm, features move fast in training. There the shift grows up to this much, budget allowing.
 MOST_RESERVE = 3.0
+RESERVE_ALLOWANCE = 0.5  # of the code's budget: the two together then change the scores an eighth more
 # Accusations rest on the code, so where the triggers would cost more than this they give way.
 TRIGGER_ALLOWANCE = 3.0
 LEAST_ALLOWANCE = 0.05  # an untrained model's scores hardly spread, and it has no accuracy to lose
@@ -63,7 +64,7 @@ class ClosedFormSolver:
         # An edit larger than the layer itself would stand out, and crowd other weights out of pruning.
         size = self._shift * float(detector.norm() / weight.norm()) + 1e-30
         most = MOST_RESERVE if any(isinstance(each, _BatchNorm) for each in model.modules()) else 1.0
-        reserve = max(1.0, min(most, calibration.allowed_change / change, 1 / size))
+        reserve = max(1.0, min(most, RESERVE_ALLOWANCE * calibration.allowed_change / change, 1 / size))
         self._shift *= min(
             reserve, max(TRIGGER_ALLOWANCE * calibration.allowed_change, LEAST_ALLOWANCE) / change
         )

@@ -9,8 +9,8 @@ from fedwitness.bench.harness import Bench
 
 LEAKERS = 10
 FEDPROX = {"training": {"proximal_mu": 0.01}}
-SHORTER: tasks.Table = {"rounds": 12, "model": {"name": "small-cnn"}, "training": {"lr": 0.05}}
-START_ROUNDS = {"smoke": [2], "standard": [3, 6, 9], "full": [5, 10, 20]}
+SHORTER: tasks.Table = {"rounds": 16, "model": {"name": "small-cnn"}, "training": {"lr": 0.03}}
+START_ROUNDS = {"smoke": [2], "standard": [4, 8, 13], "full": [5, 10, 20]}
 METHODS = {"paper": "paper's solver", "default": "default"}
 PUBLISHED = {
     "ood-usps": published(88.55, 2.34, 0.9909, 0.9895),

@@ -12,11 +12,11 @@ TABLE_6 = {
 }
 # Small shares of data would learn little in few rounds, so the work of a round is held fixed.
 SAMPLED: tasks.Table = {
-    "rounds": 12,
+    "rounds": 16,
     "model": {"name": "small-cnn"},
     "data": {"train_limit": None},
     "clients": {"per_round": 40},
-    "training": {"steps": 10, "lr": 0.05},
+    "training": {"steps": 10, "lr": 0.03},
 }
 
 
