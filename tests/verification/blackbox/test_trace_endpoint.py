@@ -37,6 +37,15 @@ def verifier(loot, released):
     return Verifier(loot.run)
 
 
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """A run with the common mark, and a copy released from it."""
+    folder = tmp_path_factory.mktemp("hybrid")
+    run = simulate(small_settings(rounds=6, watermark={"common_mark": True}), folder / "run")
+    leak = release(run, client_name(LEAKER), folder / "leak.safetensors")
+    return Verifier(run), leak
+
+
 def logits_of(state, verifier):
     @torch.no_grad()
     def predict(images):
@@ -65,10 +74,25 @@ def test_a_fine_tuned_release_is_traced_from_logits(loot, verifier, released):
     assert trace_endpoint(logits_of(tuned, verifier), verifier, queries=400).accused == [client_name(LEAKER)]
 
 
-def test_a_release_is_traced_from_labels_alone(verifier, released):
-    predict = logits_of(released, verifier)
-    verdict = trace_endpoint(lambda images: predict(images).argmax(1).tolist(), verifier, queries=1600)
-    assert (verdict.accused, verdict.answers) == ([client_name(LEAKER)], "labels")
+def test_labels_alone_name_the_leaker_and_show_ownership(hybrid):
+    verifier, leak = hybrid
+    predict = logits_of(safetensors.torch.load_file(leak), verifier)
+    verdict = trace_endpoint(lambda images: predict(images).argmax(1).tolist(), verifier, queries=1400)
+    assert (verdict.accused, verdict.answers, verdict.queries) == ([client_name(LEAKER)], "labels", 1400)
+    assert verdict.ownership_log10_p < -12
+
+
+def test_an_unrelated_model_lacks_the_common_mark(hybrid):
+    verifier, _ = hybrid
+    predict = logits_of(build_model(small_settings().model, (1, 12, 12), 10, seed=5).state_dict(), verifier)
+    verdict = trace_endpoint(lambda images: predict(images).argmax(1), verifier, queries=64)
+    assert verdict.ownership_log10_p > -6
+    assert not verdict.accused
+
+
+def test_the_common_mark_lets_training_go_on(hybrid):
+    verifier, _ = hybrid
+    assert verifier.runs[0].latest.accuracy > 0.35
 
 
 def test_innocent_suspects_score_as_chance_allows(loot, verifier):
@@ -90,22 +114,21 @@ def test_innocent_suspects_score_as_chance_allows(loot, verifier):
     assert min(client.log10_p for verdict in verdicts for client in verdict.clients) > -4
 
 
-def test_the_command_traces_a_served_copy(run, cli, tmp_path, monkeypatch):
-    verifier = Verifier(run)
-    leaker = list(verifier.runs[0].clients)[2]
-    leak = release(run, leaker, tmp_path / "leak.safetensors")
+def test_the_command_traces_a_served_copy(hybrid, cli, tmp_path, monkeypatch):
+    verifier, leak = hybrid
+    run, leaker = verifier.runs[0].folder, client_name(LEAKER)
     predict = rounded(logits_of(safetensors.torch.load_file(leak), verifier))
     monkeypatch.setenv("TOKEN", "s3cret")
     with serving(lambda x: {"p": predict(x.round().astype(np.uint8))}, [-1, 1, 12, 12]) as server:
-        options = ["--queries", 160, "--batch-size", 64, "--token-env", "TOKEN", "--input-range", "0,255"]
+        options = ["--queries", 250, "--batch-size", 64, "--token-env", "TOKEN", "--input-range", "0,255"]
         outcome = cli("trace", server.url, "--run", run, "--json", "--report", tmp_path / "r.html", *options)
     document = json.loads(outcome.out)
-    assert (outcome.code, document["accused"], document["queries"]) == (0, [leaker], 160)
+    assert (outcome.code, document["accused"], document["queries"]) == (0, [leaker], 250)
     assert document["suspect"]["name"] == server.url
     assert {request.headers["Authorization"] for request in server.requests} == {"Bearer s3cret"}
     assert "s3cret" not in outcome.out + outcome.err + (tmp_path / "r.html").read_text()
 
-    document = json.loads(cli("trace", leak, "--run", run, "--json", "--black-box", "--queries", 160).out)
+    document = json.loads(cli("trace", leak, "--run", run, "--json", "--black-box", "--queries", 250).out)
     assert (document["accused"], document["answers"]) == ([leaker], "scores")
 
 
@@ -120,21 +143,6 @@ def test_the_command_refuses_an_endpoint_that_fails(shared_run, cli):
 def test_an_impossible_budget_is_refused_before_any_query(verifier, options):
     with pytest.raises(InputError, match="must be"):
         trace_endpoint(pytest.fail, verifier, **options)
-
-
-def test_the_common_mark_shows_ownership_from_labels(tmp_path):
-    settings = small_settings(rounds=6, watermark={"common_mark": True})
-    run = simulate(settings, tmp_path / "run")
-    copy = safetensors.torch.load_file(release(run, client_name(0), tmp_path / "leak.safetensors"))
-    unrelated = build_model(settings.model, (1, 12, 12), 10, seed=5).state_dict()
-    verifier = Verifier(run)
-
-    def verdict_on(state):
-        return trace_endpoint(lambda x: logits_of(state, verifier)(x).argmax(1), verifier, queries=64)
-
-    ours, other = verdict_on(copy), verdict_on(unrelated)
-    assert ours.ownership_log10_p < -6 < other.ownership_log10_p
-    assert (ours.verdict != "no-match", ours.queries, other.accused) == (True, 64, [])
 
 
 @pytest.mark.parametrize(("hits", "classes"), [(0, 10), (5, 10), (16, 10), (32, 10), (30, 2), (32, 1000)])

@@ -128,7 +128,7 @@ class Endpoint:
                 return found[width]
         names = self._transport.quote(", ".join(output.name for output in reply.outputs))
         raise InputError(
-            f"None of the endpoint's outputs ({names}) gives each image {classes} scores or one class number. "
+            f"None of the endpoint's outputs ({names}) holds {classes} scores or a label for each image. "
             "For class names or another form, trace a Python function that converts them."
         )
 
