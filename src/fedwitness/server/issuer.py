@@ -3,22 +3,19 @@
 import logging
 from functools import cached_property
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from fedwitness.errors import InputError
-from fedwitness.evidence import paths
+from fedwitness.evidence.anchors import anchors_of
 from fedwitness.evidence.entries import Copy, Stage, Strength
 from fedwitness.evidence.recording import Recorder
 from fedwitness.tensors import State, digest, norm, pick_device
-from fedwitness.watermark.images import make_anchors
 from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.marker import Marker
 from fedwitness.watermark.ownership import embed_common_mark
 from fedwitness.watermark.paper_solver import PaperSolver
 
-ANCHORS = 384
 CHUNK = 1 << 16  # values that stay in the cache
 
 logger = logging.getLogger(__name__)
@@ -103,11 +100,7 @@ class Issuer:
 
     @cached_property
     def _anchors(self) -> Tensor:
-        made = make_anchors(self.run.keys, ANCHORS, self.run.start.input_shape)
-        if paths.ANCHORS not in self.run.start.files:
-            return made
-        given = safetensors.torch.load(self.run.fixed_file(paths.ANCHORS))["anchors"]
-        return torch.cat([given / 255, made])[: max(ANCHORS, len(given) + ANCHORS // 3)]
+        return anchors_of(self.run)
 
 
 def _distance(copy: State, reference: State) -> float:
