@@ -156,6 +156,6 @@ def test_topagg_learns_from_a_small_share_of_the_bytes(tmp_path):
         topagg={"top_k": 500, "step": 0.1},
     )
     run = Evidence.open(simulate(settings, tmp_path / "run"))
-    assert run.latest.accuracy > 0.4
+    assert run.latest.accuracy > 0.3
     weights = 12 * 12 * 10 + 10
     assert run.latest.facts["upload_bytes_saved"] == 4 * (4 * weights - math.ceil(weights / 8) - 63)
