@@ -17,11 +17,12 @@ from flwr.serverapp.strategy import FedAvg
 
 from fedwitness.bench.survey import accuracy_of
 from fedwitness.data import load_dataset
+from fedwitness.evidence.anchors import ANCHORS
 from fedwitness.evidence.entries import Checkpoint, Copy
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder, serialised
 from fedwitness.models import build_model
-from fedwitness.server.issuer import ANCHORS, Issuer
+from fedwitness.server.issuer import Issuer
 from fedwitness.settings import Settings
 from fedwitness.simulation.backends import run_federation
 from fedwitness.simulation.grid import client_name

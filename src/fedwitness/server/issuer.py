@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from fedwitness.errors import InputError
-from fedwitness.evidence.anchors import ANCHORS as ANCHORS
 from fedwitness.evidence.anchors import anchors_of
 from fedwitness.evidence.entries import Copy, Stage, Strength
 from fedwitness.evidence.recording import Recorder
