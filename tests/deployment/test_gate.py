@@ -15,28 +15,21 @@ import pytest
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from deployment.federations import PATIENCE, Sandbox, in_background, wait_until
+from deployment.hand_node import HandNode
 from flwr.app import Array, ArrayRecord, Message, RecordDict
-from flwr.app.message import remove_content_from_message
-from flwr.common.serde import message_from_proto, message_to_proto
-from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest, PushMessagesRequest
 from flwr.proto.message_pb2 import (
     ConfirmMessageReceivedRequest,
     ObjectTree,
     PullObjectRequest,
-    PushObjectRequest,
 )
-from flwr.proto.node_pb2 import Node
-from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
+from flwr.supercore.inflatable.inflatable_object import get_object_tree
 from flwr.superlink.main import create_app
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedwitness.deployment import gate as gate_module
 from fedwitness.deployment import supernode
 from fedwitness.deployment.address import Address
 from fedwitness.deployment.gate import MAX_REQUEST_BYTES, Gate
 from fedwitness.deployment.grid import MAX_DELIVERIES, LinkGrid
-from fedwitness.deployment.keys import as_pem
 from fedwitness.deployment.link import Link
 from fedwitness.deployment.probe import HELLO, SIGNATURE_HEADER, TIME_HEADER, Hello, credentials, trusting
 from fedwitness.deployment.provisioning import provision, revoke
@@ -49,33 +42,6 @@ from fedwitness.deployment.unpacking import is_plain
 LIMIT = 200_000
 
 pytestmark = pytest.mark.filterwarnings("ignore:GitWildMatchPattern")  # from Flower's bundler
-
-
-class HandNode:
-    def __init__(self, kit):
-        signing = NodeAuthHttpInterceptor(kit.key, kit.key.public_key())
-        self.api = FleetHttpClient.from_server_address(
-            str(kit.address), False, kit.authority.read_bytes(), [signing]
-        )
-        request = ActivateNodeRequest(public_key=as_pem(kit.description.public_key), heartbeat_interval=600)
-        self.node = Node(node_id=self.api.ActivateNode(request).node_id)
-
-    def pull(self):
-        messages = self.api.PullMessages(PullMessagesRequest(node=self.node)).messages_list
-        return message_from_proto(messages[0]) if messages else None
-
-    def push(self, reply, skip=0):
-        reply.metadata.__dict__["_message_id"] = reply.object_id
-        envelope = message_to_proto(remove_content_from_message(reply))
-        offer = PushMessagesRequest(
-            node=self.node, messages_list=[envelope], message_object_trees=[get_object_tree(reply)]
-        )
-        wanted, objects = self.api.PushMessages(offer), get_all_nested_objects(reply)
-        where = {"node": self.node, "run_id": reply.metadata.run_id, "session_id": wanted.session_id}
-        for name in wanted.objects_to_push[skip:]:
-            self.api.PushObject(
-                PushObjectRequest(**where, object_id=name, object_content=objects[name].deflate())
-            )
 
 
 def arrays(*sizes, fill=None):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from deployment.federations import PATIENCE, QUICK, Sandbox, in_background, wait_until
+from deployment.hand_node import HandNode
 from runs import SMALL
 
 from fedwitness.bench.lab import SERVER, open_lab
@@ -70,6 +71,7 @@ def test_the_commands_finish_a_run_though_a_site_and_the_server_are_killed(cli):
         hold_a_in_mid_round()
         held = lab.finished_rounds + 1
         lab.kill("a")
+        HandNode(Kit.open(lab.kit("a"))).api.close()  # a long heartbeat, in case the restart is slow
         hold.unlink()
         lab.start("a")
         lab.wait_until(lambda: lab.finished_rounds >= held, "the round ended")
