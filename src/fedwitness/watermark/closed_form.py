@@ -96,9 +96,9 @@ class ClosedFormSolver:
         with watching(self._model, [self._layer]) as seen:
             input_of(layout.head, self._model, weights, decoys)
         unit = rms(seen[self._layer].output) * layout.features**0.5
-        directions = rows[:DECOYS, :, None, None] if isinstance(self._module, nn.Conv2d) else rows[:DECOYS]
-        if seen[self._layer].output.ndim == 3:
-            directions = directions[:, None]
+        positions = (1,) * (seen[self._layer].output.ndim - 2)
+        shape = (-1, *positions) if isinstance(self._module, nn.Conv2d) else (*positions, -1)
+        directions = rows[:DECOYS].reshape(DECOYS, *shape)
 
         def decodes(shift: float) -> bool:
             with self._module.register_forward_hook(lambda _, __, output: output + shift * directions):

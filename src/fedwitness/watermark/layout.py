@@ -39,6 +39,10 @@ def find_layout(
     carriers: Sequence[str] = (),
 ) -> Layout:
     """Run the model on two inputs and place the mark. The keyword arguments override what is found."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        raise _refusal(f"it is wrapped in {type(model).__name__}; give its .module instead")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise _refusal("it is TorchScript, whose layers cannot be watched; give the plain module instead")
     state = model.state_dict()
     candidates = [
         name
@@ -72,16 +76,18 @@ def find_layout(
 
     head = layers[-1] if head is None else head
     width = seen[head].input[0].numel()
+
+    def feeds_head(layer: str) -> bool:
+        # Triggers need a row for each input, which sequence-first and per-token layers do not have.
+        by_input = len(seen[layer].input) == len(seen[head].input) == len(inputs)
+        return by_input and _can_feed(model.get_submodule(layer), width)
+
     feeding = [
-        layer
-        for layer in layers[: layers.index(head)][-2:]
-        if layer in markable and _can_feed(model.get_submodule(layer), width)
+        layer for layer in layers[: layers.index(head)][-2:] if layer in markable and feeds_head(layer)
     ]
     if feature_layer is None:
         feature_layer = feeding[-1] if feeding else None
-    elif layers.index(feature_layer) >= layers.index(head) or not _can_feed(
-        model.get_submodule(feature_layer), width
-    ):
+    elif layers.index(feature_layer) >= layers.index(head) or not feeds_head(feature_layer):
         raise _refusal(f'the units of "{feature_layer}" are not the {width} inputs of the head "{head}"')
     features = 0 if feature_layer is None else len(weights[feature_layer])
     return Layout(tuple(layers), tuple(coded), head, feature_layer, features, scores.shape[1])

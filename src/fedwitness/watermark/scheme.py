@@ -21,11 +21,18 @@ class Scheme:
     sources: Tensor  # the out-of-distribution images that triggers are made from, in [0, 1]
     input_range: tuple[float, float] = (0.0, 1.0)  # what black and white are to the model
     _rows: Tensor = field(default_factory=lambda: torch.empty(0), repr=False)
+    _format: torch.memory_format | None = field(default=None, repr=False)
 
     def as_inputs(self, images: Tensor, model: nn.Module) -> Tensor:
         low, high = self.input_range
         inputs = (low + (high - low) * images).to(next(model.parameters()))
-        return inputs.contiguous(memory_format=torch.channels_last) if inputs.ndim == 4 else inputs
+        if inputs.ndim != 4:
+            return inputs
+        if self._format is None:
+            self._format = _fastest_format(model, inputs)
+        if self._format == torch.channels_last:
+            return inputs.contiguous(memory_format=self._format)
+        return inputs.clone(memory_format=self._format)  # one channel passes for contiguous in either format
 
     def triggers(self, client: str, count: int | None = None) -> Tensor:
         """The client's own triggers, or the first `count`, as ordinary 8-bit images in [0, 1]."""
@@ -58,3 +65,13 @@ class Scheme:
     ) -> float:
         features = pooled(input_of(self.layout.head, model, weights, inputs), self.layout.features)
         return success_rate(features.float().cpu(), self.decoder(clients), index)
+
+
+@torch.no_grad()
+def _fastest_format(model: nn.Module, images: Tensor) -> torch.memory_format:
+    """Convolutions are faster with channels last, but a model that flattens with `view` fails on that."""
+    try:
+        model(images[[0, 0]].clone(memory_format=torch.channels_last))
+    except RuntimeError:
+        return torch.contiguous_format
+    return torch.channels_last
