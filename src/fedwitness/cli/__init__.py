@@ -31,5 +31,5 @@ def main() -> None:
         progress(f"error: {error}")
         sys.exit(error.exit_code)
     except OSError as error:
-        progress(f"error: {error}")
+        progress(f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}")
         sys.exit(InputError.exit_code)

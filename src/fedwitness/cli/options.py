@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +16,7 @@ ModelFactory = Annotated[
     typer.Option(
         "--model",
         metavar="MODULE:FUNCTION",
-        help="Builds the run's model, where the run cannot. The module is looked for in the current folder.",
+        help="Builds the run's model, where the run cannot. MODULE is in the current folder, or a FILE.py.",
     ),
 ]
 PublicKey = Annotated[
@@ -29,8 +30,10 @@ PublicKey = Annotated[
 def model_from(factory: str | None) -> "nn.Module | None":
     if factory is None:
         return None
-    if ":" not in factory:
+    if not (found := re.fullmatch(r"(?:([^:]+\.py)|[\w.]+):(\w+)", factory)):
         raise InputError(f'--model must be MODULE:FUNCTION, such as "net:make_model", not "{factory}".')
     from fedwitness.models.factory import call_factory
 
+    if found[1]:
+        return call_factory(f"{Path(found[1]).stem}:{found[2]}", Path(found[1]).parent.resolve())
     return call_factory(factory, Path.cwd())

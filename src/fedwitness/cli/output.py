@@ -1,7 +1,10 @@
 """Terminal output. Names and paths come from users, so nothing is read as markup or a control code."""
 
 import json
+import os
 import sys
+from pathlib import Path
+from typing import TextIO
 
 from rich.console import Console
 from rich.table import Table
@@ -11,22 +14,35 @@ def _inert(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def _write(text: str, stream: TextIO) -> None:
+    """Neither a narrow locale nor a reader that has left, as `head` does, may change how a command ends."""
+    encoding = stream.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except BrokenPipeError:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def say(text: str = "") -> None:
     """A result, on standard output."""
-    print(_inert(text), flush=True)
+    _write(_inert(text), sys.stdout)
 
 
 def progress(text: str) -> None:
     """Progress, a warning or an error, on standard error."""
-    print(_inert(text), file=sys.stderr, flush=True)
+    _write(_inert(text), sys.stderr)
 
 
 def say_json(document: object) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    _write(json.dumps(document, indent=2, allow_nan=False), sys.stdout)
 
 
 def say_table(header: list[str], rows: list[list[str]]) -> None:
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(_inert, row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    with console.capture() as drawn:
+        console.print(table)
+    _write(drawn.get().removesuffix("\n"), sys.stdout)

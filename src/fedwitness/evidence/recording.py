@@ -45,6 +45,8 @@ class Recorder(Evidence):
     def __init__(self, folder: str | Path) -> None:
         folder = Path(folder)
         refuse_unfinished(folder)
+        if not folder.is_dir():
+            raise InputError(f"{folder} is not a run folder: there is no such folder.")
         if not (folder / paths.SIGNING_KEY).is_file():
             raise InputError(f"{folder} is not a run folder that can be written to: it has no signing key.")
         self._lock = lock_folder(folder)

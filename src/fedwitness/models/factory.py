@@ -24,6 +24,8 @@ def call_factory(factory: str, folder: Path) -> nn.Module:
     except (Exception, SystemExit) as error:
         missing = isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}.")
         cause = f"{folder} has no module {module_name}" if missing else f"{type(error).__name__}: {error}"
+        if missing and module_name.endswith(".py"):
+            cause += "; leave out the .py"
         raise InputError(f"model.factory {factory} failed: {cause}") from error
     if not isinstance(model, nn.Module):
         raise InputError(f"model.factory {factory} returned {type(model).__name__}, not a torch.nn.Module.")

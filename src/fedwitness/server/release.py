@@ -1,6 +1,7 @@
 """Handing the final model to a client."""
 
 import difflib
+import logging
 from pathlib import Path
 
 from torch import nn
@@ -8,9 +9,12 @@ from torch import nn
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Revocation
 from fedwitness.evidence.groups import folder_of
+from fedwitness.evidence.outputs import check_output
 from fedwitness.evidence.recording import Recorder, serialised
 from fedwitness.files import write_atomically
 from fedwitness.server.issuer import Issuer
+
+logger = logging.getLogger(__name__)
 
 
 def release(
@@ -23,10 +27,7 @@ def release(
     """
     out = Path(out)
     with Recorder(folder_of(run, client)) as recorder:
-        if out.is_dir() or not out.parent.is_dir():
-            raise InputError(f"Cannot write {out}: it must be a file in a folder that exists.")
-        if out.exists() and out.resolve().is_relative_to(recorder.folder.resolve()):
-            raise InputError(f"{out} is part of the run folder, and would be overwritten.")
+        check_output(out, ".safetensors")
         if client not in recorder.clients and not new_client:
             close = difflib.get_close_matches(client, recorder.clients, n=3, cutoff=0)
             raise InputError(
@@ -37,4 +38,8 @@ def release(
             raise InputError(f"{client} was revoked, and gets no further copy under that name.")
         issuer = Issuer(recorder, recorder.architecture() if model is None else model)
         write_atomically(out, serialised(issuer.issue(client, recorder.latest.round, "release")))
+        if not recorder.settings.watermark.enabled:
+            logger.warning("%s carries no mark, and cannot be traced: watermark.enabled was false.", out)
+        if recorder.latest.round == 0:
+            logger.warning("%s is the starting model: the run has not finished a round.", out)
     return out

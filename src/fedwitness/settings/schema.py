@@ -74,7 +74,8 @@ def load_settings(path: str | Path) -> Settings:
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from error
+        hint = ". In a path, write / in place of a backslash." if b"\\" in content else ""
+        raise InputError(f"{path} is not valid TOML: {error}{hint}") from error
     return parse_settings(table, folder=path.resolve().parent, source=str(path))
 
 

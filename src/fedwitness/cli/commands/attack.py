@@ -1,4 +1,5 @@
 import math
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -42,7 +43,7 @@ def attack(
     out: Annotated[Path | None, typer.Option(metavar="FILE.safetensors", help="The attacked model.")] = None,
     run: Annotated[Path | None, typer.Option(help="Take the model, data and training from this run.")] = None,
     config: Annotated[Path | None, typer.Option(help="Or take them from this configuration.")] = None,
-    client: Annotated[int, typer.Option(min=0, help="The leaker has this client's share of the data.")] = 0,
+    client: Annotated[str, typer.Option(help="The leaker has this client's share of the data.")] = "client-0",
     data: Annotated[Path | None, typer.Option(help="The leaker's own data, in place of a share.")] = None,
     model: ModelFactory = None,
     strength: Annotated[float | None, typer.Option(help="--list gives its meaning and default.")] = None,
@@ -58,6 +59,7 @@ def attack(
     """Try to remove the mark from a copy, as a leaker would. Then see what `trace` makes of it."""
     if lr is not None and not 0 < lr < math.inf:
         raise InputError(f"--lr must be a positive number, not {lr}.")
+    share = _client_number(client)
     from fedwitness.attacks.removal.catalogue import apply_attack, find_attack
     from fedwitness.attacks.removal.workshop import open_workshop
     from fedwitness.evidence.reading import Evidence
@@ -67,13 +69,13 @@ def attack(
 
     if name != CLEANSE:
         find_attack(name)
-        _check_output(out, copies, run)
+        _check_output(out, [*copies, *filter(None, [data])])
     elif len(copies) > 1 or any(given is not None for given in (out, strength, epochs, lr, optimizer)):
         raise InputError(f"{CLEANSE} examines one copy. It writes no file, and has no training or strength.")
     if run and not config:
-        workshop = open_workshop(Evidence.open(run), model_from(model), data, client, seed)
+        workshop = open_workshop(Evidence.open(run), model_from(model), data, share, seed)
     elif config and not run:
-        workshop = open_workshop(load_settings(config), model_from(model), data, client, seed)
+        workshop = open_workshop(load_settings(config), model_from(model), data, share, seed)
     else:
         raise InputError("Give exactly one of --run and --config.")
     if out is None:
@@ -100,11 +102,20 @@ def attack(
         say(f"Wrote {out}." + ("" if after is None else f" Accuracy went from {before:.1%} to {after:.1%}."))
 
 
-def _check_output(out: Path | None, copies: list[Path], run: Path | None) -> None:
-    if out is None or out.is_dir() or not out.parent.is_dir():
-        raise InputError("--out must name a file, in a folder that exists.")
-    if out.exists() and any(out.resolve().is_relative_to(kept.resolve()) for kept in (*copies, run) if kept):
-        raise InputError(f"{out} is one of the copies or part of the run, and would be overwritten.")
+def _check_output(out: Path | None, inputs: list[Path]) -> None:
+    from fedwitness.evidence.outputs import check_output
+
+    if out is None:
+        raise InputError("Give --out: the file for the attacked model.")
+    if out.exists() and any(out.resolve().is_relative_to(kept.resolve()) for kept in inputs):
+        raise InputError(f"{out} is one of the inputs, and would be overwritten.")
+    check_output(out, ".safetensors")
+
+
+def _client_number(client: str) -> int:
+    if not (found := re.fullmatch(r"(?:client-)?([0-9]{1,9})", client)):
+        raise InputError(f'--client must be a simulated client, such as client-3 or 3, not "{client}".')
+    return int(found[1])
 
 
 def _cleanse(workshop: "Workshop", copies: list[Path], as_json: bool) -> None:

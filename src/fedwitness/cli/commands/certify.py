@@ -92,22 +92,22 @@ def certify(
     try:
         write_results(result, out or runs[0] / RESULTS)
     except OSError as error:
-        if out:
-            raise
         progress(
             f"Cannot write per-example results to {folder}: {error.strerror}. Choose a place with --out."
         )
         folder = None
+    if as_json:
+        say_json(result.document() | {"per_example": folder and str(folder / EXAMPLES)})
+    else:
+        show_certificates(result)
+        if folder:
+            say(f"\nPer-example results are in {folder / EXAMPLES}.")
     if report:
         from fedwitness.reports.certificate_page import write_certificate_page
 
         write_certificate_page(result, report)
-    if as_json:
-        say_json(result.document() | {"per_example": folder and str(folder / EXAMPLES)})
-        return
-    show_certificates(result)
-    if folder:
-        say(f"\nPer-example results are in {folder / EXAMPLES}.")
+    if out and not folder:
+        raise typer.Exit(InputError.exit_code)
 
 
 def register(app: typer.Typer) -> None:

@@ -1,4 +1,3 @@
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -79,6 +78,8 @@ def synthesize(
 
 def _sheet_beside(out: Path, data: Path) -> Path:
     """Checked first, so that a slip in a path costs no wait and no data."""
+    from fedwitness.evidence.outputs import check_output
+
     if out.is_dir() or out.suffix.lower() == ".png":
         raise InputError(f"--out must name the .npz file to write, not {out}.")
     sheet = out.with_suffix(".png")
@@ -87,8 +88,8 @@ def _sheet_beside(out: Path, data: Path) -> Path:
     if any(path.exists() and path.samefile(data) for path in (out, sheet)):
         raise InputError(f"--out would overwrite {data}, the private data. Choose another name.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    if sheet.is_dir() or not os.access(out.parent, os.W_OK):
-        raise InputError(f"Cannot write {out} and {sheet}. Choose another --out.")
+    check_output(out, ".npz")
+    check_output(sheet, ".png")
     return sheet
 
 

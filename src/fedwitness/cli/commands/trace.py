@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from fedwitness.verification.verdict import Verdict
 
 
-
 def trace(
     context: typer.Context,
     suspects: Annotated[
@@ -50,9 +49,9 @@ def trace(
     output_name: querying.OutputName = None,
 ) -> None:
     """Tell whose copy a leaked model was made from. Exits 0 if traced, 3 if nobody is."""
+    from fedwitness.cli.verdicts import joint_document, show_verdict
     from fedwitness.verification.blackbox.endpoint import Endpoint
     from fedwitness.verification.blackbox.trace import trace_endpoint
-    from fedwitness.cli.verdicts import joint_document, show_verdict
     from fedwitness.verification.trace import Verifier
 
     endpoints = {
@@ -95,6 +94,12 @@ def trace(
                 raise
             progress(f"error: {error}")
             unusable.append({"name": suspect, "error": str(error)})
+    # The verdict comes first, so that a page that cannot be written does not lose it.
+    if as_json:
+        say_json(verdicts[0].to_json() if len(suspects) == 1 else joint_document(verdicts, unusable))
+    else:
+        for verdict in verdicts:
+            show_verdict(verdict)
     if report:
         from fedwitness.reports.trace_page import write_trace_report
 
@@ -108,11 +113,6 @@ def trace(
             unusable=unusable,
         )
         progress(f"The report is {report}.")
-    if as_json:
-        say_json(verdicts[0].to_json() if len(suspects) == 1 else joint_document(verdicts, unusable))
-    else:
-        for verdict in verdicts:
-            show_verdict(verdict)
     if unusable:
         raise typer.Exit(InputError.exit_code)
     if not any(verdict.accused for verdict in verdicts):
