@@ -10,6 +10,7 @@ import pytest
 from fedwitness import release
 from fedwitness.cli.options import model_from
 from fedwitness.errors import InputError
+from fedwitness.settings import parse_settings
 
 
 @pytest.fixture
@@ -57,6 +58,11 @@ def test_a_closed_pipe_costs_neither_the_report_nor_the_exit_code(cli, run, leak
         patched.setattr(sys, "stdout", pipe)
         assert cli("trace", leak, "--run", run, "--report", leak.with_suffix(".html")).code == 0
     assert leak.with_suffix(".html").exists()
+
+
+def test_a_folder_whose_name_is_not_utf8_can_be_recorded(tmp_path):
+    settings = parse_settings({"data": {"path": "é.npz"}}, folder=tmp_path / os.fsdecode(b"caf\xe9"))
+    assert json.loads(settings.model_dump_json())["data"]["path"].endswith("caf\ufffd/é.npz")
 
 
 def test_a_model_is_named_by_its_module_or_its_file(tmp_path):

@@ -1,5 +1,6 @@
 """What every table of the configuration shares."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    PlainSerializer,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
@@ -27,11 +29,17 @@ class Section(BaseModel):
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     folder = (info.context or {}).get("folder", Path())
+    path = Path(os.fsdecode(str(path).encode(errors="surrogateescape")))  # UTF-8, whatever the locale
     try:
         return (folder / path.expanduser()).resolve()
     except (RuntimeError, OSError) as error:  # an unknown ~user, or a loop of links
         raise ValueError(f"{path} cannot be resolved: {error}") from error
 
 
+def _as_text(path: Path) -> str:
+    """JSON must be UTF-8, and a file's name need not be."""
+    return os.fsencode(path).decode(errors="replace")
+
+
 # A path as the user wrote it, made absolute against the configuration file's folder.
-LocalPath = Annotated[Path, AfterValidator(_beside_the_file)]
+LocalPath = Annotated[Path, AfterValidator(_beside_the_file), PlainSerializer(_as_text, when_used="json")]

@@ -25,7 +25,11 @@ def simulate(
     clients = settings.clients
     groups = f", in {clients.groups} groups in turn" if clients.groups > 1 and clients.group is None else ""
     progress(f"Simulating {len(clients.members)} clients for {settings.rounds} rounds{groups}.")
-    simulate(settings, out, resume, on_round=lambda checkpoint: show_round(checkpoint, settings.rounds))
+    try:
+        simulate(settings, out, resume, on_round=lambda checkpoint: show_round(checkpoint, settings.rounds))
+    except KeyboardInterrupt:
+        progress("Stopped. The same command with --resume goes on from the last finished round.")
+        raise
     say("\n".join(dict.fromkeys(privacy_statement(Evidence.open(each)) for each in run_folders(out))))
     say(f"The run is in {out}. It holds the secret keys: keep it private.")
 
