@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import tomli_w
+import tomlkit
 from runs import SMALL
 
 from fedwitness.evidence.checking import check_everything
@@ -28,7 +28,7 @@ CONFIG = SMALL | {
 
 
 def configured(folder, **changes):
-    (folder / "config.toml").write_text(tomli_w.dumps(CONFIG | changes))
+    (folder / "config.toml").write_text(tomlkit.dumps(CONFIG | changes))
     return folder / "config.toml"
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import psutil
-import tomli_w
+import tomlkit
 
 from fedwitness.data import load_dataset
 from fedwitness.deployment.bundle import FLOWER_ENVIRONMENT
@@ -61,7 +61,7 @@ class Lab:
 
     def configure(self, **changes: Any) -> None:
         self.config |= changes
-        self.config_file.write_text(tomli_w.dumps(self.config), encoding="utf-8")
+        self.config_file.write_text(tomlkit.dumps(self.config), encoding="utf-8")
 
     def kit(self, site: str) -> Path:
         return self.federation / KITS / site
@@ -103,7 +103,7 @@ class Lab:
         trust = {"root-certificates": str(authority)} if authority else {"insecure": True}
         connections = {"superlink": {"default": "lab", "lab": {"address": address, **trust}}}
         (self.folder / "flwr").mkdir(exist_ok=True)
-        (self.folder / "flwr/config.toml").write_text(tomli_w.dumps(connections), encoding="utf-8")
+        (self.folder / "flwr/config.toml").write_text(tomlkit.dumps(connections), encoding="utf-8")
         self.spawn("flwr", ["flwr", *arguments, "lab"])
         self.wait_for_exit("flwr")
 
