@@ -69,7 +69,7 @@ def _refuse_changes(
 
 def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Paths are not compared: a run and its inputs can be moved."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{key}.")

@@ -28,6 +28,13 @@ class Generator:
         self._class_sizes, self._class_size_precision = torch.zeros(classes), 0.0
         self._start_stage()
 
+    def _start_stage(self) -> None:
+        self._answers = 0
+        self._targets = self.fakes.clone()
+        self._weight: Tensor = torch.zeros_like(self._shares)
+        self._noise: Tensor = torch.zeros_like(self._shares)
+        self._smooth_covariances: dict[int, Tensor] = {}
+
     @property
     def class_sizes(self) -> Estimate:
         """Teachers voting on each class."""
@@ -69,13 +76,6 @@ class Generator:
         self._targets += rate[..., None] * (targets - self._targets)
         self._noise = (1 - rate) ** 2 * self._noise + (rate * stride) ** 2 * answer.pull.variance
         self.fakes = self._denoised_targets()
-
-    def _start_stage(self) -> None:
-        self._answers = 0
-        self._targets = self.fakes.clone()
-        self._weight: Tensor = torch.zeros_like(self._shares)
-        self._noise: Tensor = torch.zeros_like(self._shares)
-        self._smooth_covariances: dict[int, Tensor] = {}
 
     def _count_voters(self, voters: Estimate) -> Tensor:
         count = voters.value.shape[1]
