@@ -84,8 +84,8 @@ def cifar10(bench: Bench) -> Table:
     }
     if bench.size == "full":
         return full
-    fewer = {"rounds": 24, "clients": {"per_round": 20}, "watermark": {"triggers": 100}}
-    return merged(full, fewer, {"training": {"epochs": 3}})
+    fewer = {"rounds": 16, "clients": {"per_round": 20}, "watermark": {"triggers": 100}}
+    return merged(full, fewer, {"training": {"epochs": 4}})
 
 
 def cifar100(bench: Bench) -> Table:
