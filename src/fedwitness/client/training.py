@@ -12,12 +12,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedwitness.data import as_inputs
 from fedwitness.errors import InputError
 from fedwitness.models.evaluation import device_of
+from fedwitness.models.memory_format import kernels_channels_last
 from fedwitness.settings.task import TrainingSettings
 
 BatchTransform = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 RESIDENT_BYTES = 256 << 20  # data up to this size goes to the GPU at once, not a batch at a time
-LAYOUT_SAFE_MODULES = ("torch.nn.modules.", "fedwitness.models.")
 
 
 def train_locally(
@@ -45,7 +45,7 @@ def train_locally(
     total, seen = torch.zeros((), device=device), 0
     if x.nbytes <= RESIDENT_BYTES:
         x, y = x.to(device), y.to(device)
-    with _seeded(seed, device), torch.enable_grad(), _channels_last(model):
+    with _seeded(seed, device), torch.enable_grad(), kernels_channels_last(model):
         optimizer = _optimizer(parameters, settings)
         received = [p.detach().clone() for p in parameters] if settings.proximal_mu else []
         for rows in _batches(len(y), settings, seed, x.device):
@@ -86,20 +86,6 @@ def _batches(examples: int, settings: TrainingSettings, seed: int, device: torch
             yield from order.tensor_split(list(range(size, per_epoch * size, size)))
 
     return islice(endless(), settings.steps or settings.epochs * per_epoch)
-
-
-@contextmanager
-def _channels_last(model: nn.Module) -> Iterator[None]:
-    """The faster layout for convolutions, where it is safe: a user's own `forward` may call `view`."""
-    safe = all(type(layer).__module__.startswith(LAYOUT_SAFE_MODULES) for layer in model.modules())
-    kernels = [layer.weight for layer in model.modules() if safe and isinstance(layer, nn.Conv2d)]
-    try:
-        for kernel in kernels:
-            kernel.data = kernel.data.to(memory_format=torch.channels_last)
-        yield
-    finally:
-        for kernel in kernels:
-            kernel.data = kernel.data.to(memory_format=torch.contiguous_format)
 
 
 @contextmanager

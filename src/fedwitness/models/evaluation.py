@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fedwitness.data import as_inputs
+from fedwitness.models.memory_format import laid_out_for
 
 BATCH_SIZE = 128
 
@@ -23,7 +24,8 @@ def loss_and_accuracy(model: nn.Module, x: Tensor, y: Tensor) -> tuple[float, fl
         return math.nan, math.nan
     device = device_of(model)
     with evaluating(model):
-        scores = torch.cat([model(as_inputs(batch.to(device))) for batch in x.split(BATCH_SIZE)])
+        batches = (as_inputs(batch.to(device)) for batch in x.split(BATCH_SIZE))
+        scores = torch.cat([model(laid_out_for(model, batch)) for batch in batches])
     labels = y.to(device, torch.int64)
     return float(cross_entropy(scores, labels)), int((scores.argmax(1) == labels).sum()) / len(y)
 

@@ -8,10 +8,11 @@ from torch.nn import functional
 
 from fedwitness.attacks.removal.leaker import Leaker
 from fedwitness.errors import InputError
+from fedwitness.models.memory_format import laid_out_for
 from fedwitness.tensors import State
 
 STEPS = 400
-BATCH_SIZE = 32
+BATCH_SIZE = 16
 CLASSES_AT_ONCE = 10
 WINDOW = 10  # steps between changes of the penalty
 WANTED_SUCCESS = 0.95
@@ -58,8 +59,8 @@ def _smallest_masks(
     best = images.new_full((count,), height * width)
     for step in range(1, steps + 1):
         batch = images[torch.randint(len(images), (BATCH_SIZE,), generator=generator)]
-        stamped = torch.lerp(batch, patterns.sigmoid(), masks.sigmoid())
-        scores, labels = model(stamped.flatten(0, 1)), targets.repeat_interleave(BATCH_SIZE)
+        stamped = torch.lerp(batch, patterns.sigmoid(), masks.sigmoid()).flatten(0, 1)
+        scores, labels = model(laid_out_for(model, stamped)), targets.repeat_interleave(BATCH_SIZE)
         sizes = masks.sigmoid().flatten(1).sum(1)
         optimizer.zero_grad()
         (count * functional.cross_entropy(scores, labels) + penalties @ sizes).backward()
