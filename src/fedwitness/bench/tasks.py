@@ -84,7 +84,7 @@ def cifar10(bench: Bench) -> Table:
     }
     if bench.size == "full":
         return full
-    fewer = {"rounds": 16, "clients": {"per_round": 20}, "watermark": {"triggers": 100}}
+    fewer = {"rounds": 12, "clients": {"per_round": 20}, "watermark": {"triggers": 100}}
     return merged(full, fewer, {"training": {"epochs": 4}})
 
 

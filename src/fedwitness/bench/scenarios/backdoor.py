@@ -31,7 +31,7 @@ DEFENCES = {
 KINDS = {"centralised": BLUE, "dba": RED}
 SHOTS = ("single", "multi")
 # The round of the last single shot, the rounds watched after it, and the rounds of a multi-shot attack.
-SCHEDULES = {"smoke": (1, 1, 1), "standard": (8, 50, 20), "full": (8, 100, 70)}
+SCHEDULES = {"smoke": (1, 1, 1), "standard": (8, 40, 20), "full": (8, 100, 70)}
 
 
 def run(bench: Bench) -> None:
@@ -89,7 +89,8 @@ def _task(bench: Bench, shots: str, kind: str) -> tasks.Table:
     if bench.size == "smoke":
         data = {"name": "fashion-mnist-sample", "size": 12, "train_limit": 200, "test_limit": 100}
         return tasks.merged(task, {"data": data, "clients": {"count": 5}, "attack": {"epochs": 1}})
-    data = {"path": bench.data("mnist"), "partition": "dirichlet", "test_limit": 2000}
+    limits = {} if bench.size == "full" else {"train_limit": 30_000, "test_limit": 1000}
+    data = {"path": bench.data("mnist"), "partition": "dirichlet"} | limits
     return task | {"data": data, "clients": {"count": 100, "per_round": 10}}
 
 
