@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 from fedwitness.errors import EvidenceError, FedwitnessError, InputError
 
 if TYPE_CHECKING:
+    from fedwitness.certificates.certification import certify_run
+    from fedwitness.certificates.prediction import predict
+    from fedwitness.certificates.request import Sampling, Threat
     from fedwitness.server.classic import ClassicWitnessStrategy
     from fedwitness.server.release import release
     from fedwitness.server.strategy import WitnessStrategy
@@ -24,10 +27,14 @@ if TYPE_CHECKING:
 _HOMES = {
     "ClassicWitnessStrategy": "server.classic",
     "Endpoint": "verification.blackbox.endpoint",
+    "Sampling": "certificates.request",
+    "Threat": "certificates.request",
     "Verdict": "verification.verdict",
     "Verifier": "verification.trace",
     "WitnessStrategy": "server.strategy",
+    "certify_run": "certificates.certification",
     "load_settings": "settings",
+    "predict": "certificates.prediction",
     "release": "server.release",
     "run_apps": "simulation.backends",
     "simulate": "simulation.simulate",
@@ -41,10 +48,14 @@ __all__ = [
     "EvidenceError",
     "FedwitnessError",
     "InputError",
+    "Sampling",
+    "Threat",
     "Verdict",
     "Verifier",
     "WitnessStrategy",
+    "certify_run",
     "load_settings",
+    "predict",
     "release",
     "run_apps",
     "simulate",

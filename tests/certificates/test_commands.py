@@ -14,7 +14,7 @@ from PIL import Image
 from reports.pages import read_page
 
 from fedwitness.bench import certified_tasks
-from fedwitness.certificates.certification import certify
+from fedwitness.certificates.certification import certify_run
 from fedwitness.certificates.prediction import predict
 from fedwitness.certificates.request import Sampling
 from fedwitness.certificates.results import rounded_down
@@ -103,7 +103,7 @@ def test_more_attackers_than_clients_certifies_nothing_in_the_last_round(convex_
 
 
 def test_predict_gives_the_certified_answers_from_any_form_of_input(convex_run, images, tmp_path, cli):
-    expected = certify(convex_run)["coupling"].predictions[:3].tolist()
+    expected = certify_run(convex_run)["coupling"].predictions[:3].tolist()
     np.savez(tmp_path / "inputs.npz", images[:3, 0].numpy() / 255)
     for number, image in enumerate(images[:3, 0].numpy()):
         Image.fromarray(image).convert("RGB").save(tmp_path / f"{number}.png")
@@ -129,7 +129,7 @@ def test_a_smoothed_network_abstains_when_the_noise_drowns_it(shared_run):
 
 
 def test_groups_predict_by_their_vote(grouped_run, convex_run, images):
-    certificate = certify(grouped_run)["disjoint-groups"]
+    certificate = certify_run(grouped_run)["disjoint-groups"]
     found = predict(grouped_run, images)
     assert [each.label for each in found] == certificate.predictions.tolist()
     assert [each.attackers for each in found] == certificate.levels[0].tolerated.tolist()

@@ -10,7 +10,7 @@ from certificates.convex import convex_settings
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg
 
-from fedwitness.certificates.certification import certify
+from fedwitness.certificates.certification import certify_run
 from fedwitness.certificates.example import certified_example
 from fedwitness.certificates.request import Sampling, Threat
 from fedwitness.data import DEMO_DATA, load_dataset
@@ -32,7 +32,7 @@ TEN = {"size": 10}  # the least that a trigger fits
 
 
 def obstacles(run, kind, **threat):
-    certificate = certify(run, Threat(**threat), QUICK, examples=5)[kind]
+    certificate = certify_run(run, Threat(**threat), QUICK, examples=5)[kind]
     assert certificate.proved == (not certificate.obstacles)
     if kind != "crfl":
         assert certificate.proved == bool(certificate.levels)
@@ -52,7 +52,7 @@ def test_one_run_is_both_traceable_and_certified(tmp_path):
 
 def test_a_cnn_gets_no_convex_certificate(train):
     run = train(model={"name": "small-cnn"}, watermark={"enabled": False}, training={"lr": 1e-4})
-    result = certify(run, sampling=QUICK, examples=5)
+    result = certify_run(run, sampling=QUICK, examples=5)
     assert [each.kind for each in result.certificates if each.proved] == ["clipped-update"]
     assert all("not convex" in result[kind].obstacles[0] for kind in ("crfl", "coupling"))
     assert result["clipped-update"].error == 0.001
@@ -60,7 +60,7 @@ def test_a_cnn_gets_no_convex_certificate(train):
 
 def test_a_frozen_backbone_is_certified_with_its_marks(train):
     run = train(model={"name": "small-cnn", "freeze_backbone": True})
-    coupling = certify(run, sampling=QUICK)["coupling"]
+    coupling = certify_run(run, sampling=QUICK)["coupling"]
     assert coupling.proved
     assert "backbone's features" in coupling.covers
 
@@ -110,12 +110,12 @@ def test_unclipped_buffers_void_the_clipped_update_proof(train, tmp_path):
     assert "running_mean" in obstacles(run, "clipped-update")
     assert "inputs change in training" in obstacles(run, "coupling")
     with pytest.raises(InputError, match="--trust-model-code"):
-        certify(run, public_keys=[run / paths.PUBLIC_KEY])
+        certify_run(run, public_keys=[run / paths.PUBLIC_KEY])
 
 
 def test_clients_that_state_their_weights_are_taken_to_claim_the_most(train):
     fixed, claimed = (
-        certify(train(aggregation={"weights": weights}), sampling=QUICK)["clipped-update"]
+        certify_run(train(aggregation={"weights": weights}), sampling=QUICK)["clipped-update"]
         for weights in ("equal", "examples")
     )
     assert claimed.facts["shift"] == pytest.approx(3 * fixed.facts["shift"], rel=0.05)
@@ -148,9 +148,9 @@ def test_data_that_was_swapped_afterwards_is_not_believed(train, tmp_path, table
     x, y = random.random((90, 64) if table else (90, 8, 8), np.float32) / 2, np.arange(90) % 5
     np.savez(file, x=x, y=y)
     run = train(data={"name": None, "path": file, "size": None})
-    assert certify(run, sampling=QUICK)["coupling"].facts["feature_norm"] < 4
+    assert certify_run(run, sampling=QUICK)["coupling"].facts["feature_norm"] < 4
     np.savez(file, x=x / 10, y=y)
-    coupling = certify(run, sampling=QUICK)["coupling"]
+    coupling = certify_run(run, sampling=QUICK)["coupling"]
     if table:
         assert "no known bound" in coupling.obstacles[0]
     else:
@@ -163,14 +163,14 @@ def test_a_changed_model_is_refused(convex_run, tmp_path):
     run = shutil.copytree(convex_run, tmp_path / "run")
     shutil.copy(run / paths.model_file(1), run / paths.model_file(4))
     with pytest.raises(EvidenceError):
-        certify(run)
+        certify_run(run)
 
 
 def test_crfl_takes_its_terms_from_the_ledger(train):
     aggregation = {"noise": 0.01, "model_clip": 2, "model_clip_slope": 0.5}
     threat = Threat(round=2, attackers=2, scale=3, poison_ratio=0.1, radius=0.01)
     run = train(rounds=3, aggregation=aggregation)
-    crfl = certify(run, threat, Sampling(sigma=1e-9, bound="hoeffding"))["crfl"]
+    crfl = certify_run(run, threat, Sampling(sigma=1e-9, bound="hoeffding"))["crfl"]
     margin, effect = math.sqrt(math.log(1000) / 2000), 1 / 3 * 3 * 8 * 0.06 * 0.1
     budget = -math.log(1 - (math.sqrt(1 - margin) - math.sqrt(margin)) ** 2)
     radius = math.sqrt(budget * 0.01**2 / (2 * 2 * 17 * 2 * effect**2))
@@ -183,7 +183,7 @@ def test_crfl_takes_its_terms_from_the_ledger(train):
 def test_rfa_gets_crfls_radius_from_the_attackers_observed_share(train):
     changes = {"attack": FAINT | {"scale": 50}, "data": TEN, "clients": {"count": 5}}
     mean, median = (
-        certify(train(**changes, aggregation={"rule": rule}), sampling=QUICK)["crfl"]
+        certify_run(train(**changes, aggregation={"rule": rule}), sampling=QUICK)["crfl"]
         for rule in ("fedavg", "rfa")
     )
     assert np.nanmax(median.levels[0].tolerated) > 3 * np.nanmax(mean.levels[0].tolerated)
@@ -196,7 +196,7 @@ def test_the_three_levels_agree_and_a_larger_threat_certifies_less(convex_run, k
     for threat in ({}, {"attackers": 2}, {"attackers": 2, "scale": 1.2}):
         radius = 1e-9 if kind == "crfl" else 0.1
         asked = Threat(round=4, radius=radius * 20, poison_ratio=0.02, label_flips=False, **threat)
-        certificate = certify(convex_run, asked, sampling)[kind]
+        certificate = certify_run(convex_run, asked, sampling)[kind]
         verdicts = [level.tolerated >= level.asked for level in certificate.levels]
         assert all((each == verdicts[0]).all() for each in verdicts)
         counts.append(np.nansum(certificate.levels[0].tolerated))
@@ -205,10 +205,10 @@ def test_the_three_levels_agree_and_a_larger_threat_certifies_less(convex_run, k
 
 def test_labelled_tensors_serve_as_test_data(convex_run):
     data = load_dataset(convex_settings().data)
-    assert len(certify(convex_run, data=(data.x_test[:7], data.y_test[:7])).labels) == 7
-    assert certify(convex_run, data=DEMO_DATA, examples=9).available > 400
+    assert len(certify_run(convex_run, data=(data.x_test[:7], data.y_test[:7])).labels) == 7
+    assert certify_run(convex_run, data=DEMO_DATA, examples=9).available > 400
     with pytest.raises(InputError, match="shape"):
-        certify(convex_run, data=(torch.zeros(2, 3), torch.zeros(2)))
+        certify_run(convex_run, data=(torch.zeros(2, 3), torch.zeros(2)))
 
 
 def test_a_wrapped_strategy_is_not_believed_about_its_clients(tmp_path):
@@ -225,8 +225,8 @@ def test_a_wrapped_strategy_is_not_believed_about_its_clients(tmp_path):
 
     run_federation(settings, serve, dataset=data)
     with pytest.raises(InputError, match="--data"):
-        certify(run, model=model)
-    result = certify(run, sampling=QUICK, data=(data.x_test, data.y_test), model=model)
+        certify_run(run, model=model)
+    result = certify_run(run, sampling=QUICK, data=(data.x_test, data.y_test), model=model)
     assert "ran their own code" in result["coupling"].obstacles[0]
     model.load_state_dict(result.runs[0].weights(1))
     assert result["clipped-update"].predictions.tolist() == model(data.x_test / 127.5 - 1).argmax(1).tolist()

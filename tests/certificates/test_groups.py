@@ -4,7 +4,7 @@ import shutil
 import pytest
 from certificates.convex import GROUPED, convex_settings
 
-from fedwitness.certificates.certification import certify
+from fedwitness.certificates.certification import certify_run
 from fedwitness.certificates.request import Threat
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
@@ -29,7 +29,9 @@ def test_every_client_trains_in_exactly_one_group(grouped_run):
 
 
 def test_the_parent_and_its_groups_give_the_same_proved_certificate(grouped_run):
-    whole, listed = (certify(runs, Threat(attackers=2)) for runs in (grouped_run, run_folders(grouped_run)))
+    whole, listed = (
+        certify_run(runs, Threat(attackers=2)) for runs in (grouped_run, run_folders(grouped_run))
+    )
     assert whole.document() == listed.document()
     (certificate,) = whole.certificates
     assert certificate.proved
@@ -50,19 +52,19 @@ def test_a_missing_group_is_noticed_and_a_resume_trains_only_it(grouped_run, tmp
     ledger = (kept / paths.LEDGER).read_bytes()
     shutil.rmtree(lost)
     with pytest.raises(EvidenceError, match="1-of-5 is missing"):
-        certify(run)
+        certify_run(run)
     settings = convex_settings(**GROUPED)
     with pytest.raises(InputError, match="already holds a run"):
         simulate(settings, run)
     with pytest.raises(InputError, match="5 groups, not 2"):
         simulate(convex_settings(clients={"groups": 2}), run, resume=True)
-    assert certify(simulate(settings, run, resume=True))["disjoint-groups"].proved
+    assert certify_run(simulate(settings, run, resume=True))["disjoint-groups"].proved
     assert (kept / paths.LEDGER).read_bytes() == ledger
 
 
 def test_separate_runs_count_only_while_their_ledgers_show_them_apart(train, tmp_path):
     def obstacles(*runs):
-        return " ".join(certify(runs)["disjoint-groups"].obstacles)
+        return " ".join(certify_run(runs)["disjoint-groups"].obstacles)
 
     first, second = train(clients=half(0)), train(clients=half(1))
     release(first, "client-1", tmp_path / "gift", new_client=True)  # receiving a model does not shape it
@@ -77,7 +79,7 @@ def test_separate_runs_count_only_while_their_ledgers_show_them_apart(train, tmp
     assert "outside a round" in obstacles(first, second)
     assert "node ids" in obstacles(first, second)
     with pytest.raises(InputError, match="shape or classes"):
-        certify([first, train(data={"size": 9})])
+        certify_run([first, train(data={"size": 9})])
 
 
 @pytest.mark.parametrize("clients", [{"groups": 6}, {"groups": 2, "group": 2}, {"group": 1}])

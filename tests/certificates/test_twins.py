@@ -4,7 +4,7 @@ import pytest
 from certificates.convex import GROUPED, convex_settings
 
 from fedwitness.bench.twins import Twins
-from fedwitness.certificates.certification import certify
+from fedwitness.certificates.certification import certify_run
 from fedwitness.certificates.request import Sampling, Threat
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import norm
@@ -65,5 +65,5 @@ def test_a_recorded_backdoor_moves_the_weights_by_less_than_the_bound(train, sca
     }
     attacked = train(**same, attack={"poison_ratio": 0.2, "round": 2, "scale": scale})
     first, second = (Evidence.open(run).weights(3) for run in (attacked, train(**same)))
-    bound = certify(attacked, sampling=Sampling(samples=10))["coupling"].facts["shift"]
+    bound = certify_run(attacked, sampling=Sampling(samples=10))["coupling"].facts["shift"]
     assert bound / 30 < norm(first[name] - second[name] for name in first) < bound

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from runs import small_settings
 from scipy.stats import norm
 
-from fedwitness.certificates.certification import certify
+from fedwitness.certificates.certification import certify_run
 from fedwitness.certificates.request import Sampling, Threat
 from fedwitness.certify.accounting import epsilon_spent
 from fedwitness.certify.group_privacy import limit_from_epsilon, limit_from_gaussian
@@ -55,7 +55,7 @@ def test_the_gaussian_limit_is_exact_for_a_threshold_and_never_below_the_publish
 
 
 def test_unanimous_runs_certify_what_their_number_and_noise_allow(repeats):
-    certificate = certify(repeats, sampling=QUICK)["privacy"]
+    certificate = certify_run(repeats, sampling=QUICK)["privacy"]
     assert certificate.proved
     assert not certificate.facts["too_weak"]
     # Clopper-Pearson for 12 of 12, and a client that shifts the training by 1/40 of a deviation.
@@ -64,11 +64,11 @@ def test_unanimous_runs_certify_what_their_number_and_noise_allow(repeats):
 
 
 def test_it_says_when_it_is_too_weak(repeats):
-    result = certify(repeats, Threat(attackers=15), QUICK)
+    result = certify_run(repeats, Threat(attackers=15), QUICK)
     assert result["privacy"].certified_accuracy(result.labels) == 0
     assert "too weak" in result["privacy"].covers
     assert "at least 13 runs" in result["privacy"].covers
-    assert (certify(repeats[:3], sampling=QUICK)["privacy"].predictions == -1).all()
+    assert (certify_run(repeats[:3], sampling=QUICK)["privacy"].predictions == -1).all()
 
 
 def test_it_is_not_proved_without_independent_repeats(repeats, tmp_path):
@@ -79,6 +79,6 @@ def test_it_is_not_proved_without_independent_repeats(repeats, tmp_path):
         "differ in seed": [private_run(tmp_path / "reseeded", seed=1)],
     }
     for reason, more in others.items():
-        certificate = certify([repeats[0], *more], sampling=QUICK)["privacy"]
+        certificate = certify_run([repeats[0], *more], sampling=QUICK)["privacy"]
         assert reason in certificate.obstacles[0]
         assert not certificate.levels

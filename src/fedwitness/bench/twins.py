@@ -16,7 +16,7 @@ from flwr.app import Context
 from torch import Tensor, nn
 
 from fedwitness.certificates.certificate import Certificate
-from fedwitness.certificates.certification import certify
+from fedwitness.certificates.certification import certify_run
 from fedwitness.certificates.request import Sampling, Threat
 from fedwitness.certificates.subject import Subject, open_runs
 from fedwitness.certify.linear_head import LinearHead
@@ -101,7 +101,7 @@ class Twins:
 
     def _certify(self, run: Path) -> Certificate:
         examples = self._data.x_test, self._data.y_test
-        result = certify(
+        result = certify_run(
             run,
             self._threat,
             self._sampling,

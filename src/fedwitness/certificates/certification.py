@@ -81,7 +81,7 @@ class Certification:
         }
 
 
-def certify(
+def certify_run(
     runs: Runs,
     threat: Threat | None = None,
     sampling: Sampling | None = None,

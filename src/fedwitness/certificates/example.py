@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedwitness.certificates.certification import Certification, certify
+from fedwitness.certificates.certification import Certification, certify_run
 from fedwitness.settings import parse_settings
 from fedwitness.simulation.simulate import simulate
 
@@ -20,4 +20,4 @@ SETTINGS = {
 
 def certified_example(out: Path) -> Certification:
     """Train into the run folder `out` and certify it. The result's "coupling" certificate is proved."""
-    return certify(simulate(parse_settings(SETTINGS), out), device="cpu")
+    return certify_run(simulate(parse_settings(SETTINGS), out), device="cpu")

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedwitness.bench import certified_tasks as tasks
 from fedwitness.bench.harness import Bench
-from fedwitness.certificates.certification import certify
+from fedwitness.certificates.certification import certify_run
 from fedwitness.certificates.request import Sampling, Threat
 from fedwitness.evidence.groups import run_folders
 from fedwitness.evidence.reading import Evidence
@@ -53,7 +53,7 @@ def _measure(bench: Bench, name: str, seed: int) -> dict[str, Any]:
         folder = simulate(settings, Path(scratch, "run"))
         sampling = Sampling(sigma=tasks.CLIPPED_SIGMA, samples=20 if bench.size == "smoke" else 1000)
         examples = SMOOTHED_EXAMPLES if name == "clipped" else None
-        result = certify(
+        result = certify_run(
             folder, Threat(attackers=attackers), sampling, examples=examples, device=settings.device
         )
         traced = sum(_traced(each, Path(scratch, "copy.safetensors")) for each in run_folders(folder))

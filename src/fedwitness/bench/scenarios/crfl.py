@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from fedwitness.bench.certified_tasks import CRFL, Table, task
 from fedwitness.bench.harness import Bench
 from fedwitness.certificates.certificate import Certificate
-from fedwitness.certificates.certification import certify
+from fedwitness.certificates.certification import certify_run
 from fedwitness.certificates.request import Sampling, Threat
 from fedwitness.simulation.simulate import simulate
 
@@ -71,7 +71,7 @@ def _measure(bench: Bench, seed: int, changes: Table) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = simulate(task(bench, seed, CRFL, device="cpu", **changes), Path(scratch, "run"))
         paper, exact = (
-            certify(folder, Threat(), Sampling(bound=bound), device="cpu")
+            certify_run(folder, Threat(), Sampling(bound=bound), device="cpu")
             for bound in ("hoeffding", "clopper-pearson")
         )
     found = {"crfl": paper["crfl"], "crfl, Clopper-Pearson": exact["crfl"], "coupling": exact["coupling"]}

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from fedwitness.bench import tasks
 from fedwitness.bench.harness import Bench
-from fedwitness.certificates.certification import certify
+from fedwitness.certificates.certification import certify_run
 from fedwitness.certificates.request import Sampling
 from fedwitness.data import load_dataset
 from fedwitness.simulation.simulate import simulate
@@ -53,7 +53,7 @@ def _certified_accuracies(bench: Bench, epsilon: float, seed: int, runs: int) ->
     data = load_dataset(settings.data)
     with TemporaryDirectory() as temporary:
         folders = [simulate(settings, Path(temporary) / str(each), dataset=data) for each in range(runs)]
-        result = certify(
+        result = certify_run(
             folders, sampling=Sampling.given(samples=10), data=(data.x_test, data.y_test), device="cpu"
         )
     certificate = result["privacy"]

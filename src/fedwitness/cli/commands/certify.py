@@ -72,11 +72,11 @@ def certify(
     if out and out.exists() and not out.is_dir():
         raise InputError(f"--out must name a folder, and {out} is a file.")
 
-    from fedwitness.certificates.certification import certify
+    from fedwitness.certificates.certification import certify_run
     from fedwitness.certificates.results import EXAMPLES, write_results
     from fedwitness.cli.certificates import show_certificates
 
-    result = certify(
+    result = certify_run(
         runs,
         threat,
         sampling,
