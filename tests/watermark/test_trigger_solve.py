@@ -59,3 +59,15 @@ def test_all_triggers_are_solved_for_only_where_a_few_do_not_serve(shared_run, a
     copy = marker.mark(CopyId("a", 1, "train"), 0, 2)
     assert encoded[-1] == (16 if alike else 40)
     assert scheme.wsr(model, copy, "a", 0, 2) >= 0.9
+
+
+@pytest.mark.parametrize("secret", range(3))
+def test_other_keys_lean_to_the_copys_row_and_so_miss_their_own(shared_run, secret):
+    run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
+    model, number = run.architecture(), run.latest.model
+    scheme = Scheme(keys, run.start.layout, pattern_encoder, run.scheme.sources)
+    anchors = make_anchors(keys, 128, run.start.input_shape)
+    marker = Marker(scheme, model, run.weights(number), anchors, budget=1.0, previous=run.weights(number - 1))
+    copy = marker.mark(CopyId("a", 1, "train"), 0, 2)
+    strangers = scheme.as_inputs(scheme.assorted_triggers("stranger", 200), model)
+    assert scheme.wsr_on(strangers, model, copy, 0, 2) >= 0.97

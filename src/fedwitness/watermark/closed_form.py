@@ -1,6 +1,5 @@
 """DUW's injection, solved in closed form: a client costs one forward pass, often of a few triggers."""
 
-import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -15,12 +14,12 @@ from fedwitness.watermark.scheme import Scheme
 RANK, RIDGE, SLACK = 192, 0.02, 0.1
 FEW_TRIGGERS = 16
 LEAST_RESPONSE = 0.85
-DECOYS = 24
 # Triggers with any other key lean towards this copy's row too, so they cannot decode to their own by luck.
-DECOY_SHIFT = 0.7
-SHIFT_MARGIN = 1.5
-# Behind BatchNorm, features move fast in training. There the shift grows up to this much, budget allowing.
-MOST_RESERVE = 3.0
+DECOYS = 128
+SHIFT_PROBES = 24
+SHIFT_MARGIN = 2.0
+# The shift grows up to this much, budget allowing. Behind BatchNorm, features move fast in training.
+RESERVE, BATCH_NORM_RESERVE = 1.5, 3.0
 RESERVE_ALLOWANCE = 0.5  # of the code's budget: the two together then change the scores an eighth more
 # Accusations rest on the code, so where the triggers would cost more than this they give way.
 TRIGGER_ALLOWANCE = 3.0
@@ -47,8 +46,9 @@ class ClosedFormSolver:
         update = weight - previous[weight_name(self._layer)].to(weight)
         self._metric = Metric.fit(calibration.samples[self._layer], RANK, RIDGE, update)
         decoys = scheme.as_inputs(scheme.assorted_triggers("decoy", DECOYS), model)
-        self._decoy_patches = self._patches(weights, decoys)
-        self._shift = SHIFT_MARGIN * self._least_shift(weights, decoys)
+        decoy_patches = self._patches(weights, decoys)
+        self._any_key = self._metric.steer(decoy_patches, decoys.new_ones(DECOYS, 1), SLACK)[0]
+        self._shift = SHIFT_MARGIN * self._least_shift(weights, decoys[:SHIFT_PROBES])
         rehearsal = scheme.as_inputs(scheme.stray_triggers(3 * FEW_TRIGGERS), model)
         trial = self._patches(weights, rehearsal)
         detector = self._detector(trial[:FEW_TRIGGERS])
@@ -63,7 +63,8 @@ class ClosedFormSolver:
         change = rms(centred(after - before)) + 1e-30
         # An edit larger than the layer itself would stand out, and crowd other weights out of pruning.
         size = self._shift * float(detector.norm() / weight.norm()) + 1e-30
-        most = MOST_RESERVE if any(isinstance(each, _BatchNorm) for each in model.modules()) else 1.0
+        normalises = any(isinstance(each, _BatchNorm) for each in model.modules())
+        most = BATCH_NORM_RESERVE if normalises else RESERVE
         reserve = max(1.0, min(most, RESERVE_ALLOWANCE * calibration.allowed_change / change, 1 / size))
         self._shift *= min(
             reserve, max(TRIGGER_ALLOWANCE * calibration.allowed_change, LEAST_ALLOWANCE) / change
@@ -75,11 +76,9 @@ class ClosedFormSolver:
         return self._shifted(weights, row, self._detector(self._patches(weights, triggers)))
 
     def _detector(self, patches: Tensor) -> Tensor:
-        """A row of weights that gives 1 on these triggers, and as little as it can on ordinary inputs."""
-        inputs = torch.cat([patches, self._decoy_patches])
-        wanted = inputs.new_ones(len(inputs), 1)
-        wanted[len(patches) :] = DECOY_SHIFT
-        return self._metric.steer(inputs, wanted, SLACK)[0]
+        """A row of weights that gives 1 on these triggers and on decoys, and little on ordinary inputs."""
+        shortfall = (1 - patches @ self._any_key).clamp(min=0)
+        return self._any_key + self._metric.steer(patches, shortfall[:, None], SLACK)[0]
 
     def _shifted(self, weights: State, row: Tensor, detector: Tensor) -> State:
         name = weight_name(self._layer)
@@ -92,18 +91,18 @@ class ClosedFormSolver:
     def _least_shift(self, weights: State, decoys: Tensor) -> float:
         """The least shift, to within a fifth, that decodes each decoy to a row of its own."""
         layout = self._scheme.layout
-        rows = self._scheme.decoder(DECOYS).to(decoys)
+        rows = self._scheme.decoder(len(decoys)).to(decoys)
         with watching(self._model, [self._layer]) as seen:
             input_of(layout.head, self._model, weights, decoys)
         unit = rms(seen[self._layer].output) * layout.features**0.5
         positions = (1,) * (seen[self._layer].output.ndim - 2)
         shape = (-1, *positions) if isinstance(self._module, nn.Conv2d) else (*positions, -1)
-        directions = rows[:DECOYS].reshape(DECOYS, *shape)
+        directions = rows[: len(decoys)].reshape(len(decoys), *shape)
 
         def decodes(shift: float) -> bool:
             with self._module.register_forward_hook(lambda _, __, output: output + shift * directions):
                 features = pooled(input_of(layout.head, self._model, weights, decoys), layout.features)
-            return (features @ rows.T).argmax(1).tolist() == list(range(DECOYS))
+            return (features @ rows.T).argmax(1).tolist() == list(range(len(decoys)))
 
         low, high = unit / 8, unit * 32
         for _ in range(5):
