@@ -34,7 +34,12 @@ def test_main_traces_every_copy(table, tmp_path):
 
 @pytest.mark.parametrize(
     ("scenario", "name", "traced"),
-    [("duw", "table-1", "3/3"), ("duw-ablations", "ablations", "3/3"), ("duw-clients", "table-6", "5/5")],
+    [
+        ("duw", "table-1", "3/3"),
+        ("duw-ablations", "ablations", "3/3"),
+        ("duw-clients", "table-6", "5/5"),
+        ("duw-networks", "networks", "3/3"),
+    ],
 )
 def test_only_the_default_method_reaches_verdicts(table, scenario, name, traced):
     by_method = {row["method"]: row["traced"] for row in table(scenario, name)}

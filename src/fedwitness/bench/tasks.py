@@ -24,6 +24,7 @@ _SMOKE: Table = {
     "training": {"lr": 0.05, "batch_size": 16},
     "watermark": {"triggers": 16},
 }
+_TWO_CORES: Table = {"rounds": 16, "model": {"name": "small-cnn"}, "watermark": {"triggers": 100}}
 SMOKE_PAPER: Table = {"watermark": {"encoder": "pattern", "steps": 2}}  # training an encoder takes seconds
 
 
@@ -59,17 +60,18 @@ def digits(bench: Bench) -> Table:
     """One domain a client, ten clients a domain."""
     if bench.size == "smoke":
         return _SMOKE
-    full = bench.size == "full"
-    names = ["mnist", "svhn", "mnist_m", *(["synth_digits"] if full else [])]
-    limits = {} if full else {"train_limit": 3000, "test_limit": 1000}
-    return {
-        "rounds": 150 if full else 16,
+    names = ["mnist", "svhn", "mnist_m", *(["synth_digits"] if bench.size == "full" else [])]
+    full = {
+        "rounds": 150,
         "model": {"name": "digits-cnn"},
-        "data": {"domains": [bench.data(name) for name in names], "partition": "domains", "size": 28}
-        | limits,
+        "data": {"domains": [bench.data(name) for name in names], "partition": "domains", "size": 28},
         "clients": {"count": 10 * len(names)},
-        "watermark": {"ood": bench.data("usps"), "triggers": 500 if full else 100},
+        "watermark": {"ood": bench.data("usps"), "triggers": 500},
     }
+    if bench.size == "full":
+        return full
+    less_data = {"data": {"train_limit": 3000, "test_limit": 1000}, "training": {"lr": 0.03}}
+    return merged(full, _TWO_CORES, less_data)
 
 
 def cifar10(bench: Bench) -> Table:
@@ -84,8 +86,7 @@ def cifar10(bench: Bench) -> Table:
     }
     if bench.size == "full":
         return full
-    fewer = {"rounds": 12, "clients": {"per_round": 20}, "watermark": {"triggers": 100}}
-    return merged(full, fewer, {"training": {"epochs": 4}})
+    return merged(full, _TWO_CORES, {"clients": {"per_round": 25}, "training": {"epochs": 3}})
 
 
 def cifar100(bench: Bench) -> Table:

@@ -22,7 +22,7 @@ LAST_ROUNDS = 3  # accuracy is their mean, which is steadier than one round's
 
 
 def run(bench: Bench) -> None:
-    models = {"smoke": ["small-cnn"], "standard": list(DATA)[1:], "full": list(DATA)}[bench.size]
+    models = {"smoke": ["small-cnn"], "standard": ["small-cnn", "softmax"], "full": list(DATA)}[bench.size]
     cases = [(model, rule) for model in models for rule in ("unbounded", "fedavg")]
     cases += [("small-cnn", rule) for rule in ROBUST_RULES]
     results = bench.measure_all(

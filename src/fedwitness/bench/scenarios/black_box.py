@@ -112,7 +112,7 @@ class Part:
 
 
 _FASHION: tasks.Table = {"rounds": 12, "clients": {"count": 100, "per_round": 50}, "training": {"lr": 0.02}}
-_CIFAR: tasks.Table = {"rounds": 16, "clients": {"per_round": 10}, "data": {"partition": "iid"}}
+_CIFAR: tasks.Table = {"rounds": 40, "clients": {"per_round": 10}, "data": {"partition": "iid"}}
 _HYBRID: tasks.Table = {"watermark": {"common_mark": True}}
 _TUNED = ("tuned 1 epoch", "tuned 10 epochs")
 _INNOCENT = ("unmarked model", "unrelated model")
@@ -122,7 +122,7 @@ PARTS = {
         tasks.cifar10,
         _CIFAR,
         [*_cases("scores", 1000, "the copy", "tuned 1 epoch"), Case("the copy", "labels", 2000)],
-        most_seeds=1,
+        most_seeds=0,
     ),
     "cnn": Part(
         tasks.fashion,
@@ -160,7 +160,7 @@ def run(bench: Bench) -> None:
     )
     rows = []
     for name, part in parts.items():
-        for at, case in enumerate(part.cases):
+        for at, case in enumerate(part.cases if seeds[name] else []):
             outcomes = [results[f"{name}-seed{seed}"][at] for seed in seeds[name]]
             rows.append([name, case.suspect, case.form, case.queries, *_summary(outcomes)])
     header = ["part", "suspect", "answers", "queries", "accuracy", "leakers named", "round found"]

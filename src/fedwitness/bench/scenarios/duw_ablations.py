@@ -9,8 +9,12 @@ from fedwitness.bench.harness import Bench
 
 LEAKERS = 10
 FEDPROX = {"training": {"proximal_mu": 0.01}}
-SHORTER: tasks.Table = {"rounds": 16, "model": {"name": "small-cnn"}, "training": {"lr": 0.03}}
-START_ROUNDS = {"smoke": [2], "standard": [4, 8, 13], "full": [5, 10, 20]}
+SHORTER: tasks.Table = {
+    "rounds": 8,
+    "data": {"train_limit": 1500, "test_limit": 500},
+    "clients": {"count": 9},
+}
+START_ROUNDS = {"smoke": [2], "standard": [2, 4, 7], "full": [5, 10, 20]}
 METHODS = {"paper": "paper's solver", "default": "default"}
 PUBLISHED = {
     "ood-usps": published(88.55, 2.34, 0.9909, 0.9895),

@@ -12,11 +12,11 @@ TABLE_6 = {
 }
 # Small shares of data would learn little in few rounds, so the work of a round is held fixed.
 SAMPLED: tasks.Table = {
-    "rounds": 16,
-    "model": {"name": "small-cnn"},
+    "rounds": 10,
     "data": {"train_limit": None},
-    "clients": {"per_round": 40},
-    "training": {"steps": 10, "lr": 0.03},
+    "clients": {"per_round": 20},
+    "training": {"steps": 10},
+    "watermark": {"triggers": 32},
 }
 
 

@@ -47,20 +47,23 @@ SIZES = {
         cleanse_steps=2,
     ),
     "standard": Size(
-        clients=20, leakers=10, rounds=8, data={"train_limit": 30_000, "test_limit": 2000}, leaks=LEAKS
+        clients=20, leakers=10, rounds=8, data={"train_limit": 20_000, "test_limit": 1000}, leaks=LEAKS
     ),
     "full": Size(clients=20, leakers=20, rounds=20, data={}, leaks=LEAKS),
 }
 _RESIDUAL = Size(
     clients=6,
     leakers=1,
-    rounds=6,
-    data={"train_limit": 6000, "test_limit": 1000},
+    rounds=4,
+    data={"train_limit": 2400, "test_limit": 500, "size": 16},
     leaks=[AS_SENT, *FINE_TUNING, *EDITS],
     cleanse_steps=0,
     model="preresnet-18",
 )
-RESIDUAL_SIZES = {"standard": _RESIDUAL, "full": replace(_RESIDUAL, clients=10, leakers=10, rounds=20)}
+RESIDUAL_SIZES = {
+    "standard": _RESIDUAL,
+    "full": replace(_RESIDUAL, clients=10, leakers=10, rounds=20, data={"train_limit": 6000}),
+}
 COLUMNS = (
     "accuracy",
     "WSR",
