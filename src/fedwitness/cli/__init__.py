@@ -3,12 +3,26 @@
 import importlib
 import pkgutil
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from fedwitness.cli import commands
 from fedwitness.cli.output import progress
 from fedwitness.errors import FedwitnessError, InputError
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fedwitness {version('fedwitness')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    pass
 
 
 def build_app() -> typer.Typer:
@@ -18,7 +32,7 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,  # the pretty traceback prints local variables, secrets among them
     )
-    app.callback()(lambda: None)
+    app.callback()(_options)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
     return app
