@@ -9,8 +9,6 @@ from fedwitness.bench.harness import Bench
 from fedwitness.bench.survey import Survey, innocents_accused, points_lost, survey, traced
 from fedwitness.bench.tasks import Table, settings_of
 
-# Accuracy swings from round to round where clients differ, so runs are compared by their last few.
-LAST_ROUNDS = 3
 COLUMNS = [
     "accuracy",
     "points lost",
@@ -39,9 +37,11 @@ def survey_all(bench: Bench, runs: Mapping[str, Table], leakers: int) -> dict[st
 
 def measured(marked: Sequence[Survey], unmarked: Sequence[Survey]) -> list[Any]:
     """COLUMNS, as means over seeds. As in the paper, WSR, gap and TAcc are taken after local training."""
-    losses = [points_lost(*pair, LAST_ROUNDS) for pair in zip(marked, unmarked, strict=True)]
+    # Accuracy swings from round to round where clients differ, so runs are compared by their last fifth.
+    last = max(3, len(marked[0]["curve"]) // 5)
+    losses = [points_lost(*pair, last) for pair in zip(marked, unmarked, strict=True)]
     return [
-        round(100 * fmean(fmean(each["curve"][-LAST_ROUNDS:]) for each in marked), 2),
+        round(100 * fmean(fmean(each["curve"][-last:]) for each in marked), 2),
         *(round(fmean(column), 2) for column in zip(*losses, strict=True)),
         fmean(each["delivered"]["wsr"] for each in marked),
         *(fmean(each["trained"][name] for each in marked) for name in ("wsr", "gap", "accuracy")),

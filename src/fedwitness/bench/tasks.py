@@ -24,7 +24,8 @@ _SMOKE: Table = {
     "training": {"lr": 0.05, "batch_size": 16},
     "watermark": {"triggers": 16},
 }
-_TWO_CORES: Table = {"rounds": 16, "model": {"name": "small-cnn"}, "watermark": {"triggers": 100}}
+# Small images leave time for enough rounds: a model that is still at chance has no accuracy to lose.
+_TWO_CORES: Table = {"model": {"name": "small-cnn"}, "data": {"size": 16}, "watermark": {"triggers": 100}}
 SMOKE_PAPER: Table = {"watermark": {"encoder": "pattern", "steps": 2}}  # training an encoder takes seconds
 
 
@@ -70,8 +71,8 @@ def digits(bench: Bench) -> Table:
     }
     if bench.size == "full":
         return full
-    less_data = {"data": {"train_limit": 3000, "test_limit": 1000}, "training": {"lr": 0.03}}
-    return merged(full, _TWO_CORES, less_data)
+    less = {"rounds": 40, "data": {"train_limit": 3000, "test_limit": 1000}, "training": {"batch_size": 16}}
+    return merged(full, _TWO_CORES, less)
 
 
 def cifar10(bench: Bench) -> Table:
@@ -86,7 +87,9 @@ def cifar10(bench: Bench) -> Table:
     }
     if bench.size == "full":
         return full
-    return merged(full, _TWO_CORES, {"clients": {"per_round": 25}, "training": {"epochs": 3}})
+    # With momentum, clients of three classes pull the small network apart faster than it learns.
+    training = {"epochs": 2, "lr": 0.1, "momentum": 0}
+    return merged(full, _TWO_CORES, {"rounds": 60, "clients": {"per_round": 25}, "training": training})
 
 
 def cifar100(bench: Bench) -> Table:

@@ -10,11 +10,11 @@ from fedwitness.bench.harness import Bench
 LEAKERS = 10
 FEDPROX = {"training": {"proximal_mu": 0.01}}
 SHORTER: tasks.Table = {
-    "rounds": 8,
+    "rounds": 12,
     "data": {"train_limit": 1500, "test_limit": 500},
     "clients": {"count": 9},
 }
-START_ROUNDS = {"smoke": [2], "standard": [2, 4, 7], "full": [5, 10, 20]}
+START_ROUNDS = {"smoke": [2], "standard": [3, 6, 10], "full": [5, 10, 20]}
 METHODS = {"paper": "paper's solver", "default": "default"}
 PUBLISHED = {
     "ood-usps": published(88.55, 2.34, 0.9909, 0.9895),

@@ -12,10 +12,10 @@ TABLE_6 = {
 }
 # Small shares of data would learn little in few rounds, so the work of a round is held fixed.
 SAMPLED: tasks.Table = {
-    "rounds": 10,
+    "rounds": 20,
     "data": {"train_limit": None},
     "clients": {"per_round": 20},
-    "training": {"steps": 10},
+    "training": {"steps": 20},
     "watermark": {"triggers": 32},
 }
 

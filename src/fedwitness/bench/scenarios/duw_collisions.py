@@ -24,7 +24,7 @@ from fedwitness.watermark.decoder import tracking
 from fedwitness.watermark.paper_solver import PaperSolver
 from fedwitness.watermark.scheme import Scheme
 
-SCHEDULES = {"smoke": (2, 2), "standard": (8, 3), "full": (20, 4)}  # the first marked round, and how many
+SCHEDULES = {"smoke": (2, 2), "standard": (30, 3), "full": (20, 4)}  # the first marked round, and how many
 LEAKERS = 20
 PUBLISHED_TACC = {"paper": "1.0", "no-decoder": "0.06", "badnets-noise": "<= 0.13", "badnets-0-1": "<= 0.13"}
 
@@ -49,7 +49,7 @@ TRIGGERS: dict[str, Callable[[Scheme, str], Tensor]] = {
 def run(bench: Bench) -> None:
     task = tasks.cifar10(bench)
     if bench.size == "standard":
-        task = tasks.merged(task, {"training": {"epochs": 1, "lr": 0.03}, "watermark": {"triggers": 32}})
+        task = tasks.merged(task, {"training": {"epochs": 1}, "watermark": {"triggers": 32}})
     start, marked_rounds = SCHEDULES[bench.size]
     task = tasks.merged(task, {"clients": {"per_round": None}})
     paper = tasks.merged(task, tasks.paper_method(bench, start))

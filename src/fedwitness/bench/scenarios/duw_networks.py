@@ -9,7 +9,7 @@ _BRIEF: tasks.Table = {
     "rounds": 5,
     "data": {"test_limit": 500},
     "clients": {"count": LEAKERS, "per_round": None},
-    "training": {"epochs": 1, "lr": 0.01},
+    "training": {"epochs": 1, "lr": 0.01, "momentum": 0.9, "batch_size": 32},
     "watermark": {"triggers": 50},
 }
 
@@ -19,9 +19,9 @@ def _networks(bench: Bench) -> dict[str, tasks.Table]:
         return {"small-cnn": tasks.digits(bench)}
     return {
         "preresnet-18": tasks.merged(
-            tasks.cifar10(bench), _BRIEF, {"data": {"partition": "iid", "train_limit": 3000, "size": 16}}
+            tasks.cifar10(bench), _BRIEF, {"data": {"partition": "iid", "train_limit": 3000}}
         ),
-        "digits-cnn": tasks.merged(tasks.digits(bench), _BRIEF, {"data": {"train_limit": 1000}}),
+        "digits-cnn": tasks.merged(tasks.digits(bench), _BRIEF, {"data": {"train_limit": 1000, "size": 28}}),
     }
 
 
