@@ -27,6 +27,7 @@ def test_main_traces_every_copy(table, tmp_path):
     rows = table("main", "tracing")
     assert [(row["copy"], row["traced"], row["innocents accused"]) for row in rows] == [
         ("delivered", "3/3", 0),
+        ("sent", "3/3", 0),
         ("trained", "3/3", 0),
     ]
     assert (tmp_path / "main/smoke/accuracy.png").read_bytes().startswith(b"\x89PNG")

@@ -14,7 +14,7 @@ COLUMNS = [
     "points lost",
     "by mean copy",
     "by worst copy",
-    "WSR delivered",
+    "WSR released",
     "WSR",
     "gap",
     "TAcc",

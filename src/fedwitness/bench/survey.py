@@ -25,12 +25,13 @@ from fedwitness.verification.trace import Verifier
 from fedwitness.watermark.decoder import tracking
 
 Survey = dict[str, Any]
+STAGES = ("delivered", "sent", "trained")
 
 
 def survey(settings: Settings, leakers: int) -> Survey:
     """Train, release the final model, and follow the copies of `leakers` evenly spaced clients.
 
-    Each is examined as `delivered`, and as `trained` by its client for one more round.
+    Each has a released copy, as `delivered`, and a copy for one more round, as `sent` and as `trained`.
     """
     data, curve = load_dataset(data_settings(settings)), []
     with TemporaryDirectory() as temporary:
@@ -43,16 +44,17 @@ def survey(settings: Settings, leakers: int) -> Survey:
         with Recorder(folder) as run:
             issuer = Issuer(run, run.architecture(), settings.device)
             delivered = _release(issuer, chosen)
+            sent = {client: issuer.issue(client, settings.rounds + 1, "train") for client in delivered}
             trained = {
-                site.name: site.train(delivered[site.name], settings.rounds + 1)
+                site.name: site.train(sent[site.name], settings.rounds + 1)
                 for site in sites_of(settings, data, chosen)
             }
-            stages = {"delivered": delivered, "trained": trained}
-            rates = _success_rates(issuer, [*delivered.values(), *trained.values()])
+            stages = dict(zip(STAGES, (delivered, sent, trained), strict=True))
+            rates = _success_rates(issuer, [copy for copies in stages.values() for copy in copies.values()])
             rows = [run.clients[client].row for client in delivered]
             result = {
-                stage: asdict(tracking(half, rows))
-                for stage, half in zip(stages, rates.chunk(2), strict=True)
+                stage: asdict(tracking(part, rows))
+                for stage, part in zip(STAGES, rates.chunk(len(STAGES)), strict=True)
             }
             scores = [accuracy_of(issuer.model, copy, data) for copy in delivered.values()]
         if settings.watermark.has_code:
@@ -93,7 +95,7 @@ def traced(surveys: Sequence[Survey], stage: str) -> str | None:
 def innocents_accused(surveys: Sequence[Survey]) -> int | None:
     if "traced" not in surveys[0]["trained"]:
         return None
-    return sum(each[stage]["innocents"] for each in surveys for stage in ("delivered", "trained"))
+    return sum(each[stage]["innocents"] for each in surveys for stage in STAGES)
 
 
 def _release(issuer: Issuer, chosen: Sequence[int]) -> dict[str, State]:

@@ -49,7 +49,10 @@ class Issuer:
         marked = self._settings.enabled and (stage == "release" or round >= self._settings.start_round)
         copy = reference = self.reference
         if marked:
-            copy = self._current_marker().mark(CopyId(client, round, stage), row, len(self.run.clients))
+            try:
+                copy = self._current_marker().mark(CopyId(client, round, stage), row, len(self.run.clients))
+            except torch.linalg.LinAlgError as error:
+                raise InputError("This model cannot be marked: its activations are not finite.") from error
         mark_norm = _distance(copy, reference)
         if marked and not 0 < mark_norm < float("inf"):
             raise InputError(
@@ -80,19 +83,16 @@ class Issuer:
                 if settings.solver == "paper"
                 else None
             )
-            try:
-                marker = Marker(
-                    self.run.scheme,
-                    self.model,
-                    self.reference,
-                    self._anchors,
-                    budget=settings.budget,
-                    previous=self.run.weights(number - 1) if number else None,
-                    code=settings.has_code,
-                    paper_solver=paper,
-                )
-            except torch.linalg.LinAlgError as error:
-                raise InputError("This model cannot be marked: its activations are not finite.") from error
+            marker = Marker(
+                self.run.scheme,
+                self.model,
+                self.reference,
+                self._anchors,
+                budget=settings.budget,
+                previous=self.run.weights(number - 1) if number else None,
+                code=settings.has_code,
+                paper_solver=paper,
+            )
             if number not in self.run.amplitudes:
                 self.run.record(Strength(model=number, amplitudes=marker.amplitudes))
             self._marker = number, marker

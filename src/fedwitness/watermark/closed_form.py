@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.functional import normalize
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedwitness.tensors import State
@@ -24,6 +25,10 @@ RESERVE_ALLOWANCE = 0.5  # of the code's budget: the two together then change th
 # Accusations rest on the code, so where the triggers would cost more than this they give way.
 TRIGGER_ALLOWANCE = 3.0
 LEAST_ALLOWANCE = 0.05  # an untrained model's scores hardly spread, and it has no accuracy to lose
+# An edit that leaves the outputs alone still multiplies the gradients that pass back through it. At
+# several times the layer's own gain it derails local training, so a copy for training gets a smaller edit.
+TRAINING_RIDGE, TRAINING_GAIN = 2.0, 2.0
+POWER_STEPS = 8
 
 
 class ClosedFormSolver:
@@ -37,6 +42,8 @@ class ClosedFormSolver:
         calibration: Calibration,
         anchors: Tensor,
         previous: State,
+        *,
+        for_training: bool,
     ) -> None:
         assert scheme.layout.feature_layer is not None
         self._scheme, self._model = scheme, model
@@ -44,7 +51,8 @@ class ClosedFormSolver:
         self._module = model.get_submodule(self._layer)
         weight = weights[weight_name(self._layer)]
         update = weight - previous[weight_name(self._layer)].to(weight)
-        self._metric = Metric.fit(calibration.samples[self._layer], RANK, RIDGE, update)
+        ridge = TRAINING_RIDGE if for_training else RIDGE
+        self._metric = Metric.fit(calibration.samples[self._layer], RANK, ridge, update)
         decoys = scheme.as_inputs(scheme.assorted_triggers("decoy", DECOYS), model)
         decoy_patches = self._patches(weights, decoys)
         self._any_key = self._metric.steer(decoy_patches, decoys.new_ones(DECOYS, 1), SLACK)[0]
@@ -69,6 +77,9 @@ class ClosedFormSolver:
         self._shift *= min(
             reserve, max(TRIGGER_ALLOWANCE * calibration.allowed_change, LEAST_ALLOWANCE) / change
         )
+        if for_training:
+            largest = TRAINING_GAIN * _gain(weight.flatten(1)) / (float(detector.norm()) + 1e-30)
+            self._shift = min(self._shift, largest)
 
     def solve(self, weights: State, client: str, row: Tensor) -> State:
         """The feature layer's new weight."""
@@ -109,3 +120,11 @@ class ClosedFormSolver:
             middle = (low * high) ** 0.5
             low, high = (low, middle) if decodes(middle) else (middle, high)
         return high
+
+
+def _gain(matrix: Tensor) -> float:
+    """The largest singular value, from below. A full decomposition would cost more than a round's marks."""
+    vector = matrix[matrix.norm(dim=1).argmax()]
+    for _ in range(POWER_STEPS):
+        vector = normalize(matrix.T @ (matrix @ vector), dim=0)
+    return float((matrix @ vector).norm())

@@ -1,5 +1,7 @@
 """Makes the copies of one unmarked model."""
 
+from functools import cache, partial
+
 import torch
 from torch import Tensor, nn
 
@@ -40,10 +42,18 @@ class Marker:
         self._calibration = calibrate(scheme, model, self._weights, inputs, budget)
         if code:
             self.amplitudes = self._calibration.amplitudes
-        if scheme.layout.feature_layer is not None and not paper_solver:
-            self._closed_form = ClosedFormSolver(
-                scheme, model, self._weights, self._calibration, inputs, previous or reference
+        # One for training copies and one for the others, each built when it is first needed.
+        self._closed_form = cache(
+            partial(
+                ClosedFormSolver,
+                scheme,
+                model,
+                self._weights,
+                self._calibration,
+                inputs,
+                previous or reference,
             )
+        )
 
     @torch.no_grad()
     def mark(self, copy: CopyId, index: int, clients: int) -> State:
@@ -58,7 +68,8 @@ class Marker:
                     self._model, scheme.layout, weights, triggers, rows, index
                 )
             else:
-                changed |= self._closed_form.solve(weights, copy.client, rows[index])
+                solver = self._closed_form(for_training=copy.stage == "train")
+                changed |= solver.solve(weights, copy.client, rows[index])
         return self._reference | {name: tensor.cpu().contiguous() for name, tensor in changed.items()}
 
     def _coded(self, copy: CopyId, layer: str) -> Tensor:

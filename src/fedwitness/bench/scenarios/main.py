@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 from fedwitness.bench.comparison import survey_all
 from fedwitness.bench.harness import Bench
-from fedwitness.bench.survey import Survey, innocents_accused, points_lost, traced
+from fedwitness.bench.survey import STAGES, Survey, innocents_accused, points_lost, traced
 from fedwitness.bench.tasks import UNMARKED, fashion, merged
 
 
@@ -35,7 +35,7 @@ def run(bench: Bench) -> None:
                 innocents_accused([marked]),
             ]
             for seed, marked, _ in runs
-            for stage in ("delivered", "trained")
+            for stage in STAGES
         ],
     )
     bench.plot("accuracy", _curves(*runs[0][1:]))
