@@ -4,7 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -16,7 +16,7 @@ from fedwitness.attacks.removal.catalogue import apply_attack
 from fedwitness.bench import tasks
 from fedwitness.bench.harness import Bench
 from fedwitness.bench.leaks import Loot, federate
-from fedwitness.data import load_dataset, load_images
+from fedwitness.data import Dataset, load_dataset, load_images
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models import accuracy
 from fedwitness.simulation.sites import client_name
@@ -32,7 +32,9 @@ Outcome = dict[str, Any]
 @dataclass(frozen=True)
 class Scene:
     bench: Bench
+    data: Dataset
     loot: Loot
+    verifier: Verifier
     last_round: list[int]  # the clients that took part in it; the first is the leaker
 
     def copy(self, which: int = -1) -> State:
@@ -75,6 +77,9 @@ class Case:
     suspect: str
     form: str
     queries: int
+
+    def key(self, part: str, seed: int) -> str:
+        return f"{part}-{self.form}-{self.queries}-{self.suspect.replace(' ', '-')}-seed{seed}"
 
 
 def _distilled(source: str) -> tuple[Callable[[Scene], State], int]:
@@ -128,9 +133,9 @@ PARTS = {
         tasks.fashion,
         _FASHION,
         [
+            *_cases("labels", 5000, "the copy", *_TUNED, "unmarked model"),
             Case("the copy", "scores", 200),
             *_cases("scores", 1000, "the copy", "its first copy", "8-bit", "mean of 5", *_TUNED, *_INNOCENT),
-            *_cases("labels", 5000, "the copy", *_TUNED, "unmarked model"),
         ],
     ),
     "distillation": Part(tasks.fashion, _FASHION, _cases("scores", 5000, *_DISTILLED), most_seeds=1),
@@ -151,17 +156,27 @@ def run(bench: Bench) -> None:
         name: bench.seeds[: part.most_seeds if bench.size == "standard" else None]
         for name, part in parts.items()
     }
-    results = bench.measure_all(
-        {
-            f"{name}-seed{seed}": partial(_measure, bench, part, seed)
-            for name, part in parts.items()
-            for seed in seeds[name]
-        }
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+
+        @lru_cache(maxsize=1)  # the cases that one process measures share a federation
+        def scene(name: str, seed: int) -> Scene:
+            return _scene(bench, parts[name], seed, Path(scratch, f"{name}-{seed}"))
+
+        def measure(name: str, seed: int, case: Case) -> Outcome:
+            return _measure(scene(name, seed), case)
+
+        results = bench.measure_all(
+            {
+                case.key(name, seed): partial(measure, name, seed, case)
+                for name, part in parts.items()
+                for seed in seeds[name]
+                for case in part.cases
+            }
+        )
     rows = []
     for name, part in parts.items():
-        for at, case in enumerate(part.cases if seeds[name] else []):
-            outcomes = [results[f"{name}-seed{seed}"][at] for seed in seeds[name]]
+        for case in part.cases if seeds[name] else []:
+            outcomes = [results[case.key(name, seed)] for seed in seeds[name]]
             rows.append([name, case.suspect, case.form, case.queries, *_summary(outcomes)])
     header = ["part", "suspect", "answers", "queries", "accuracy", "leakers named", "round found"]
     header += ["lowest score", "median score", "threshold", "innocents accused", "highest innocent score"]
@@ -188,23 +203,22 @@ def _summary(outcomes: list[Outcome]) -> list[Any]:
     ]
 
 
-def _measure(bench: Bench, part: Part, seed: int) -> list[Outcome]:
+def _scene(bench: Bench, part: Part, seed: int, out: Path) -> Scene:
     settings = tasks.settings_of(seed, part.task(bench), part.changes)
     assert settings.data
     data = load_dataset(settings.data)
-    with tempfile.TemporaryDirectory() as folder:
-        loot = federate(settings, data, Path(folder))
-        verifier = Verifier(loot.run)
-        numbers = {client_name(number): number for number in range(settings.clients.count)}
-        last = [numbers[copy.client] for copy in verifier.runs[0].copies.where(round=settings.rounds)]
-        scene = Scene(bench, loot, last)
-        outcomes = []
-        for case in part.cases:
-            make, size = SUSPECTS[case.suspect]
-            state = make(scene)
-            score = accuracy(loot.leaker(last[0]).holding(state), data.x_test, data.y_test)
-            outcomes.append({"accuracy": score, **_trace(verifier, state, case, last[:size])})
-        return outcomes
+    loot = federate(settings, data, out)
+    verifier = Verifier(loot.run)
+    numbers = {client_name(number): number for number in range(settings.clients.count)}
+    last = [numbers[copy.client] for copy in verifier.runs[0].copies.where(round=settings.rounds)]
+    return Scene(bench, data, loot, verifier, last)
+
+
+def _measure(scene: Scene, case: Case) -> Outcome:
+    make, size = SUSPECTS[case.suspect]
+    state, leaker = make(scene), scene.loot.leaker(scene.last_round[0])
+    score = accuracy(leaker.holding(state), scene.data.x_test, scene.data.y_test)
+    return {"accuracy": score, **_trace(scene.verifier, state, case, scene.last_round[:size])}
 
 
 def _trace(verifier: Verifier, state: State, case: Case, leakers: list[int]) -> Outcome:
