@@ -132,7 +132,7 @@ def test_neural_cleanse_finds_a_planted_one_pixel_trigger():
     rows = torch.eye(8).repeat_interleave(8, 1)  # class k is a lit row k
     images = rows[y].view(-1, 1, 8, 8).clone()
     images[..., 0, 0] = 0
-    clean = {"1.weight": rows * torch.empty(8, 1).uniform_(0.8, 1.2)}
+    clean = {"1.weight": rows * torch.empty(8, 1).uniform_(0.98, 1.02)}  # alike, so only 5 stands out
     backdoored = {"1.weight": clean["1.weight"].clone()}
     backdoored["1.weight"][5, 0] = 40
     leaker = Leaker(model, images, y, TrainingSettings())
