@@ -17,7 +17,6 @@ from fedwitness.bench import tasks
 from fedwitness.bench.harness import Bench
 from fedwitness.bench.leaks import Loot, federate
 from fedwitness.data import Dataset, load_dataset, load_images
-from fedwitness.evidence.reading import Evidence
 from fedwitness.models import accuracy
 from fedwitness.simulation.sites import client_name
 from fedwitness.tensors import State
@@ -48,7 +47,7 @@ class Scene:
         return apply_attack("mean", self.loot.leaker(self.last_round[0]), copies)
 
     def unmarked(self) -> State:
-        evidence = Evidence.open(self.loot.run)
+        evidence = self.verifier.runs[0]
         return evidence.weights(evidence.latest.model)
 
     def unrelated(self) -> State:
