@@ -37,13 +37,23 @@ def verifier(loot, released):
     return Verifier(loot.run)
 
 
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    """A run with the common mark, and a copy released from it."""
-    folder = tmp_path_factory.mktemp("hybrid")
-    run = simulate(small_settings(rounds=6, watermark={"common_mark": True}), folder / "run")
+def with_common_mark(folder, model):
+    """A run's verifier, and a copy released from it."""
+    settings = small_settings(rounds=6, model={"name": model}, watermark={"common_mark": True})
+    run = simulate(settings, folder / "run")
     leak = release(run, client_name(LEAKER), folder / "leak.safetensors")
     return Verifier(run), leak
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return with_common_mark(tmp_path_factory.mktemp("hybrid"), "small-cnn")
+
+
+@pytest.fixture(scope="module")
+def linear(tmp_path_factory):
+    """Few weights, so that a quick test's queries reveal the code whatever the run's keys are."""
+    return with_common_mark(tmp_path_factory.mktemp("linear"), "softmax")
 
 
 def logits_of(state, verifier):
@@ -74,12 +84,19 @@ def test_a_fine_tuned_release_is_traced_from_logits(loot, verifier, released):
     assert trace_endpoint(logits_of(tuned, verifier), verifier, queries=400).accused == [client_name(LEAKER)]
 
 
-def test_labels_alone_name_the_leaker_and_show_ownership(hybrid):
-    verifier, leak = hybrid
+def test_labels_alone_name_the_leaker(linear):
+    verifier, leak = linear
     predict = logits_of(safetensors.torch.load_file(leak), verifier)
     verdict = trace_endpoint(lambda images: predict(images).argmax(1).tolist(), verifier, queries=1400)
     assert (verdict.accused, verdict.answers, verdict.queries) == ([client_name(LEAKER)], "labels", 1400)
+
+
+def test_a_few_labels_show_ownership_and_name_nobody(hybrid):
+    verifier, leak = hybrid
+    predict = logits_of(safetensors.torch.load_file(leak), verifier)
+    verdict = trace_endpoint(lambda images: predict(images).argmax(1), verifier, queries=64)
     assert verdict.ownership_log10_p < -12
+    assert verdict.verdict == "inconclusive"
 
 
 def test_an_unrelated_model_lacks_the_common_mark(hybrid):
@@ -114,8 +131,8 @@ def test_innocent_suspects_score_as_chance_allows(loot, verifier):
     assert min(client.log10_p for verdict in verdicts for client in verdict.clients) > -4
 
 
-def test_the_command_traces_a_served_copy(hybrid, cli, tmp_path, monkeypatch):
-    verifier, leak = hybrid
+def test_the_command_traces_a_served_copy(linear, cli, tmp_path, monkeypatch):
+    verifier, leak = linear
     run, leaker = verifier.runs[0].folder, client_name(LEAKER)
     predict = rounded(logits_of(safetensors.torch.load_file(leak), verifier))
     monkeypatch.setenv("TOKEN", "s3cret")
