@@ -4,10 +4,13 @@ import json
 import os
 import platform
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import torch
@@ -101,6 +104,13 @@ class Bench:
 
     def plot(self, name: str, figure: Figure) -> None:
         figure.savefig(self.out / f"{name}.png", dpi=110, bbox_inches="tight", metadata={"Software": None})
+
+
+@contextmanager
+def shared(build: Callable[[str, int, Path], Result]) -> Iterator[Callable[[str, int], Result]]:
+    """`build(name, seed, scratch folder)`, done once for consecutive measurements that need the same."""
+    with TemporaryDirectory() as scratch:
+        yield lru_cache(maxsize=1)(lambda name, seed: build(name, seed, Path(scratch, f"{name}-{seed}")))
 
 
 def hardware() -> str:

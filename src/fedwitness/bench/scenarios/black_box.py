@@ -1,10 +1,9 @@
 """Leakers serve their copies, and the verifier sees only the answers."""
 
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from fedwitness.attacks.removal.catalogue import apply_attack
 from fedwitness.bench import tasks
-from fedwitness.bench.harness import Bench
+from fedwitness.bench.harness import Bench, shared
 from fedwitness.bench.leaks import Loot, federate
 from fedwitness.data import Dataset, load_dataset, load_images
 from fedwitness.models import accuracy
@@ -155,11 +154,7 @@ def run(bench: Bench) -> None:
         name: bench.seeds[: part.most_seeds if bench.size == "standard" else None]
         for name, part in parts.items()
     }
-    with tempfile.TemporaryDirectory() as scratch:
-
-        @lru_cache(maxsize=1)  # the cases that one process measures share a federation
-        def scene(name: str, seed: int) -> Scene:
-            return _scene(bench, parts[name], seed, Path(scratch, f"{name}-{seed}"))
+    with shared(lambda name, seed, out: _scene(bench, parts[name], seed, out)) as scene:
 
         def measure(name: str, seed: int, case: Case) -> Outcome:
             return _measure(scene(name, seed), case)

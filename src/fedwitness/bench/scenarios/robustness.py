@@ -1,15 +1,14 @@
 """Leakers attack their copies, and the verifier traces what is left: our mark beside the paper's solver."""
 
-import tempfile
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 from fedwitness.attacks.removal.cleanse import STEPS, neural_cleanse
 from fedwitness.bench import tasks
-from fedwitness.bench.harness import Bench
+from fedwitness.bench.harness import Bench, shared
 from fedwitness.bench.leaks import AS_SENT, EDITS, FINE_TUNING, HONEST, LEAKS, Leak, Loot, federate
 from fedwitness.data import Dataset, load_dataset
 from fedwitness.evidence.reading import Evidence
@@ -79,11 +78,11 @@ COLUMNS = (
 def run(bench: Bench) -> None:
     size, residual = SIZES[bench.size], RESIDUAL_SIZES.get(bench.size)
     series = {"default": size, **({"residual": residual} if residual else {}), "paper": size}
-    with tempfile.TemporaryDirectory() as scratch:
 
-        @lru_cache(maxsize=1)  # the leakers that one process measures share a federation
-        def federation(name: str, seed: int) -> tuple[Loot, Dataset]:
-            return _federation(bench, series[name], name == "paper", seed, Path(scratch, f"{name}-{seed}"))
+    def build(name: str, seed: int, out: Path) -> tuple[Loot, Dataset]:
+        return _federation(bench, series[name], name == "paper", seed, out)
+
+    with shared(build) as federation:
 
         def measure(name: str, seed: int, client: int) -> dict[str, Any]:
             return _trial(series[name], *federation(name, seed), client)
