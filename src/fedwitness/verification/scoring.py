@@ -20,7 +20,6 @@ ALL_LAYERS = "all layers"
 PLAIN_ECHO_WEIGHT = 1.5
 # A leaker may cancel some of a later model's drift, such as its own update. This share is taken to remain.
 UNEXPLAINED_DRIFT = 0.25
-BATCH_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -88,10 +87,6 @@ def _products(keys: Keys, copies: Sequence[Copy], name: str, layer: LayerReading
     scale = layer.vectors.abs().amax(1, keepdim=True).clamp(min=1e-30)
     vectors = (layer.vectors / scale).float()
     streams = [keys.code(CopyId(copy.client, copy.round, copy.stage), name) for copy in copies]
-    step = max(1, BATCH_VALUES // size)
-    products = [
-        torch.stack([stream.gaussian(size, start=layer.start) for stream in streams[at : at + step]])
-        @ vectors.T
-        for at in range(0, len(streams), step)
-    ]
-    return torch.cat(products).double() * scale.double().T
+    # One code at a time stays in the cache, which beats one large product.
+    products = [vectors @ stream.gaussian(size, start=layer.start) for stream in streams]
+    return torch.stack(products).double() * scale.double().T
