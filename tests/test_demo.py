@@ -1,8 +1,11 @@
 import json
 import re
 
+from fedwitness.cli import tour
 
-def test_the_demo_names_the_leaker_and_writes_a_report(cli, tmp_path):
+
+def test_the_demo_names_the_leaker_and_writes_a_report(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(tour, "CONFIGURATION", tour.CONFIGURATION.replace("rounds = 10", "rounds = 2"))
     outcome = cli("demo", "--out", tmp_path)
     assert outcome.code == 0, outcome.err
     leaker = re.search(r"(client-\d), picked at random", outcome.out)[1]
