@@ -26,7 +26,7 @@ def run(bench: Bench) -> None:
     }
     backends = ["inline"] if smoke else ["inline", "ray"]
     for backend in backends:
-        change = {"rounds": 2 if smoke else 4, "simulation": {"backend": backend}}
+        change = {"rounds": 2 if smoke else 11, "simulation": {"backend": backend}}
         jobs[f"round-{backend}"] = partial(timing.rounds, on_cpu(tasks.fashion(bench), change))
     sizes = [(2, 1), (20, 2)] if smoke else [(40, 20), (2000, 100)]
     jobs["trace"] = partial(timing.tracing, *(sized(*size) for size in sizes))
