@@ -9,7 +9,7 @@ from torch import nn
 from fedwitness.errors import InputError
 from fedwitness.server.opening import open_run
 from fedwitness.server.rounds import TrainingRound
-from fedwitness.server.rules.buffers import median_buffers
+from fedwitness.server.rules.buffers import MedianBuffers
 from fedwitness.server.rules.table import rule_for
 from fedwitness.settings import parse_settings
 from fedwitness.tensors import norm
@@ -114,7 +114,21 @@ def test_without_an_update_clip_fedavg_averages_statistics_as_flower_does(tmp_pa
 
 def test_one_of_two_clients_can_only_hold_a_statistic_back():
     hostile, fair = torch.tensor([1e30, -1e30, 1e30, -1e30]), torch.tensor([2.0, 2.0, -2.0, -2.0])
-    assert median_buffers([{"mean": hostile}, {"mean": fair}])["mean"].tolist() == [2, 0, 0, -2]
+    buffers = MedianBuffers()
+    buffers.add({"mean": hostile})
+    buffers.add({"mean": fair})
+    assert buffers.median()["mean"].tolist() == [2, 0, 0, -2]
+
+
+@pytest.mark.parametrize("shapes", [{}, {"count": (), "mean": (5,), "none": (0,), "table": (2, 3)}])
+def test_buffers_of_any_shape_take_their_median(shapes):
+    torch.manual_seed(0)
+    changes = [{name: torch.randn(shape).double() for name, shape in shapes.items()} for _ in range(7)]
+    buffers = MedianBuffers()
+    for change in changes:
+        buffers.add(change)
+    expected = {name: torch.stack([change[name] for change in changes]).median(0).values for name in shapes}
+    torch.testing.assert_close(buffers.median(), expected, rtol=0, atol=0)
 
 
 def test_robust_rules_weigh_clients_equally_unless_told_otherwise():

@@ -4,20 +4,22 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 
 from fedwitness.server.rules.base import Step, Update
-from fedwitness.server.rules.buffers import median_buffers
+from fedwitness.server.rules.buffers import MedianBuffers
 
 
 class Holding(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self._updates: list[Update] = []
+        self._buffers = MedianBuffers()
 
     def add(self, update: Update) -> None:
         self._updates.append(update)
+        self._buffers.add(update.buffers)
 
     def finish(self) -> Step | None:
         step = self.combine(self._updates) if self._updates else None
-        return step and replace(step, buffers=median_buffers([update.buffers for update in self._updates]))
+        return step and replace(step, buffers=self._buffers.median())
 
     @abstractmethod
     def combine(self, updates: list[Update]) -> Step | None:

@@ -1,7 +1,7 @@
 """FedAvg, one update at a time, so that memory does not grow with the number of clients."""
 
 from fedwitness.server.rules.base import Step, Update
-from fedwitness.server.rules.buffers import median_buffers
+from fedwitness.server.rules.buffers import MedianBuffers
 from fedwitness.tensors import State
 
 
@@ -26,14 +26,14 @@ class Mean:
 
     def __init__(self, guard_buffers: bool = False) -> None:
         self._guard_buffers = guard_buffers
-        self._held_buffers: list[State] = []
+        self._held_buffers = MedianBuffers()
         self._parameters, self._buffers = RunningMean(), RunningMean()
         self._weights: dict[str, float] = {}
 
     def add(self, update: Update) -> None:
         self._parameters.add(update.parameters, update.weight)
         if self._guard_buffers:
-            self._held_buffers.append(update.buffers)
+            self._held_buffers.add(update.buffers)
         else:
             self._buffers.add(update.buffers, update.weight)
         self._weights[update.client] = update.weight
@@ -42,5 +42,5 @@ class Mean:
         if not self._weights:
             return None
         shares = {client: weight / self._parameters.weight for client, weight in self._weights.items()}
-        buffers = median_buffers(self._held_buffers) if self._guard_buffers else self._buffers.mean
+        buffers = self._held_buffers.median() if self._guard_buffers else self._buffers.mean
         return Step(self._parameters.mean, buffers, shares)
