@@ -1,6 +1,8 @@
 """Norm clipping, of a client's update and of the whole model (CRFL)."""
 
 import math
+import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +17,9 @@ AUTO_MODEL_CLIP = 3.0
 AUTO_MODEL_CLIP_SLOPE = 0.1
 AUTO_NOISE = 0.005  # of the norm of one round's noise
 SMALLEST_SCALE = 4.0  # a model that starts near zero still has to grow
+# A client's norm stays a vote for this many rounds, so that a few clients who happen to have a round to
+# themselves do not set its bounds, and a real change still shows within three.
+VOTING_ROUNDS = 5
 
 
 def clip(tensors: State, bound: float | None) -> tuple[State, float]:
@@ -29,13 +34,42 @@ def clip(tensors: State, bound: float | None) -> tuple[State, float]:
 
 @dataclass(frozen=True)
 class Bounds:
-    """The settings' clipping and noise as plain numbers. None is no bound."""
+    """A run's rules for clipping, noise and weights, fixed before round 1. None is no bound.
 
-    update_clip: float | None
+    A bound is a fixed number, or follows the updates through the typical norm M_t: the lower median of one
+    vote a client, which is the norm, before clipping, of its latest update in rounds t - 4 to t. M_0 is 0.
+    Fewer than half of the voters cannot take M_t outside the range of the others' votes.
+
+    - Update clip: `update_clip`, or if it follows, `update_clip_multiple` * max(M_{t-1}, M_t). Nothing
+      that happens in round t can take it below `update_clip_multiple` * M_{t-1}.
+    - Model clip: `rho(t)`, or if it follows, `rho(t, M_1 + ... + M_t)`. It is never below `rho(t)`, which
+      no client can shift. Weights that the caller puts in between rounds can raise it further.
+    - Noise: `noise`, or if it follows, `sigma(M_1)`. So no update after round 1 can shift it.
+
+    Nothing follows the updates in a private run, under TopAgg, or in format 1.
+    """
+
+    update_clip: float | None  # also None where it follows the updates: see `clips_updates`
     model_clip: float | None
     model_clip_slope: float
     model_clip_max: float | None
     noise: float
+    update_clip_multiple: float | None = None
+    model_clip_follows: bool = False
+    noise_multiple: float | None = None
+    liars: int = 0  # as `weighing.weigh` takes it; 0 leaves every claim whole
+
+    @property
+    def clips_updates(self) -> bool:
+        return self.update_clip is not None or self.update_clip_follows
+
+    @property
+    def update_clip_follows(self) -> bool:
+        return self.update_clip_multiple is not None
+
+    @property
+    def noise_follows(self) -> bool:
+        return self.noise_multiple is not None
 
     @classmethod
     def resolve(cls, settings: AggregationSettings, start: State) -> Self:
@@ -57,7 +91,38 @@ class Bounds:
             number(settings.noise, AUTO_NOISE / math.sqrt(count)) or 0.0,
         )
 
-    def rho(self, round: int) -> float | None:
+    def clip_at(self, typical: float) -> float | None:
+        """The update clip of a round in which the larger of M_{t-1} and M_t is `typical`."""
+        return self.update_clip if self.update_clip_multiple is None else self.update_clip_multiple * typical
+
+    def rho(self, round: int, travelled: float = 0.0) -> float | None:
+        """The model clip. Without `travelled`, the least that it can be in that round."""
         if self.model_clip is None:
             return None
-        return min(self.model_clip + self.model_clip_slope * round, self.model_clip_max or math.inf)
+        grown = self.model_clip + self.model_clip_slope * round + travelled * self.model_clip_follows
+        return min(grown, self.model_clip_max or math.inf)
+
+    def sigma(self, first_typical: float) -> float:
+        """The noise on each weight, given M_1. It never falls as M_1 grows, and is at most `noise`.
+
+        M_1 is rounded down to a power of two, so that a small shift of it seldom changes the noise at all.
+        """
+        if self.noise_multiple is None:
+            return self.noise
+        rounded = 2.0 ** (math.frexp(first_typical)[1] - 1) if first_typical else 0.0
+        return min(self.noise, self.noise_multiple * rounded) if first_typical < math.inf else self.noise
+
+
+def typical_norm(votes: Iterable[float]) -> float:
+    """The lower median, which even half of the voters cannot raise. Without a vote, 0."""
+    return statistics.median_low(list(votes) or [0.0])
+
+
+def typical_norm_range(votes: Iterable[float], attackers: int) -> tuple[float, float]:
+    """The least and the most that the typical norm is if any `attackers` votes change, go or are added."""
+    ranked = sorted(votes)
+    middle = (len(ranked) - 1) // 2
+    return (
+        ranked[middle - attackers] if middle - attackers >= 0 else 0.0,
+        ranked[middle + attackers] if 0 <= middle + attackers < len(ranked) else math.inf,
+    )

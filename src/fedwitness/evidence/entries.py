@@ -39,7 +39,9 @@ class Start(Linked):
     bounds: Bounds
     layout: Layout | None
     files: dict[str, str]  # SHA-256 of the run folder's other fixed files
-    training_data: str | None = None  # digest of the examples dealt to simulated clients
+    # Digest of the examples dealt to simulated clients. A private run keeps it out of the ledger, so read
+    # `Evidence.training_digest` and `Evidence.simulated`.
+    training_data: str | None = None
 
 
 class Enrolment(Linked):
@@ -51,9 +53,9 @@ class Enrolment(Linked):
 
 class Contribution(Record):
     client: str
-    examples: int | None  # a private run keeps neither this nor the norm
+    examples: int | None  # as claimed; a private run keeps nothing here but the client's name
     norm: float | None  # before clipping
-    weight: float | None  # its share of the aggregate, where the rule has one
+    weight: float | None  # its true share of the aggregate, where the rule has one
 
 
 class Checkpoint(Linked):
@@ -65,8 +67,12 @@ class Checkpoint(Linked):
     digest: str
     rule: str  # or "initial", or "external" for weights that the caller changed between rounds
     contributions: list[Contribution] = Field(default_factory=list)
+    # The bounds applied in this round. `Bounds` has their rules. Format 1 lacks the first: see
+    # `Evidence.update_clip`.
+    update_clip: float | None = None
     model_clip: float | None = None
     noise: float = 0.0
+    typical_norm: float | None = None  # M_t, where any bound follows it
     facts: dict[str, JsonValue] = Field(default_factory=dict)  # whatever else the rule has to declare
     accuracy: float | None = None
     seconds: float = 0.0

@@ -11,6 +11,7 @@ SECRETS = "secrets"
 MARK_KEY = "secrets/mark.key"
 SIGNING_KEY = "secrets/signing.key"
 TRIGGER_MATERIAL = "secrets/triggers.safetensors"
+TRAINING_DIGEST = "secrets/training-data.digest"
 ANCHORS = "secrets/anchors.safetensors"
 LOCK = ".lock"
 UNFINISHED = ".unfinished"  # present while a folder is being set up, when nothing has left it yet

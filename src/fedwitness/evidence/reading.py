@@ -3,8 +3,10 @@
 import hashlib
 import re
 import tempfile
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +19,8 @@ from pydantic import BaseModel
 from safetensors import SafetensorError
 from torch import nn
 
+from fedwitness.certify.clipping import VOTING_ROUNDS, typical_norm, typical_norm_range
+from fedwitness.certify.weighing import largest_share, weigh
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Checkpoint, Copy, Enrolment, Entry, Strength
@@ -113,6 +117,57 @@ class Evidence:
     @cached_property
     def settings(self) -> Settings:
         return parse_settings(self.start.settings, source="The ledger's configuration")
+
+    @property
+    def simulated(self) -> bool:
+        """Whether the clients were our own simulated ones, which train as the ledger's settings say."""
+        return bool(self.start.training_data) or paths.TRAINING_DIGEST in self.start.files
+
+    @cached_property
+    def training_digest(self) -> str | None:
+        """Of a simulation's training data. None for other runs, and in the export of a private run."""
+        if paths.TRAINING_DIGEST in self.start.files and (self.folder / paths.TRAINING_DIGEST).exists():
+            return self.fixed_file(paths.TRAINING_DIGEST).decode().split()[0]
+        return self.start.training_data
+
+    def update_clip(self, checkpoint: Checkpoint) -> float | None:
+        """The bound on each update's norm in that round, in any format. None is no bound."""
+        bounds = self.start.bounds
+        return checkpoint.update_clip if bounds.update_clip_follows else bounds.update_clip
+
+    def votes(self, round: int) -> dict[str, float]:
+        """The norms whose lower median is that round's typical norm, M_t in `Bounds`, by client."""
+        first = bisect_right(self.checkpoints, round - VOTING_ROUNDS, key=attrgetter("round"))
+        last = bisect_right(self.checkpoints, round, first, key=attrgetter("round"))
+        parts = [part for checkpoint in self.checkpoints[first:last] for part in checkpoint.contributions]
+        return {part.client: part.norm for part in parts if part.norm is not None}
+
+    def update_clip_range(self, checkpoint: Checkpoint, attackers: int) -> tuple[float | None, float | None]:
+        """The least and the most that the round's update clip could have been, had any `attackers` clients
+        sent other updates in it, or none. Earlier rounds stay as they were. The most may be infinite.
+        """
+        earlier = typical_norm(self.votes(checkpoint.round - 1).values())
+        low, high = typical_norm_range(self.votes(checkpoint.round).values(), attackers)
+        return self.start.bounds.clip_at(max(earlier, low)), self.start.bounds.clip_at(max(earlier, high))
+
+    def client_weights(self, claims: Mapping[str, int]) -> dict[str, int]:
+        """What each client weighs in a round of this run with these claims. `weighing.weigh` has the rule."""
+        settings = self.settings.aggregation
+        if settings.weights == "equal":
+            return dict.fromkeys(claims, 1)
+        return weigh(claims, self.start.bounds.liars, settings.sizes)
+
+    def largest_share(self, checkpoint: Checkpoint, clients: Collection[str]) -> float:
+        """The most of that round that `clients` could hold together, whatever they claim, if all reply.
+
+        The others claim what they did. Mind that a claim can change the others' weights too, by moving
+        the ceiling: `client_weights` shows how.
+        """
+        claims = {part.client: part.examples or 1 for part in checkpoint.contributions}
+        settings = self.settings.aggregation
+        if settings.weights == "equal":
+            return len(clients) / len({*claims, *clients})
+        return largest_share(claims, clients, settings.max_examples, self.start.bounds.liars, settings.sizes)
 
     def weights(self, model: int) -> State:
         """The unmarked model of that number."""

@@ -145,6 +145,7 @@ class TrainingRound(Round):
                 Contribution(client=client, examples=count, norm=length, weight=step.shares.get(client))
                 for client, (count, length) in self._accepted.items()
             ],
+            update_clip=bounds.update_clip,
             model_clip=rho,
             noise=sigma,
             facts=step.facts,

@@ -33,6 +33,7 @@ class AggregationSettings(Section):
     rule: Literal["fedavg", "rfa", "median", "trimmed-mean", "krum", "topagg"] = "fedavg"
     weights: Literal["examples", "equal"] = "examples"
     max_examples: PositiveInt = 10_000_000
+    sizes: dict[str, PositiveInt] = Field(default_factory=dict)  # true example counts, by client name
     update_clip: Bound = "auto"
     model_clip: Bound = "auto"  # rho_t = model_clip + model_clip_slope * t, up to model_clip_max
     model_clip_slope: NonNegativeFloat | None = None
