@@ -32,8 +32,22 @@ def largest_share(
     claims: Mapping[str, int], clients: Collection[str], most: int, liars: int, sizes: Mapping[str, int]
 ) -> float:
     """A bound on the share that `clients` hold together under `weigh`, with any claims up to `most`."""
+    free = [client for client in clients if client not in sizes]
+    declared = sum(sizes[client] for client in clients if client in sizes)
+
+    def weights(high: int, unit: int = 1) -> dict[str, int]:
+        """When the first `high` of the free clients claim the most, and the other free ones the least."""
+        told = dict.fromkeys(clients, 1) | dict.fromkeys(free[:high], most)
+        scaled = (
+            {name: unit * count for name, count in each.items()} for each in ({**claims, **told}, sizes)
+        )
+        return weigh(next(scaled), liars, next(scaled))
+
     # In units so fine that the ceiling is not rounded down, which a smaller claim could avoid.
-    unit = math.lcm(*range(1, 2 * liars))
-    raised = {client: unit * claim for client, claim in {**claims, **dict.fromkeys(clients, most)}.items()}
-    weights = weigh(raised, liars, {client: unit * size for client, size in sizes.items()})
-    return sum(weights[client] for client in clients) / sum(weights.values())
+    raised = weights(len(free), unit=math.lcm(*range(1, 2 * liars)))
+    share = sum(raised[client] for client in free) / sum(raised.values())
+    if declared:
+        # A declared client gains when the others lose. The ceiling is lowest at some extreme of the claims.
+        others = (set(claims) | set(clients)) - set(free)
+        share += declared / min(sum(map(weights(high).__getitem__, others)) for high in range(len(free) + 1))
+    return min(share, 1.0)
