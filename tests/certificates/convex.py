@@ -10,6 +10,7 @@ CONVEX = {
     "training": {"steps": 8, "batch_size": 20, "lr": 0.06, "momentum": 0},
     "aggregation": {"weights": "equal"},
 }
+FIXED = {"update_clip": 2.0}  # far above any honest update, whatever an attacker does
 GROUPED = {"rounds": 2, "clients": {"count": 7, "groups": 5}, "training": {"steps": 15, "momentum": 0.9}}
 
 

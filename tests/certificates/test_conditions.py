@@ -101,6 +101,33 @@ def test_a_threat_smaller_than_the_recorded_attack_is_not_proved(train, smaller)
     assert "records an attack beyond this threat" in obstacles(run, "coupling", **smaller)
 
 
+def test_an_attack_on_record_never_makes_a_threat_cheaper(train):
+    same = {"data": TEN, "training": {"lr": 0.03}, "aggregation": {"update_clip": "off"}}
+    clean, attacked = (
+        certify_run(run, Threat(scale=100, round=2), QUICK)["coupling"]
+        for run in (train(**same), train(**same, attack=FAINT))
+    )
+    assert "scaled by 1 to 100" in attacked.covers
+    assert attacked.facts["shift"] > 0.9 * clean.facts["shift"]  # the marks differ, and so the norms
+
+
+def test_any_one_round_is_the_recorded_round(train):
+    result = certify_run(train(data=TEN, attack=FAINT), Threat(round=None), QUICK)
+    assert "in round 2" in result["coupling"].covers
+
+
+def test_the_order_of_suspects_does_not_change_how_many_are_tolerated(train):
+    run = train(data={"partition": "dirichlet"}, aggregation={"weights": "examples"})
+    first, second = (
+        certify_run(run, Threat(suspects=names, round=2, label_flips=False), QUICK)["coupling"]
+        .levels[2]
+        .tolerated
+        for names in (("client-0", "client-1"), ("client-1", "client-0"))
+    )
+    assert (first == 1).any()
+    assert np.array_equal(first, second, equal_nan=True)
+
+
 def test_unclipped_buffers_void_the_clipped_update_proof(train, tmp_path):
     (tmp_path / "net.py").write_text(
         "from torch import nn\n"
@@ -119,7 +146,7 @@ def test_clients_that_state_their_weights_are_taken_to_claim_the_most(train):
         for weights in ("equal", "examples")
     )
     assert claimed.facts["shift"] == pytest.approx(3 * fixed.facts["shift"], rel=0.05)
-    assert "10,000,000" in claimed.assumptions[-1]
+    assert "10,000,000" in " ".join(claimed.assumptions)
 
 
 def test_a_dropped_reply_or_an_edit_voids_the_proof_from_that_round_on(convex_run, tmp_path):

@@ -82,6 +82,15 @@ def test_separate_runs_count_only_while_their_ledgers_show_them_apart(train, tmp
         certify_run([first, train(data={"size": 9})])
 
 
+def test_an_attack_on_record_counts_in_whichever_run_it_is(train):
+    attack = {"trigger": "faint", "clients": [1, 3]}
+    runs = [
+        train(clients=half(0), data={"size": 10}),
+        train(clients=half(1), data={"size": 10}, attack=attack),
+    ]
+    assert "records 2 attackers" in certify_run(runs)["disjoint-groups"].obstacles[0]
+
+
 @pytest.mark.parametrize("clients", [{"groups": 6}, {"groups": 2, "group": 2}, {"group": 1}])
 def test_groups_must_fit_the_clients(clients):
     with pytest.raises(InputError, match="group"):

@@ -1,7 +1,7 @@
 """Each step of the derivations in docs/certificates.md, against random and worst cases."""
 
 import math
-from itertools import combinations, product
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from fedwitness.certify import coupling, crfl
-from fedwitness.certify.clipped import largest_shifts
+from fedwitness.certify.clipped import Weights, largest_shifts
 from fedwitness.certify.majority import majority
+from fedwitness.certify.weighing import weigh
 
 norm = np.linalg.norm
 seeds = st.integers(0, 2**32 - 1)
@@ -64,19 +65,59 @@ def test_clipping_an_update_can_move_two_models_apart():
     assert norm(first - second) > norm(models[0] - models[1])
 
 
-@given(seeds, st.integers(1, 3), st.sampled_from([1, 5]))
-def test_no_replies_or_silences_move_the_mean_further_than_the_bound(seed, attackers, limit):
-    random = np.random.default_rng(seed)
-    weights, updates = random.integers(1, limit + 1, 5), random.uniform(-0.6, 0.6, 5)
-    bound = largest_shifts(weights, limit, abs(updates).max(), 1.0)[attackers]
-    for chosen, update, claim in product(combinations(range(5), attackers), (-1, 1), (0, 1, limit)):
-        bad = np.isin(range(5), chosen)
-        twin = np.average(np.where(bad, update, updates), weights=np.where(bad, claim, weights))
-        assert abs(twin - np.average(updates, weights=weights)) <= bound + 1e-12
+@given(seeds, st.integers(1, 3), st.integers(0, 3), st.sampled_from([0, 0.4, 1]))
+def test_no_claims_or_silences_move_more_of_the_mean_than_the_bound(seed, attackers, liars, declared):
+    random, most = np.random.default_rng(seed), 1000
+    count = random.integers(attackers + 1, 9)
+    names = list(range(count + 1))  # the last did not reply in the recorded round
+    claims = dict(enumerate(random.integers(1, random.choice([3, 30, most]), count).tolist()))
+    sizes = {name: int(random.integers(1, 50)) for name in names if random.random() < declared}
+    bound = Weights(
+        [claim for name, claim in claims.items() if name not in sizes],
+        [size for name, size in sizes.items() if name in claims],
+        [size for name, size in sizes.items() if name not in claims],
+        most * (len(sizes) < len(names)),
+        liars,
+    ).moved_share(attackers)
+
+    def shares(told):
+        weights = weigh(told, liars, sizes)
+        return np.array([weights.get(name, 0) for name in names]) / sum(weights.values())
+
+    for _ in range(40):
+        bad = random.choice(names, attackers, replace=False).tolist()
+        told = claims | {name: int(random.choice([0, 1, 2, 20, most, most])) for name in bad}
+        kept = np.minimum(shares(claims), shares({name: claim for name, claim in told.items() if claim}))
+        assert 1 - np.delete(kept, bad).sum() <= bound + 1e-12
+
+
+def test_the_moved_share_is_exact_for_clients_of_one_size():
+    assert Weights([], [1] * 4).moved_share(3) == pytest.approx(3 / 4)
+    assert Weights([100] * 5, [], most=1000).moved_share(1) == pytest.approx(1000 / 1400)
+    cut = weigh(dict(enumerate([10**7] + [100] * 20)), 3, {})  # the attacker joins the round
+    assert Weights([100] * 20, [], most=10**7, liars=3).moved_share(1) == pytest.approx(
+        cut[0] / sum(cut.values())
+    )
 
 
 def test_with_equal_weights_the_bound_is_twice_the_clip_times_the_share():
-    assert largest_shifts([1] * 4, 1, 7.0, 0.5) == pytest.approx([0, 0.25, 0.5, 0.75])
+    shifts = largest_shifts(np.arange(3) / 4, 0.5, np.full(3, 0.5), np.zeros(3))
+    assert shifts == pytest.approx([0, 0.25, 0.5])
+
+
+@given(seeds, st.floats(1, 30), st.floats(1, 30), st.sampled_from([0.5, math.inf]))
+def test_the_shift_covers_every_attack_in_place_of_a_recorded_one_or_beside_it(seed, was, scale, clip):
+    random = np.random.default_rng(seed)
+    honest, deviation = random.uniform(-0.2, 0.2, 2), 0.1 * 0.05 * 2 * math.sqrt(2)  # in one dimension
+    sent = was * (honest[0] + random.choice([-1, 1]) * deviation)
+    recorded = coupling.RecordedAttack(coupling.Poisoning(0, 0.05, was, True), 0.5, abs(sent))
+    attacked = coupling.AttackedRound(0.1, 2, 1, abs(honest[1]), clip)
+    bound = attacked.shift(coupling.Poisoning(0, 0.05, scale, True), 0.5, recorded)
+    for attacker, sign, factor, first in product((0, 1), (-1, 1), (1, was, scale), (sent, honest[0])):
+        twin = np.array([first, honest[1]])
+        twin[attacker] = min(factor, scale) * (honest[attacker] + sign * deviation)
+        moved = twin.clip(-clip, clip).mean() - np.clip([sent, honest[1]], -clip, clip).mean()
+        assert abs(moved) <= bound * (1 + 1e-9)
 
 
 @given(st.lists(st.integers(0, 2), min_size=2, max_size=6))

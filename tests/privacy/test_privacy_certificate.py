@@ -1,5 +1,7 @@
+import csv
 import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from scipy.stats import norm
 
 from fedwitness.certificates.certification import certify_run
 from fedwitness.certificates.request import Sampling, Threat
+from fedwitness.certificates.results import summary_rows, write_results
 from fedwitness.certify.accounting import epsilon_spent
 from fedwitness.certify.group_privacy import limit_from_epsilon, limit_from_gaussian
 from fedwitness.simulation.simulate import simulate
@@ -60,11 +63,24 @@ def test_unanimous_runs_certify_what_their_number_and_noise_allow(repeats):
     assert not certificate.facts["too_weak"]
     # Clopper-Pearson for 12 of 12, and a client that shifts the training by 1/40 of a deviation.
     limit = 40 * norm.ppf((0.05 / 10) ** (1 / 12))
-    assert np.nanmax(certificate.levels[0].tolerated) == math.floor(limit) == 14
+    # An attacker can turn its update round, which shifts the training twice as far as leaving does.
+    assert np.nanmax(certificate.levels[0].tolerated) == math.floor(limit / 2) == 7
+
+
+def test_the_sentence_the_table_and_the_rows_give_the_same_number(repeats, tmp_path):
+    result = certify_run(repeats, Threat(attackers=7), QUICK)
+    result = replace(result, labels=result["privacy"].predictions)  # so that every answer counts
+    write_results(result, tmp_path)
+    with (tmp_path / "examples.csv").open() as file:
+        rows = {(row["certified"], row["agent"]) for row in csv.DictReader(file)}
+    assert "any 7 clients" in result["privacy"].covers
+    assert "no single model" in result["privacy"].covers
+    assert summary_rows(result)[-1][-1] == "7"
+    assert rows == {("1", "7")}
 
 
 def test_it_says_when_it_is_too_weak(repeats):
-    result = certify_run(repeats, Threat(attackers=15), QUICK)
+    result = certify_run(repeats, Threat(attackers=8), QUICK)
     assert result["privacy"].certified_accuracy(result.labels) == 0
     assert "too weak" in result["privacy"].covers
     assert "at least 13 runs" in result["privacy"].covers

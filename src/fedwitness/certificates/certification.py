@@ -1,7 +1,7 @@
 """Every certificate for some runs, on labelled examples."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwitness.certificates.certificate import Certificate
+from fedwitness.certificates.copies import Copies, open_copies
 from fedwitness.certificates.history import SAME_MODEL
 from fedwitness.certificates.kinds import KINDS
 from fedwitness.certificates.recorded_attack import resolve_threat
@@ -19,9 +20,15 @@ from fedwitness.certificates.workload import default_examples
 from fedwitness.data import load_local
 from fedwitness.data.labels import spread
 from fedwitness.errors import InputError
+from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.reading import Evidence
 
 FORMAT = 1
+COPY_FIELDS = {"client", "round", "stage", "digest"}
+COPIES_DIFFER = (
+    "The answers come from unmarked weights, which no client has. A client's marked copy can answer "
+    "otherwise: see --copy."
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Certification:
     rows: np.ndarray  # which examples of the test data were used
     labels: np.ndarray
     available: int
+    copies: dict[Evidence, Copy] = field(default_factory=dict)  # certified in place of the unmarked models
 
     def __getitem__(self, kind: str) -> Certificate:
         return {certificate.kind: certificate for certificate in self.certificates}[kind]
@@ -46,6 +54,7 @@ class Certification:
                     "public_key": run.start.public_key,
                     "round": run.latest.round,
                     "model_digest": run.latest.digest,
+                    "copy": self.copies[run].model_dump(include=COPY_FIELDS) if self.copies else None,
                 }
                 for run in self.runs
             ],
@@ -88,6 +97,7 @@ def certify_run(
     *,
     data: str | Path | tuple[Tensor, Tensor] | None = None,
     examples: int | None = None,
+    copy: Copies = (),
     model: nn.Module | None = None,
     public_keys: Sequence[str | Path] = (),
     trust_model_code: bool = False,
@@ -97,11 +107,13 @@ def certify_run(
     """Certify one run's model, or the majority vote of several.
 
     `data` is a file, a folder, or inputs and labels; by default, the test split that the ledger names.
+    `copy` is a marked copy's file, to be certified in place of the unmarked model; one for each run.
     `model` gives the architecture for a run that was started with a model object.
     """
     opened = open_runs(runs, public_keys, trust_model_code or model is not None)
     threat = resolve_threat(threat or Threat(), opened)
-    subject = Subject(opened, threat, sampling or Sampling(), model, device, progress)
+    copies = open_copies(copy, opened)
+    subject = Subject(opened, threat, sampling or Sampling(), model, device, progress, copies=copies)
     inputs, labels = data if isinstance(data, tuple) else _test_data(subject, data)
     shape = opened[0].start.input_shape
     if inputs.shape[1:] != shape or not 0 < len(inputs) == len(labels):
@@ -111,9 +123,10 @@ def certify_run(
     rows = spread(len(labels), examples or len(labels))
     subject.examine(inputs[torch.from_numpy(rows)])
     found = [certificate for assess in KINDS if (certificate := assess(subject))]
-    if model is not None:
-        found = [replace(each, assumptions=[*each.assumptions, SAME_MODEL]) for each in found]
-    return Certification(opened, threat, found, rows, labels.cpu().numpy()[rows], len(labels))
+    shared = [COPIES_DIFFER] * (subject.is_marked and not copies) + [SAME_MODEL] * (model is not None)
+    found = [replace(each, assumptions=[*each.assumptions, *shared]) for each in found]
+    entries = {run: given.entry for run, given in copies.items()}
+    return Certification(opened, threat, found, rows, labels.cpu().numpy()[rows], len(labels), entries)
 
 
 def _test_data(subject: Subject, path: str | Path | None) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ NOT_CONVEX = (
     "or model.freeze_backbone."
 )
 SAME_MODEL = "The architecture that was given is the one that was trained."
+STRENGTH_ROUNDING = 1e-4  # a code's strength is a float32 sum, which differs this little between devices
 
 
 def since(run: Evidence, round: int | None) -> list[Checkpoint]:
@@ -25,6 +26,13 @@ def since(run: Evidence, round: int | None) -> list[Checkpoint]:
 
 def open_to_attack(run: Evidence, threat: Threat) -> list[Checkpoint]:
     return [c for c in run.checkpoints if c.finishes_round and threat.round in (None, c.round)]
+
+
+def members(run: Evidence) -> dict[str, str | None]:
+    """Those who could have shaped the model, with their keys: not whoever was only given a release."""
+    released = {copy.client for copy in run.copies.where(stage="release")}
+    onlookers = {name for name in released if not run.copies.where(client=name, stage="train")}
+    return {name: entry.public_key for name, entry in run.clients.items() if name not in onlookers}
 
 
 def is_itemised(rounds: Sequence[Checkpoint]) -> bool:
@@ -44,9 +52,10 @@ def longest_update(rounds: Sequence[Checkpoint]) -> float:
 def worst_first(
     checkpoint: Checkpoint, threat: Threat, clients: int, effect: Callable[[Contribution], float]
 ) -> np.ndarray:
-    """The `effect` of each of `clients` attackers: the suspects, then the others from the largest down."""
+    """The `effect` of each of `clients` attackers: the suspects, then the others, each largest first."""
     effects = {part.client: effect(part) for part in checkpoint.contributions}
-    ordered = [effects.pop(name, 0.0) for name in threat.suspects] + sorted(effects.values(), reverse=True)
+    named = [effects.pop(name, 0.0) for name in threat.suspects]
+    ordered = sorted(named, reverse=True) + sorted(effects.values(), reverse=True)
     return np.pad(ordered, (0, max(0, clients - len(ordered))))[:clients]
 
 
@@ -74,26 +83,36 @@ def not_convex_sgd(run: Evidence, head: LinearHead | None) -> list[str]:
         obstacles.append("The head's inputs change in training. Set model.freeze_backbone.")
     # Simulated clients and provisioned sites are told the ledger's settings. Others train as they please.
     trainers = {part.client for checkpoint in run.checkpoints for part in checkpoint.contributions}
-    if not (start.training_data or all(run.clients[name].public_key for name in trainers)):
+    if not (run.simulated or all(run.clients[name].public_key for name in trainers)):
         obstacles.append("The clients ran their own code, so the ledger does not say how they trained.")
     elif training.optimizer != "sgd" or training.momentum:
         obstacles.append('Local training must be plain SGD: training.optimizer = "sgd" and momentum = 0.')
-    if run.settings.watermark.enabled and start.layout:
-        fixed = start.layout.carriers == (start.layout.head,) and start.layout.feature_layer is None
-        strengths = [amplitude for each in run.amplitudes.values() for amplitude in each.values()]
-        if not (fixed and run.settings.aggregation.rebase and np.allclose(strengths, strengths[:1], 1e-4, 0)):
-            obstacles.append("The marks depend on the weights, so they differ between the twin runs.")
+    if not marks_are_fixed(run, head):
+        obstacles.append("The marks depend on the weights, so they differ between the twin runs.")
+    elif run.settings.watermark.enabled and not run.settings.aggregation.rebase:
+        obstacles.append("The marks settle in the model. Set aggregation.rebase = true.")
     return obstacles
+
+
+def marks_are_fixed(run: Evidence, head: LinearHead | None) -> bool:
+    """Whether a copy differs from its model by the same mark, whatever training did to the weights."""
+    layout = run.start.layout
+    if not run.settings.watermark.enabled or layout is None:
+        return True
+    if head is None or layout.carriers != (head.name,) or layout.head != head.name or layout.feature_layer:
+        return False
+    strengths = [amplitude for each in run.amplitudes.values() for amplitude in each.values()]
+    return bool(np.allclose(strengths, strengths[:1], STRENGTH_ROUNDING, 0))
 
 
 def describe_poisoning(threat: Threat, trigger_in: str, label_flips: bool) -> str:
     when = f"round {threat.round}" if threat.round else "any one round"
     labels = "any labels" if label_flips else "labels kept"
-    scaling = f"scaled by up to {threat.scale:g}" if threat.scale > 1 else "not scaled"
+    scaling = f"scaled by 1 to {threat.scale:g}" if threat.scale > 1 else "not scaled"
     return (
         f"A backdoor by {describe_attackers(threat)} in {when}: up to {threat.poison_ratio * 100:g}% of each "
         f"batch poisoned, by a trigger of norm up to {threat.radius:g} in {trigger_in}, with {labels}, and "
-        f"the update {scaling}."
+        f"the update {scaling}. All else follows the protocol."
     )
 
 

@@ -33,10 +33,11 @@ def resolve_threat(asked: Threat, runs: list[Evidence]) -> Threat:
             raise InputError(f'--suspect names "{name}", but no such client is in the ledger.')
     recorded = {}
     if attack := attack_of(run):
+        # "Any one round" is the recorded one here: a second poisoned round is beyond the proofs.
+        given["round"] = asked.round or attack.round
         recorded = {
             "attackers": len(attack.attackers),
             "suspects": () if "attackers" in given else attackers_of(run),
-            "round": attack.round,
             "scale": max(attack.scale, 1.0),
             "poison_ratio": attack.poison_ratio or asked.poison_ratio,
             "radius": trigger_norm(run),
@@ -57,8 +58,8 @@ def trigger_norm(run: Evidence) -> float:
     return math.sqrt(len(trigger.places) * shape[0]) if trigger.step is None else attack.trigger_norm
 
 
-def too_many_attackers(run: Evidence, threat: Threat) -> list[str]:
-    count = len(attackers_of(run))
+def too_many_attackers(runs: list[Evidence], threat: Threat) -> list[str]:
+    count = len({name for run in runs for name in attackers_of(run)})
     return [f"The ledger records {count} attackers, more than the threat's."] * (count > threat.attackers)
 
 

@@ -22,9 +22,10 @@ SUMMARY_HEADER = [
     "attackers",
 ]
 SUMMARY_NOTE = (
-    "Certified: correct, and unchanged by the attack that the certificate covers. The last three columns "
-    "give the largest attack that half of the examples are certified against. Figures in brackets are "
-    "not proved."
+    "Certified: correct, and unchanged by the attack that the certificate covers. Each of the last three "
+    "columns varies one size of that attack alone, and gives the largest that half of the examples are "
+    "certified against; clients that it names count as the first attackers. Figures in brackets are not "
+    "proved."
 )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedwitness.certificates.copies import GivenCopy
 from fedwitness.certificates.request import Sampling, Threat
 from fedwitness.certificates.workload import default_samples
 from fedwitness.certify.linear_head import LinearHead
@@ -20,7 +21,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.groups import run_folders
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models.evaluation import BATCH_SIZE, evaluating
-from fedwitness.tensors import norm, pick_device
+from fedwitness.tensors import State, norm, pick_device
 
 Runs = str | Path | Sequence[str | Path]
 
@@ -72,12 +73,28 @@ class Subject:
     device: str = "auto"
     progress: Callable[[str], None] = lambda _: None
     inputs: Tensor = field(default_factory=lambda: torch.empty(0))
+    copies: dict[Evidence, GivenCopy] = field(default_factory=dict)  # in place of the unmarked models
+
+    @property
+    def is_marked(self) -> bool:
+        return any(run.settings.watermark.enabled for run in self.runs)
+
+    @property
+    def answering(self) -> str:
+        """Whose answers are examined, in words."""
+        several = len(self.runs) > 1
+        if not self.copies:
+            return f"the {'unmarked ' * self.is_marked}model{'s' * several}"
+        return "the given copies" if several else f"this copy for {self.copies[self.runs[0]].entry.client}"
+
+    def weights(self, run: Evidence) -> State:
+        return self.copies[run].weights if self.copies else run.weights(run.latest.model)
 
     def model(self, run: Evidence) -> nn.Module:
-        """The run's latest unmarked model, in which exactly the trained tensors require gradients."""
+        """The run's latest model, in which exactly the trained tensors require gradients."""
         model = run.architecture() if self.architecture is None else copy.deepcopy(self.architecture)
         try:
-            model.load_state_dict(run.weights(run.latest.model))
+            model.load_state_dict(self.weights(run))
         except RuntimeError as error:
             raise InputError(f"The model does not fit the weights of {run.folder}: {error!s:.500}") from error
         for name, parameter in model.named_parameters():
@@ -88,7 +105,7 @@ class Subject:
         """Set the inputs. Where clients ran their own code, images are brought to their range."""
         run = self.runs[0]
         black, white = run.settings.watermark.input_range
-        if inputs.dtype == torch.uint8 and (black, white) != (0, 1) and not run.start.training_data:
+        if inputs.dtype == torch.uint8 and (black, white) != (0, 1) and not run.simulated:
             inputs = black + (white - black) * as_inputs(inputs)
         self.inputs = inputs
 
@@ -144,6 +161,6 @@ class Subject:
         else:
             predictions, reach = self.shares.predictions, self.shares.reach(self.sigma)
         run = self.runs[0]
-        trained = list(map(run.weights(run.latest.model).__getitem__, run.start.trainable))
+        trained = list(map(self.weights(run).__getitem__, run.start.trainable))
         precision = max(torch.finfo(dtype).eps for dtype in {torch.float32, *(t.dtype for t in trained)})
         return predictions, reach - ROUNDING_ERRORS * precision * rounds * norm(trained)

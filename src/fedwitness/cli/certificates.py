@@ -15,7 +15,7 @@ def show_certificates(result: Certification) -> None:
     say("\n" + textwrap.fill(f"On {used} test examples. {SUMMARY_NOTE}", WIDTH))
     for certificate in result.certificates:
         say(f"\n{certificate.kind}: {'proved' if certificate.proved else 'not proved'}")
-        _say_items("covers", [certificate.covers])
+        _say_items("covers" if certificate.proved else "asked", [certificate.covers])
         _say_items("because", certificate.obstacles)
         if certificate.proved:
             _say_items("assumes", certificate.assumptions)

@@ -35,6 +35,12 @@ PublicKeys = Annotated[
     list[Path] | None,
     typer.Option("--public-key", metavar="FILE.pem", help="A key that you trust, once for each run."),
 ]
+CopyFiles = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--copy", metavar="FILE", help="A marked copy in place of the unmarked model, for each run."
+    ),
+]
 TrustModelCode = Annotated[
     bool, typer.Option("--trust-model-code", help="Run the model code that came with an export.")
 ]

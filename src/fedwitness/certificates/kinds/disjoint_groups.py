@@ -6,24 +6,31 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedwitness.certificates import history
 from fedwitness.certificates.certificate import Certificate, Level
-from fedwitness.certificates.history import describe_attackers
 from fedwitness.certificates.recorded_attack import too_many_attackers
 from fedwitness.certificates.subject import Subject
 from fedwitness.certify.majority import majority
 from fedwitness.evidence.reading import Evidence
 
-ASSUMPTIONS = [
-    "Predictions are the majority vote of the groups' models, as `fedwitness predict` gives them.",
+PREMISES = [
     "Each client is one party, and attackers had no say in the groups or in which runs were given.",
     "Nothing from an attacker reached another group: no starting weights, data or anchors.",
+]
+ASSUMPTIONS = [
+    "Predictions are the majority vote of the groups' models, as `fedwitness predict` gives them.",
+    "The other clients and the noise stay as they were, and every group still gives a model.",
+    *PREMISES,
 ]
 
 
 def assess(subject: Subject) -> Certificate:
     threat = subject.threat
-    covers = f"Anything that {describe_attackers(threat, named=False)} did or could do, in every round."
-    obstacles = not_disjoint(subject.runs) + too_many_attackers(subject.runs[0], threat)
+    covers = (
+        f"Anything that {history.describe_attackers(threat, named=False)} did or could do, in every round. "
+        f"Only the majority vote of {subject.answering} is certified, and no single model."
+    )
+    obstacles = not_disjoint(subject.runs) + too_many_attackers(subject.runs, threat)
     certificate = Certificate("disjoint-groups", covers, ASSUMPTIONS, obstacles)
     if obstacles:
         return certificate
@@ -41,7 +48,7 @@ def vote(subject: Subject) -> tuple[np.ndarray, np.ndarray]:
 def not_disjoint(runs: list[Evidence]) -> list[str]:
     if len(runs) == 1:
         return ["There is one model only. Set clients.groups, or give several runs with different clients."]
-    members = [_members(run) for run in runs]
+    members = [history.members(run) for run in runs]
     names = Counter(name for each in members for name in each)
     keys = Counter(key for each in members for key in set(each.values()) if key)
     shared = sorted({n for each in members for n, key in each.items() if names[n] > 1 or keys[key or ""] > 1})
@@ -61,10 +68,3 @@ def not_disjoint(runs: list[Evidence]) -> list[str]:
             if trained or any(copy.model for copy in run.copies.where(digest=start)):
                 obstacles.append(f"Another of the runs started from a model that {run.folder} trained.")
     return obstacles
-
-
-def _members(run: Evidence) -> dict[str, str | None]:
-    """Those who could have shaped the model, with their keys: not whoever was only given a release."""
-    released = {copy.client for copy in run.copies.where(stage="release")}
-    onlookers = {name for name in released if not run.copies.where(client=name, stage="train")}
-    return {name: entry.public_key for name, entry in run.clients.items() if name not in onlookers}

@@ -17,19 +17,24 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.spending import changed_from_outside
 
 ASSUMPTIONS = [
-    "The prediction is the class that this training gives most often. A single model may differ.",
     "The runs have the same clients and data, and none was picked or left out by its result.",
-    "It compares with the attackers sending nothing. To compare with their honest selves, count each twice.",
+    "The other clients go on training as they did.",
 ]
-MAX_RUNS = 10_000
+MAX_RUNS = 10_000  # far more than anyone would train
+STEPS_PER_ATTACKER = 2  # privacy counts clients that leave or join: an honest one leaves, an attacker joins
 
 
 def assess(subject: Subject) -> Certificate | None:
     runs, threat = subject.runs, subject.threat
     if not any(run.settings.privacy for run in runs):
         return None
-    covers = f"Anything that {describe_attackers(threat, named=False)} did or could do, in every round."
-    obstacles = _not_repeats(runs) + too_many_attackers(runs[0], threat)
+    covers = (
+        f"Anything that {describe_attackers(threat, named=False)} did or could do, in every round. Only the "
+        f"likeliest answer of {subject.answering} over repeated trainings is certified, and no single model."
+    )
+    obstacles = _not_repeats(runs) + too_many_attackers(runs, threat)
+    if len({copy.entry.client for copy in subject.copies.values()}) > 1:
+        obstacles.append("The copies are different clients', so they do not repeat one another.")
     certificate = Certificate("privacy", covers, ASSUMPTIONS, obstacles, subject.sampling.alpha)
     if obstacles:
         return certificate
@@ -65,7 +70,7 @@ def _tolerated(subject: Subject, run: Evidence, agreeing: np.ndarray, runs: np.n
         limit_from_epsilon(top, 1 - top, last.epsilon, last.delta),
         limit_from_gaussian(top, 1 - top, math.sqrt(len(spends)) / last.noise_multiplier),
     )
-    return np.where(top > 0.5, np.ceil(limit) - 1, np.nan)
+    return np.where(top > 0.5, (np.ceil(limit) - 1) // STEPS_PER_ATTACKER, np.nan)
 
 
 def _runs_needed(subject: Subject, run: Evidence) -> str:
@@ -91,7 +96,7 @@ def _not_repeats(runs: list[Evidence]) -> list[str]:
 def _training(run: Evidence) -> dict[str, Any]:
     settings = run.settings.model_dump(exclude={"device": True, "simulation": True, "model": {"folder"}})
     return settings | {
-        "their data": run.start.training_data,
+        "their data": run.training_digest,
         "their starting weights": run.checkpoints[0].digest,
         "the rounds finished": run.latest.round,
     }

@@ -26,6 +26,7 @@ def certify(
         int | None,
         typer.Option(min=1, help="Use at most this many. Default: all, or under a minute's worth."),
     ] = None,
+    copies: shared.CopyFiles = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help=f"For per-example results. Default: RUN/{RESULTS}.")
     ] = None,
@@ -38,7 +39,7 @@ def certify(
         list[str] | None, _threat("Name an attacker; repeat for more.", "--suspect", metavar="NAME")
     ] = None,
     round: Annotated[int | None, _threat("The poisoned round. Default: any one.")] = None,
-    scale: Annotated[float | None, _threat("Factor on an attacker's update. Default: 1.")] = None,
+    scale: Annotated[float | None, _threat("Largest factor on an attacker's update. Default: 1.")] = None,
     poison_ratio: Annotated[float | None, _threat("Poisoned share of each batch. Default: 0.05.")] = None,
     radius: Annotated[float | None, _threat("L2 norm of the trigger. Default: 0.1.")] = None,
     label_flips: Annotated[
@@ -82,6 +83,7 @@ def certify(
         sampling,
         data=data,
         examples=examples,
+        copy=copies or (),
         model=model_from(model),
         public_keys=public_keys or (),
         trust_model_code=trust_model_code,

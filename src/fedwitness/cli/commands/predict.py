@@ -14,6 +14,7 @@ def predict(
     runs: Annotated[
         list[Path], typer.Option("--run", metavar="RUN", help="The run; repeat for several that vote.")
     ],
+    copies: shared.CopyFiles = None,
     as_json: shared.AsJson = False,
     sigma: shared.Sigma = None,
     samples: shared.Samples = None,
@@ -33,6 +34,7 @@ def predict(
         runs,
         inputs,
         Sampling.given(sigma=sigma, samples=samples, alpha=alpha, bound=bound.value),
+        copy=copies or (),
         model=model_from(model),
         public_keys=public_keys or (),
         trust_model_code=trust_model_code,
