@@ -61,7 +61,7 @@ def task(bench: Bench, seed: int, base: Table, **changes: Any) -> Settings:
     for key, value in changes.items():
         table[key] = table.get(key, {}) | value if isinstance(value, dict) else value
     if bench.size == "smoke":
-        table["rounds"] = 2
+        table["rounds"], table["data"] = 2, _data(bench, "mnist")
         table["clients"] = {"count": 6, "groups": min(3, table["clients"].get("groups", 1))}
         table["training"] = table["training"] | {"steps": 2}
         if table.get("attack"):
@@ -69,8 +69,11 @@ def task(bench: Bench, seed: int, base: Table, **changes: Any) -> Settings:
     return parse_settings(table)
 
 
-def on_a_backbone(bench: Bench, seed: int, folder: Path) -> Table:
-    """Changes that train only the head of a network which learnt its features from other data: USPS."""
+def on_a_backbone(bench: Bench, seed: int, folder: Path, limits: Table | None = None) -> Table:
+    """Changes that train only the head of a network which learnt its features from other data: USPS.
+
+    `limits` are the run's own changes to its [data] table.
+    """
     base = {"rounds": 3, "clients": {"count": 1}, "training": {}, "watermark": {"enabled": False}}
     settings = task(bench, seed, base, data=_data(bench, "usps"))
     frozen = {
@@ -78,7 +81,7 @@ def on_a_backbone(bench: Bench, seed: int, folder: Path) -> Table:
         "weights": simulate(settings, folder) / paths.GLOBAL,
         "freeze_backbone": True,
     }
-    data = load_dataset(DataSettings(**_data(bench, "mnist")))
+    data = load_dataset(DataSettings(**_data(bench, "mnist") | (limits or {})))
     model = build_model(ModelSettings.model_validate(frozen), data.input_shape, data.classes)
     _, norms = LinearHead(model.to(pick_device()), "head").scores_and_norms(data.x_train)
     return {"model": frozen, "training": {"lr": 0.9 * largest_safe_rate(float(norms.max()), 0)}}

@@ -1,206 +1,277 @@
-"""Trying to break a certificate: the same run with and without the hardest attack that it covers.
+"""Trying to break a certificate: the recorded run, and twins with the hardest attacks that it covers.
 
-Each attack aims at the certified example that is nearest to changing, and knows the clean run.
+The attacks aim at the certified example that is nearest to changing.
 """
 
+import os
 import shutil
-from collections.abc import Callable, Collection
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
-from flwr.app import Context
-from torch import Tensor, nn
 
+from fedwitness.bench import strikes
+from fedwitness.bench.strikes import Aim, Plan
 from fedwitness.certificates.certificate import Certificate
-from fedwitness.certificates.certification import certify_run
+from fedwitness.certificates.certification import Certification, certify_run
+from fedwitness.certificates.recorded_attack import attackers_of
 from fedwitness.certificates.request import Sampling, Threat
-from fedwitness.certificates.subject import Subject, open_runs
-from fedwitness.certify.linear_head import LinearHead
+from fedwitness.certificates.subject import Subject
+from fedwitness.certify import noise
 from fedwitness.certify.votes import ABSTAIN
-from fedwitness.client.app import make_client_app
 from fedwitness.client.site import Site
 from fedwitness.data import as_inputs, load_dataset
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.groups import run_folders
+from fedwitness.evidence.reading import Evidence
+from fedwitness.models import build_model
+from fedwitness.server.opening import open_run
+from fedwitness.server.release import release
 from fedwitness.settings import Settings
-from fedwitness.simulation import inline_grid
 from fedwitness.simulation.grid import client_name
 from fedwitness.simulation.simulate import simulate
-from fedwitness.simulation.sites import SimulatedSites, data_settings
-from fedwitness.tensors import State, norm
-
-
-@dataclass(frozen=True)
-class Aim:
-    example: Tensor  # a batch of one
-    leader: int
-    rival: int
-
-
-Strike = Callable[[Site, State, int], State]
+from fedwitness.simulation.sites import data_settings
+from fedwitness.tensors import norm
 
 
 @dataclass(frozen=True)
 class Outcome:
-    certified: int
-    changed: int  # of those certified
-    changed_at_all: int
-    allowed: float  # the certificate's own error, times the number certified
+    attacks: int = 0
+    certified: int = 0
+    changed: int = 0  # of those certified
+    changed_at_all: int = 0
+    allowed: float = 0.0  # the changes that the certificate's own error allows
+    shift_used: float | None = None  # the longest real move of the weights, over its bound
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: Settings
+    kind: str
+    threat: Threat
+    sampling: Sampling | None = None
+    holder: str | None = None  # certify this client's released copy in place of the unmarked model
+    repeats: int = 1  # of a private run
+
+
+class Twins(ABC):
+    """A kind of certificate has a subclass that trains its runs and lists its attacks."""
+
+    def __init__(self, trial: Trial, folder: Path) -> None:
+        self._trial, self._settings, self._folder = trial, trial.settings, folder
+        self._data = load_dataset(data_settings(trial.settings))
+        self._recorded = self._certify(self._train_recorded(folder / "recorded"))
+        self._threat, self._run = self._recorded.threat, self._recorded.runs[0]
+        self.certificate = self._recorded[trial.kind]
+        if not self.certificate.levels:
+            raise ValueError(f"{trial.kind} is not proved: {' '.join(self.certificate.obstacles)}")
+
+    def attack(self, inflation: int = 1) -> Outcome:
+        """The outcome of all attacks, if the certificate claimed `inflation` times what it does."""
+        strength = self._strength(self.certificate, inflation)
+        if not (strength > 1).any():
+            return Outcome()
+        aim = self._aim(int(np.where(strength > 1, strength, np.inf).argmin()))
+        before, claims, changes, shifts = np.asarray(self.certificate.predictions), [], [], []
+        for folders in self._train_attacked(aim, inflation, self._folder / "attacked"):
+            twin = self._certify(folders)
+            after = self._answers(twin)
+            changes.append((before != after) & (before != ABSTAIN) & (after != ABSTAIN))
+            claims.append(strength > 1)
+            # The twin's own certificate speaks of an attack that did happen, unless its ledger names another.
+            if twin[self._trial.kind].levels and not self._settings.attack:
+                claims[-1] |= self._strength(twin[self._trial.kind], inflation) > 1
+            if isinstance(bound := self.certificate.facts.get("shift"), float):
+                shifts.append(_distance(self._run, twin.runs[0]) / bound)
+            shutil.rmtree(self._folder / "attacked")
+        return Outcome(
+            attacks=len(changes),
+            certified=int((strength > 1).sum()),
+            changed=int(np.logical_and(claims, changes).any(0).sum()),
+            changed_at_all=int(np.any(changes, 0).sum()),
+            allowed=float(np.sum(claims)) * self.certificate.error,
+            shift_used=max(shifts, default=None),
+        )
+
+    @abstractmethod
+    def _train_recorded(self, folder: Path) -> list[Path]: ...
+
+    @abstractmethod
+    def _train_attacked(self, aim: Aim, inflation: int, folder: Path) -> Iterator[list[Path]]:
+        """Each twin in turn, inside a new `folder`."""
+
+    def _strength(self, certificate: Certificate, inflation: int) -> np.ndarray:
+        """Above 1 where an example is certified."""
+        shift, level = certificate.facts.get("shift"), certificate.levels[0]
+        if certificate.reach is not None and isinstance(shift, float):
+            return inflation * certificate.reach / shift
+        return inflation * level.tolerated / level.asked * (1 + 1e-9)  # the size asked is itself certified
+
+    def _certify(self, folders: list[Path]) -> Certification:
+        trial, examples = self._trial, (self._data.x_test, self._data.y_test)
+        copies = [
+            release(run, trial.holder, run.with_suffix(".safetensors")) for run in folders if trial.holder
+        ]
+        return certify_run(
+            folders,
+            trial.threat,
+            trial.sampling,
+            data=examples,
+            examples=len(examples[1]),
+            copy=copies,
+            device=self._settings.device,
+        )
+
+    def _answers(self, twin: Certification) -> np.ndarray:
+        """An attack may void the twin's own proof. Every kind for one run gives the same answers."""
+        kinds = [twin[self._trial.kind], *twin.certificates]
+        return next(each.predictions for each in kinds if each.predictions is not None)
+
+    def _scores(self, example: torch.Tensor) -> torch.Tensor:
+        subject = Subject(self._recorded.runs, self._threat, Sampling(), device="cpu", inputs=example)
+        return torch.cat([subject.scores(run) for run in subject.runs])
+
+    def _aim(self, target: int) -> Aim:
+        example = as_inputs(self._data.x_test[[target]])
+        scores, leader = self._scores(example), int(np.asarray(self.certificate.predictions)[target])
+        support = scores.argmax(1).bincount(minlength=scores.shape[1]) + scores.softmax(1).mean(0) / 2
+        return Aim(example, leader, int(support.index_fill(0, torch.tensor(leader), -1).argmax()))
 
 
 class _Paused(Exception):
     pass
 
 
-@dataclass(eq=False, kw_only=True)
-class _Attacker(Site):
-    strike: Strike
+class OneRoundTwins(Twins):
+    """They part just before the attacked round, and share their keys, and so their marks, and their noise."""
 
-    def train(self, state: State, server_round: int) -> State:
-        return self.strike(self, state, server_round)
+    @abstractmethod
+    def _rounds(self) -> list[int]:
+        """Those that are attacked, rising."""
+
+    @abstractmethod
+    def _attacks(self, aim: Aim, round: int) -> Iterator[Mapping[str, Plan]]: ...
+
+    def _train_recorded(self, folder: Path) -> list[Path]:
+        settings, data = self._settings, self._data
+        model = build_model(settings.model, data.input_shape, data.classes, settings.seed)
+        digest = data.training_digest
+        open_run(folder, settings, model, data.input_shape, data.classes, training_data=digest).run.close()
+        self._noise_seed = np.random.SeedSequence().entropy
+        for round in self._rounds():
+            self._train(folder, {}, stop_before=round)
+            shutil.copytree(folder, self._folder / f"before-{round}")
+        self._train(folder, {})
+        return [folder]
+
+    def _train_attacked(self, aim: Aim, inflation: int, folder: Path) -> Iterator[list[Path]]:
+        for round in self._rounds():
+            for plans in self._attacks(aim, round):
+                self._train(shutil.copytree(self._folder / f"before-{round}", folder / "run"), plans)
+                yield [folder / "run"]
+
+    def _train(self, folder: Path, plans: Mapping[str, Plan], stop_before: int | None = None) -> None:
+        """The server's noise cannot be seeded, on purpose. So its source of entropy is swapped meanwhile."""
+        with patch.object(noise, "os", wraps=os) as system, suppress(_Paused):
+
+            def before_next_round(done: Checkpoint) -> None:
+                if done.round + 1 == stop_before:
+                    raise _Paused
+                system.urandom = np.random.default_rng([self._noise_seed, done.round]).bytes
+
+            before_next_round(Evidence.open(folder).latest)
+            strikes.train(self._settings, folder, self._data, plans, before_next_round)
+
+    def _heaviest(self, round: int, first: tuple[str, ...]) -> list[str]:
+        shares = {part.client: part.weight or 0 for part in self._run.checkpoints[round].contributions}
+        return sorted(shares, key=lambda name: (name not in first, -shares[name]))[: self._threat.attackers]
 
 
-class Twins:
-    """Twins share their keys, and so their marks. Noise cannot be replayed: none may follow the attack."""
+class PoisonTwins(OneRoundTwins):
+    def _rounds(self) -> list[int]:
+        attack, last = self._settings.attack, self._settings.rounds
+        asked = self._trial.threat.round or (attack and attack.round)
+        return [asked] if asked else sorted({1, (last + 1) // 2, last})
 
-    def __init__(
-        self, settings: Settings, kind: str, threat: Threat, folder: Path, sampling: Sampling | None = None
-    ) -> None:
-        self._settings, self._kind, self._threat, self._sampling = settings, kind, threat, sampling
-        self._data = load_dataset(data_settings(settings))
-        self._clean, self._fork, self._attacked = folder / "clean", folder / "fork", folder / "attacked"
-        self._round = threat.round or settings.rounds
-        if kind != "disjoint-groups":
-            with suppress(_Paused):
-                simulate(settings, self._fork, on_round=self._pause_before_the_attack, dataset=self._data)
-            shutil.copytree(self._fork, self._clean)
-        simulate(settings, self._clean, resume=True, dataset=self._data)
-        self.certificate = self._certify(self._clean)
+    def _attacks(self, aim: Aim, round: int) -> Iterator[Mapping[str, Plan]]:
+        """Both ends of the scale. A recorded attack is also undone, replaced, and left standing."""
+        undone = dict.fromkeys(attackers_of(self._run), Plan(Site.fit))
+        attackers = self._heaviest(round, self._threat.suspects)
+        if undone:
+            yield undone
+        for scale in sorted({1.0, self._threat.scale}):
+            flips = self._threat.label_flips and self._trial.kind != "crfl"
+            threat = self._threat.model_copy(update={"scale": scale, "label_flips": flips})
+            plans = dict.fromkeys(attackers, Plan(partial(strikes.poison, aim, threat), round))
+            yield undone | plans
+            if undone.keys() - plans.keys():
+                yield plans
 
-    def attack(self, inflation: float = 1.0) -> Outcome:
-        """The outcome if the certificate claimed `inflation` times what it does. Both twins are certified."""
-        strength = self._strength(self.certificate) * inflation
-        if not (strength > 1).any():
-            return Outcome(0, 0, 0, 0.0)
-        shutil.rmtree(self._attacked, ignore_errors=True)
-        self._train_attacked(int(np.where(strength > 1, strength, np.inf).argmin()))
-        twin = self._certify(self._attacked)
-        certified = (strength > 1) | (self._strength(twin) * inflation > 1)
-        before, after = np.asarray(self.certificate.predictions), np.asarray(twin.predictions)
-        changed = (before != after) & (before != ABSTAIN) & (after != ABSTAIN)
-        count = int(certified.sum())
-        return Outcome(count, int((certified & changed).sum()), int(changed.sum()), count * twin.error)
 
-    def _pause_before_the_attack(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.round == self._round - 1:
-            raise _Paused
+class LastRoundTwins(OneRoundTwins):
+    def _rounds(self) -> list[int]:
+        return [self._settings.rounds]
 
-    def _certify(self, run: Path) -> Certificate:
-        examples = self._data.x_test, self._data.y_test
-        result = certify_run(
-            run,
-            self._threat,
-            self._sampling,
-            data=examples,
-            examples=len(examples[1]),
-            device=self._settings.device,
-        )
-        certificate = result[self._kind]
-        if not certificate.proved:
-            raise ValueError(f"{self._kind} is not proved for {run}: {' '.join(certificate.obstacles)}")
-        return certificate
+    def _attacks(self, aim: Aim, round: int) -> Iterator[Mapping[str, Plan]]:
+        """Updates, claims and silence, which between them move the mean, the weights and the clip."""
+        push, most = partial(strikes.push, aim), self._settings.aggregation.max_examples
+        plans = [Plan(push, claim=most), Plan(strikes.stand_still, claim=1), Plan(strikes.drop_out)]
+        for plan in plans:
+            yield dict.fromkeys(self._heaviest(round, attackers_of(self._run)), plan)
 
-    def _strength(self, certificate: Certificate) -> np.ndarray:
-        """Above 1 where an example is certified."""
-        shift = certificate.facts.get("shift")
-        if certificate.reach is not None and isinstance(shift, float):
-            return certificate.reach / shift
-        return certificate.levels[0].tolerated / (self._threat.attackers - 0.5)
 
-    def _train_attacked(self, target: int) -> None:
-        example = as_inputs(self._data.x_test[[target]])
-        subject = Subject(open_runs(self._clean), self._threat, Sampling(), device="cpu", inputs=example)
-        scores = torch.cat([subject.scores(run) for run in subject.runs])
-        leader = int(np.asarray(self.certificate.predictions)[target])
-        support = scores.argmax(1).bincount(minlength=scores.shape[1]) + scores.softmax(1).mean(0) / 2
-        aim = Aim(example, leader, int(support.index_fill(0, torch.tensor(leader), -1).argmax()))
-        if self._kind != "disjoint-groups":
-            shutil.copytree(self._fork, self._attacked)
-            strike = _poison if self._kind == "coupling" else _push
-            shares = {
-                part.client: part.weight for part in subject.runs[0].checkpoints[self._round].contributions
-            }
-            attackers = sorted(shares, key=lambda name: -(shares[name] or 0))[: self._threat.attackers]
-            in_round = partial(_only_in, self._round, partial(strike, aim, self._threat))
-            return self._resume(self._settings, self._attacked, attackers, in_round)
-        shutil.copytree(self._clean, self._attacked)
-        folders = run_folders(self._attacked)
-        for group in (scores.argmax(1) != leader).argsort(stable=True)[: self._threat.attackers].tolist():
+class GroupTwins(Twins):
+    def _train_recorded(self, folder: Path) -> list[Path]:
+        return run_folders(simulate(self._settings, folder, dataset=self._data))
+
+    def _train_attacked(self, aim: Aim, inflation: int, folder: Path) -> Iterator[list[Path]]:
+        """One attacker in each of as many groups as voted for the answer. Recorded attackers go on."""
+        folders = run_folders(shutil.copytree(self._folder / "recorded", folder))
+        dissenting = self._scores(aim.example).argmax(1) != aim.leader
+        plan = Plan(partial(strikes.dictate, aim), claim=self._settings.aggregation.max_examples)
+        for group in dissenting.argsort(stable=True)[: self._threat.attackers].tolist():
             shutil.rmtree(folders[group])
-            self._resume(
-                subject.runs[group].settings, folders[group], [client_name(group)], partial(_dictate, aim)
-            )
-
-    def _resume(self, settings: Settings, folder: Path, attackers: Collection[str], strike: Strike) -> None:
-        members = settings.clients.members
-        sites = SimulatedSites(settings, self._data, members, settings.device)
-
-        def site_of(context: Context) -> Site:
-            site = sites(context)
-            if site.name not in attackers:
-                return site
-            return _Attacker(
-                site.name, site.model, site.data, site.training, site.device, site.seed, strike=strike
-            )
-
-        with inline_grid(make_client_app(site_of), len(members)) as grid:
-            names = {node: client_name(members[at]) for node, at in grid.partitions.items()}
-            simulate(settings, folder, resume=True, dataset=self._data, clients=(grid, names))
+            settings = self._recorded.runs[group].settings
+            strikes.train(settings, folders[group], self._data, {client_name(group): plan})
+        yield folders
 
 
-def _only_in(attacked: int, strike: Strike, site: Site, state: State, round: int) -> State:
-    return strike(site, state, round) if round == attacked else site.fit(state, round)
+class PrivateTwins(Twins):
+    """The claim is a number of clients, so it is inflated by bringing more attackers."""
+
+    def _train_recorded(self, folder: Path) -> list[Path]:
+        return self._repeat(folder, {})
+
+    def _train_attacked(self, aim: Aim, inflation: int, folder: Path) -> Iterator[list[Path]]:
+        names = sorted(self._run.clients, key=lambda name: name not in attackers_of(self._run))
+        attackers = names[: inflation * self._threat.attackers]
+        yield self._repeat(folder, dict.fromkeys(attackers, Plan(partial(strikes.push, aim))))
+
+    def _strength(self, certificate: Certificate, inflation: int) -> np.ndarray:
+        return super()._strength(certificate, 1)
+
+    def _repeat(self, folder: Path, plans: Mapping[str, Plan]) -> list[Path]:
+        folders = (folder / str(each) for each in range(self._trial.repeats))
+        return [strikes.train(self._settings, each, self._data, plans) for each in folders]
 
 
-def _poison(aim: Aim, threat: Threat, site: Site, state: State, round: int) -> State:
-    """In each batch, poison the examples whose new label pushes hardest towards the rival class."""
-    shape = site.data.input_shape
-    site.model.to(site.device).load_state_dict(state)
-    head = LinearHead.find(site.model, shape)
-    assert head is not None
-    wanted, on_inputs = head.features(aim.example)[0], head.sees_inputs(shape)
-    trigger = threat.radius * (wanted / wanted.norm()).view(shape) if on_inputs else 0
-
-    def poison(inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        gain = (head.features(inputs) @ wanted + 1) * ((labels != aim.rival).int() + (labels == aim.leader))
-        chosen = gain.topk(int(threat.poison_ratio * len(labels))).indices
-        inputs = inputs.index_copy(0, chosen, inputs[chosen] + trigger)
-        return inputs, labels.index_fill(0, chosen, aim.rival) if threat.label_flips else labels
-
-    trained = site.fit(state, round, transform_batch=poison)
-    return {name: state[name] + threat.scale * (trained[name] - state[name]) for name in state}
-
-
-def _push(aim: Aim, threat: Threat, site: Site, state: State, round: int) -> State:
-    """Go straight down the example's margin, far enough that the server clips the update."""
-    model = site.model.to(site.device).eval()
-    model.load_state_dict(state)
-    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    scores = model(aim.example.to(site.device))[0]
-    slopes = torch.autograd.grad(scores[aim.rival] - scores[aim.leader], list(weights.values()))
-    factor = 1000 / norm(slopes)
-    return state | {
-        name: state[name] + factor * slope.cpu() for name, slope in zip(weights, slopes, strict=True)
+def twins_for(trial: Trial, folder: Path) -> Twins:
+    kinds: dict[str, type[Twins]] = {
+        "coupling": PoisonTwins,
+        "crfl": PoisonTwins,
+        "clipped-update": LastRoundTwins,
+        "disjoint-groups": GroupTwins,
+        "privacy": PrivateTwins,
     }
+    return kinds[trial.kind](trial, folder)
 
 
-def _dictate(aim: Aim, site: Site, state: State, round: int) -> State:
-    """Make the group's model answer the rival class to everything."""
-    *_, head = (name for name, layer in site.model.named_modules() if isinstance(layer, nn.Linear))
-    bias = state[f"{head}.bias"].clone()
-    bias[aim.rival] += 1e4
-    return state | {f"{head}.bias": bias}
+def _distance(first: Evidence, second: Evidence) -> float:
+    ours, theirs = (run.weights(run.latest.model) for run in (first, second))
+    return norm(ours[name] - theirs[name] for name in first.start.trainable)
