@@ -7,9 +7,9 @@ from tokenize import TokenError
 import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord
-from flwr.common.constant import SType
 from numpy.lib import format as npy
 
+from fedwitness.flower._internals import SType
 from fedwitness.tensors import State
 
 HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}

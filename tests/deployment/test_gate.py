@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from deployment.federations import PATIENCE, Sandbox, in_background, wait_until
 from deployment.hand_node import HandNode
+from fastapi import APIRouter
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 from flwr.proto.message_pb2 import (
     ConfirmMessageReceivedRequest,
@@ -38,6 +39,7 @@ from fedwitness.deployment.server import public_port
 from fedwitness.deployment.supernode import free_port
 from fedwitness.deployment.task import Task
 from fedwitness.deployment.unpacking import is_plain
+from fedwitness.errors import InputError
 
 LIMIT = 200_000
 
@@ -107,6 +109,24 @@ def test_no_route_but_the_nodes_is_public_even_to_an_admitted_site(box):
         connection.close()
     assert statuses == {404}
     assert post(kit, HELLO, credentials(kit)).status_code == 200
+
+
+def test_a_route_that_flower_adds_stays_closed(box, monkeypatch):
+    push = next(route for route in gate_module.router.routes if route.path.endswith("push-messages"))
+    grown = APIRouter(routes=list(gate_module.router.routes))
+    grown.add_api_route("/v1/fleet/push-replies", push.endpoint, methods=["POST"], response_model=None)
+    monkeypatch.setattr(gate_module, "router", grown)
+    kit, address = box.kit("a"), Address("127.0.0.1", free_port())
+    with public_port(Gate(box.link, box.grid, LIMIT, None), box.federation, address):
+        url = f"https://{address}/v1/fleet/push-replies"
+        answer = httpx.post(url, headers=credentials(kit), verify=trusting(kit.authority), trust_env=False)
+    assert (answer.status_code, answer.text) == (404, "Not Found")
+
+
+def test_the_gate_does_not_open_if_flower_has_renamed_a_route(box, monkeypatch):
+    monkeypatch.delitem(gate_module.PROTOBUF_REQUEST_TYPES, ("POST", "/v1/fleet/push-messages"))
+    with pytest.raises(InputError, match="has changed /v1/fleet/push-messages"):
+        Gate(box.link, box.grid, LIMIT, None)
 
 
 def test_the_port_speaks_only_tls(box):

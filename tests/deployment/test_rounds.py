@@ -27,8 +27,8 @@ from fedwitness.evidence.entries import Copy, Drop, Receipt, Revocation, Spend, 
 from fedwitness.evidence.head import write_head
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
+from fedwitness.flower._internals import simulated_run
 from fedwitness.records import from_record, to_record
-from fedwitness.simulation.identity import simulated_run
 from fedwitness.simulation.inline import InlineGrid
 
 FIXTURES = Path(__file__).parent / "format-1"

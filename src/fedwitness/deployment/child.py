@@ -1,6 +1,5 @@
 """A Flower program as a child that cannot outlive us. Run as a module, this is that child."""
 
-import importlib
 import os
 import signal
 import subprocess
@@ -12,7 +11,6 @@ from pathlib import Path
 
 from fedwitness.deployment.bundle import FLOWER_ENVIRONMENT
 
-PROGRAMS = {"flower_supernode": "flwr.supernode.cli", "flower_superexec": "flwr.supercore.cli"}
 STOP_SECONDS = 5
 
 
@@ -48,5 +46,6 @@ def _end_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    name = sys.argv.pop(1)
-    getattr(importlib.import_module(PROGRAMS[name]), name)()
+    from fedwitness.flower import _internals
+
+    getattr(_internals, sys.argv.pop(1))()

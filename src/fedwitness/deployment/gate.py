@@ -8,14 +8,6 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from fastapi import FastAPI
-from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
-from flwr.proto.fleet_pb2 import PushMessagesRequest
-from flwr.proto.message_pb2 import PushObjectRequest
-from flwr.supercore.error import http_error_translator
-from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
-from flwr.supercore.protobuf.translation import ProtobufTranslationMiddleware
-from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
-from flwr.superlink.routers.fleet.router import router as fleet_router
 from google.protobuf.message import DecodeError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -27,12 +19,26 @@ from starlette.types import Message, Receive, Scope, Send
 
 from fedwitness.deployment.grid import LinkGrid
 from fedwitness.deployment.link import Link, node_id_of
-from fedwitness.deployment.probe import HELLO, KEY_HEADER, SIGNATURE_HEADER, TIME_HEADER, Hello
+from fedwitness.deployment.probe import FLOWER, HELLO, KEY_HEADER, SIGNATURE_HEADER, TIME_HEADER, Hello
 from fedwitness.deployment.unpacking import is_plain
 from fedwitness.errors import InputError
+from fedwitness.flower._internals import (
+    FLEET_ROUTES,
+    HEARTBEAT_DEFAULT_INTERVAL,
+    PROTOBUF_REQUEST_TYPES,
+    SYSTEM_TIME_TOLERANCE,
+    TIMESTAMP_TOLERANCE,
+    NodeAuthMiddleware,
+    ProtobufTranslationMiddleware,
+    PushMessagesRequest,
+    PushObjectRequest,
+    bytes_to_public_key,
+    http_error_translator,
+    router,
+    verify_signature,
+)
 
-FLEET = "/v1/fleet/"
-ROUTES = {HELLO, *(getattr(route, "path", "") for route in fleet_router.routes)}
+ROUTES = {HELLO, *FLEET_ROUTES}  # our own list: a route that Flower adds or renames stays closed
 MAX_REQUEST_BYTES = 8 << 20  # Flower sends arrays in chunks of 5 MiB
 HOLD_SECONDS = 20  # a SuperNode waits 30 for an answer
 HOLD_STEP = 0.05
@@ -40,6 +46,12 @@ HOLD_STEP = 0.05
 
 def fleet_app(link: Link) -> FastAPI:
     """The SuperLink without its control and runtime routes, which need no login."""
+    for path, expected in FLEET_ROUTES.items():
+        if getattr(PROTOBUF_REQUEST_TYPES.get(("POST", path)), "__name__", None) != expected:
+            raise InputError(
+                f"Flower {FLOWER} has changed {path}, so replies cannot be checked. Install the version of "
+                "Flower that fedwitness asks for."
+            )
     middleware = [
         Middleware(BaseHTTPMiddleware, dispatch=http_error_translator),
         Middleware(ProtobufTranslationMiddleware),
@@ -47,7 +59,7 @@ def fleet_app(link: Link) -> FastAPI:
     ]
     app = FastAPI(openapi_url=None, middleware=middleware)
     app.state.linkstate_factory, app.state.enable_supernode_auth = link.factory, True
-    app.include_router(fleet_router)
+    app.include_router(router)
     return app
 
 
@@ -73,7 +85,7 @@ class Gate:
             if scope["path"] == HELLO:
                 return await JSONResponse(self._hello(name).model_dump())(scope, receive, send)
             body = await self._read(request, node)
-            await self._prepare(scope["path"].removeprefix(FLEET), request, node, body)
+            await self._prepare(FLEET_ROUTES[scope["path"]], request, node, body)
         except HTTPException as refusal:
             response = PlainTextResponse(refusal.detail, refusal.status_code, {"connection": "close"})
             return await response(scope, receive, send)
@@ -114,13 +126,13 @@ class Gate:
                 raise self._refusal(node, 413, f"a request is larger than {MAX_REQUEST_BYTES} bytes")
         return b"".join(parts)
 
-    async def _prepare(self, route: str, request: Request, node: int, body: bytes) -> None:
+    async def _prepare(self, kind: str, request: Request, node: int, body: bytes) -> None:
         try:
-            if route == "pull-messages":
+            if kind == "PullMessagesRequest":
                 await self._hold(request, node)
-            elif route == "push-messages":
+            elif kind == "PushMessagesRequest":
                 self._count(node, self._check_reply(node, PushMessagesRequest.FromString(body)), len(body))
-            elif route == "push-object":
+            elif kind == "PushObjectRequest":
                 self._count(node, "object " + PushObjectRequest.FromString(body).object_id, len(body))
         except DecodeError:
             raise HTTPException(400) from None

@@ -11,21 +11,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from flwr.app import Error, Message
-from flwr.app.message import remove_content_from_message
-from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
-from flwr.proto.message_pb2 import ObjectTree
-from flwr.proto.node_pb2 import NodeInfo
-from flwr.supercore.inflatable.inflatable_object import (
+
+from fedwitness.deployment.link import Link
+from fedwitness.deployment.unpacking import unpack
+from fedwitness.flower._internals import (
+    SUPERLINK_NODE_ID,
+    ErrorCode,
+    NodeInfo,
+    NoObjectInStoreError,
+    ObjectTree,
     get_all_nested_objects,
     get_object_tree,
     iterate_object_tree,
     no_object_id_recompute,
+    remove_content_from_message,
+    set_identity,
+    set_message_id,
 )
-from flwr.supercore.object_store import NoObjectInStoreError
-from flwr.supercore.task_identity import TaskIdentity
-
-from fedwitness.deployment.link import Link
-from fedwitness.deployment.unpacking import unpack
 from fedwitness.grid_base import GridBase
 
 MAX_DELIVERIES = 5
@@ -53,8 +55,7 @@ class LinkGrid(GridBase):
         self._run = link.start_run()
         self._parcels: dict[str, Parcel] = {}
         self._lock = threading.Lock()
-        TaskIdentity.run_id, TaskIdentity.node_id = self._run.run_id, SUPERLINK_NODE_ID
-        TaskIdentity.task_id = self._run.primary_task_id or 0
+        set_identity(self._run.run_id, SUPERLINK_NODE_ID, self._run.primary_task_id or 0)
 
     def get_node_ids(self) -> list[int]:
         self._link.follow_roster()
@@ -103,7 +104,7 @@ class LinkGrid(GridBase):
 
     def _push(self, message: Message) -> str:
         with no_object_id_recompute():
-            name = message.metadata.__dict__["_message_id"] = message.object_id
+            name = set_message_id(message, message.object_id)
             pin = ObjectTree(object_id=secrets.token_hex(32), children=[get_object_tree(message)])
             missing = set(self._store.preregister(self._run.run_id, pin))
             for object_id, each in get_all_nested_objects(message).items():

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from flwr.superlink.main import create_app
-
 from fedwitness.deployment import apps, child
 from fedwitness.deployment.address import Address
 from fedwitness.deployment.gate import Gate
@@ -17,6 +15,7 @@ from fedwitness.deployment.roster import APP, LiveRoster
 from fedwitness.deployment.server import listen_address, open_deployed_run, public_port, reply_limit
 from fedwitness.deployment.task import Task
 from fedwitness.errors import InputError
+from fedwitness.flower._internals import create_app
 from fedwitness.settings import load_settings
 
 

@@ -8,20 +8,27 @@ import threading
 from datetime import UTC, datetime
 
 from flwr.app import Message
-from flwr.cli.build import build_fab_from_files
-from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
-from flwr.proto.node_pb2 import NodeInfo
-from flwr.server.superlink.linkstate import LinkStateFactory
-from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
-from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NOOP_FEDERATION_ID, NodeStatus, TaskType
-from flwr.supercore.fab import Fab
-from flwr.supercore.object_store import ObjectStoreFactory
-from flwr.supercore.run import Run
-from flwr.superlink.federation import NoOpFederationManager
 
 from fedwitness.deployment.bundle import PYPROJECT
 from fedwitness.deployment.probe import VERSION
 from fedwitness.deployment.roster import LiveRoster, Roster
+from fedwitness.flower._internals import (
+    FLWR_IN_MEMORY_DB_NAME,
+    HEARTBEAT_DEFAULT_INTERVAL,
+    NOOP_ACCOUNT_NAME,
+    NOOP_FEDERATION_ID,
+    NOOP_FLWR_AID,
+    Fab,
+    InMemoryLinkState,
+    LinkStateFactory,
+    NodeInfo,
+    NodeStatus,
+    NoOpFederationManager,
+    ObjectStoreFactory,
+    Run,
+    TaskType,
+    build_fab_from_files,
+)
 
 
 def node_id_of(key: bytes) -> int:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import safetensors.torch
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
-from flwr.common.constant import ErrorCode
 
 from fedwitness.client.app import make_client_app
 from fedwitness.client.site import Site
@@ -17,6 +16,7 @@ from fedwitness.deployment.task import Task
 from fedwitness.errors import InputError
 from fedwitness.evidence.receipts import Head
 from fedwitness.files import write_atomically
+from fedwitness.flower._internals import ErrorCode
 from fedwitness.records import from_record
 from fedwitness.settings.task import TrainingSettings
 from fedwitness.tensors import digest, pick_device, state_of

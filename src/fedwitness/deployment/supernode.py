@@ -14,34 +14,34 @@ from pathlib import Path
 
 import httpx
 from flwr.app import Context, Message
-from flwr.common.constant import SubStatus
-from flwr.common.serde import context_from_proto
-from flwr.proto.node_pb2 import Node
-from flwr.proto.runtime_pb2 import (
-    AcquireTaskRequest,
-    PullAppMessagesRequest,
-    PullTaskInputRequest,
-    PushTaskOutputRequest,
-    SendTaskHeartbeatRequest,
-)
-from flwr.supercore.constant import TaskType
-from flwr.supercore.heartbeat import HeartbeatSender
-from flwr.supercore.inflatable.inflatable_protobuf_utils import (
-    make_confirm_message_received_fn_protobuf,
-    make_pull_object_fn_protobuf,
-)
-from flwr.supercore.inflatable.inflatable_utils import (
-    ObjectPullError,
-    ObjectPushError,
-    pull_and_inflate_object_from_tree,
-)
-from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
-from flwr.supercore.protobuf.client import ProtobufClientInterceptor
-from flwr.supercore.runtime import RuntimeHttpClient
-from flwr.supernode.runtime.run_clientapp import push_message
 
 from fedwitness.deployment import child
 from fedwitness.deployment.kit import Kit
+from fedwitness.flower._internals import (
+    ACQUIRE_TASK,
+    AcquireTaskRequest,
+    HeartbeatSender,
+    Node,
+    ObjectPullError,
+    ObjectPushError,
+    ProtobufClientInterceptor,
+    PullAppMessagesRequest,
+    PullTaskInputRequest,
+    PushTaskOutputRequest,
+    RuntimeHttpClient,
+    RuntimeTokenHttpInterceptor,
+    SendTaskHeartbeatRequest,
+    SubStatus,
+    SuperExecAuthHttpInterceptor,
+    TaskType,
+    context_from_proto,
+    make_confirm_message_received_fn_protobuf,
+    make_pull_object_fn_protobuf,
+    pull_and_inflate_object_from_tree,
+    push_message,
+    replace_transport,
+    set_message_id,
+)
 
 LOOPBACK = "127.0.0.1"
 MESSAGE_SECONDS = 5.0
@@ -54,8 +54,8 @@ class NodeLost(Exception):
 class LoopbackClient(RuntimeHttpClient):
     def __init__(self, port: int, interceptors: Sequence[ProtobufClientInterceptor]) -> None:
         super().__init__(f"http://{LOOPBACK}:{port}", interceptors=interceptors, verify=False)
-        self._client.close()
-        self._client = httpx.Client(verify=False, trust_env=False, timeout=120)  # no copy goes to a web proxy
+        # Without the environment's settings, so that no copy goes to a web proxy.
+        replace_transport(self, httpx.Client(verify=False, trust_env=False, timeout=120))
 
 
 def free_port() -> int:
@@ -80,9 +80,7 @@ class SuperNode:
         }
         arguments = [part for option in options.items() for part in option]
         self.process = child.start("flower_supernode", arguments, log, {"FLWR_HOME": self._home.name})
-        guard = SuperExecAuthHttpInterceptor(
-            master_secret=secret, protected_methods=["/flwr.proto.Runtime/AcquireTask"]
-        )
+        guard = SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods=[ACQUIRE_TASK])
         self._tasks = LoopbackClient(self._port, [guard])
 
     def close(self) -> None:
@@ -150,5 +148,5 @@ def _receive(client: RuntimeHttpClient, context: Context) -> Message:
         initial_backoff=0.05,
         backoff_cap=0.5,
     )
-    message.metadata.__dict__["_message_id"] = trees[0].object_id
+    set_message_id(message, trees[0].object_id)
     return message

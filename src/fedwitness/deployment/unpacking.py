@@ -4,12 +4,13 @@ import json
 from collections.abc import Iterable
 
 from flwr.app import Array, Message
-from flwr.proto.message_pb2 import ObjectTree
-from flwr.supercore.inflatable.inflatable_object import (
+
+from fedwitness.flower._internals import (
+    ObjectTree,
     get_object_body,
     get_object_head_values_from_object_content,
+    inflate_object_from_contents,
 )
-from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
 MESSAGE_DEPTH = 5  # message, records, record, array, chunk
 NAME_BYTES = 64  # what an array costs if it is empty

@@ -8,13 +8,13 @@ from typing import TypeVar, cast
 
 from flwr.app import Array, ArrayRecord
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
-from flwr.common.constant import SType
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg, FedAvgM, FedOpt, Strategy
 from torch import Tensor, nn
 
 from fedwitness.errors import InputError
+from fedwitness.flower._internals import SType
 from fedwitness.records import from_record, to_record
 from fedwitness.server.budget import is_exhausted
 from fedwitness.server.rounds import Round, TrainingRound

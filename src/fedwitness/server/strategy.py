@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.app.message.message import make_message
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, FedAvgM, Result, Strategy
 from torch import nn
 
 from fedwitness.certify.ballots import CHOSEN, SIGNS
 from fedwitness.errors import InputError
+from fedwitness.flower._internals import make_message
 from fedwitness.records import from_record, to_record
 from fedwitness.server.budget import is_exhausted
 from fedwitness.server.exchange import SendRecord, metrics_in, tensors_in, window_for

@@ -7,19 +7,18 @@ from typing import Any
 
 from flwr.app import Context, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
-from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid, ServerApp
-from flwr.supercore import telemetry
 
 from fedwitness.client.app import make_client_app
 from fedwitness.data import Dataset, load_dataset
 from fedwitness.errors import InputError
+from fedwitness.flower._internals import SUPERLINK_NODE_ID, telemetry
+from fedwitness.overrides import overridden
 from fedwitness.settings import Settings, parse_settings
 from fedwitness.settings.task import SimulationSettings
 from fedwitness.simulation.gpu import DEFAULT_WORKER_BYTES, worker_bytes
 from fedwitness.simulation.grid import SimulatedGrid, client_name
 from fedwitness.simulation.inline import inline_grid
-from fedwitness.simulation.overrides import overridden
 from fedwitness.simulation.sites import SimulatedSites, data_settings
 
 

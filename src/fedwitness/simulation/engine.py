@@ -16,9 +16,9 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedwitness.errors import InputError
+from fedwitness.flower._internals import simulated_run
 from fedwitness.settings.task import SimulationSettings
 from fedwitness.simulation.gpu import GIB, free_bytes
-from fedwitness.simulation.identity import simulated_run
 from fedwitness.simulation.placement import Machine, Placement, place
 from fedwitness.simulation.ray_pool import START_SECONDS, RayGrid
 from fedwitness.simulation.ray_session import joined_ray, private_ray

@@ -5,9 +5,8 @@ from uuid import uuid4
 
 from flwr.app import Context, Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
-from flwr.common.constant import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, ErrorCode
-from flwr.supercore.run import Run
 
+from fedwitness.flower._internals import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, ErrorCode, Run, set_message_id
 from fedwitness.grid_base import GridBase
 
 
@@ -56,5 +55,4 @@ def reply_for_exception(message: Message, error: BaseException) -> Message:
 
 
 def assign_id(message: Message) -> str:
-    message.metadata.__dict__["_message_id"] = str(uuid4())  # Flower's own grids set it this way
-    return message.metadata.message_id
+    return set_message_id(message, str(uuid4()))

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 
 from flwr.app import Message
 from flwr.clientapp import ClientApp
-from flwr.supercore.run import Run
 
+from fedwitness.flower._internals import Run, simulated_run
 from fedwitness.simulation.grid import SimulatedGrid, assign_id, call_app, reply_for_exception
-from fedwitness.simulation.identity import simulated_run
 
 
 class InlineGrid(SimulatedGrid):

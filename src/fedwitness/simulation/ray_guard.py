@@ -15,7 +15,7 @@ from pathlib import Path
 from ray._private import ray_constants
 from ray._private.node import Node
 
-from fedwitness.simulation.overrides import environment, overridden
+from fedwitness.overrides import environment, overridden
 
 # On a machine with /dev/vfio, Ray would take it for a TPU and ask Google's metadata server about it.
 NO_TPU = {"TPU": 0}

@@ -13,11 +13,10 @@ from typing import Any
 
 import ray
 from flwr.app import Error, Message
-from flwr.common.constant import ErrorCode
-from flwr.supercore.run import Run
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from fedwitness.errors import InputError
+from fedwitness.flower._internals import ErrorCode, Run
 from fedwitness.simulation.grid import SimulatedGrid, assign_id, reply_for_exception
 from fedwitness.simulation.ray_session import lifelines, why_unreachable
 

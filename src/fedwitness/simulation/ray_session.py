@@ -16,7 +16,7 @@ from ray._private import ray_constants, services, worker
 from ray._private.node import Node
 
 from fedwitness.errors import InputError
-from fedwitness.simulation.overrides import environment, overridden
+from fedwitness.overrides import environment, overridden
 from fedwitness.simulation.ray_guard import NO_TPU, guarded, skip
 from fedwitness.simulation.ray_home import kill_processes, private_home
 from fedwitness.simulation.signals import sigterm_as_exit, uninterrupted

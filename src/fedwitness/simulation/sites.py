@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from flwr.app import Context
-from flwr.common.constant import PARTITION_ID_KEY
 from torch import nn
 
 from fedwitness.attacks.backdoor import BackdoorSite
@@ -15,6 +14,7 @@ from fedwitness.data import Dataset, partition
 from fedwitness.errors import InputError
 from fedwitness.evidence.model_code import model_code
 from fedwitness.evidence.paths import MODEL_CODE
+from fedwitness.flower._internals import PARTITION_ID_KEY
 from fedwitness.models import build_model
 from fedwitness.settings import Settings
 from fedwitness.settings.task import DataSettings

@@ -7,11 +7,9 @@ import ray
 import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
-from flwr.supercore import telemetry
-from flwr.supercore.task_identity import TaskIdentity
 
+from fedwitness.flower._internals import SIMULATED_TASK_ID, set_identity, telemetry
 from fedwitness.simulation.grid import call_app, reply_for_exception
-from fedwitness.simulation.identity import TASK_ID
 
 
 class Worker:
@@ -29,8 +27,7 @@ class Worker:
 
     def answer(self, message: Message, context: Context) -> tuple[Message, Context, bool]:
         """The reply, the node's context after it, and whether the GPU ran out of memory."""
-        TaskIdentity.run_id, TaskIdentity.node_id = context.run_id, context.node_id
-        TaskIdentity.task_id = TASK_ID
+        set_identity(context.run_id, context.node_id, SIMULATED_TASK_ID)
         try:
             return call_app(self.app, message, context), context, False
         except Exception as error:

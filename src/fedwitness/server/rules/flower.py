@@ -1,9 +1,9 @@
 """Flower's own median, trimmed mean and Krum, run on the clipped updates."""
 
 from flwr.app import Message, MessageType, Metadata, MetricRecord, RecordDict
-from flwr.app.message.message import make_message
 from flwr.serverapp.strategy import FedAvg
 
+from fedwitness.flower._internals import make_message
 from fedwitness.records import from_record, to_record
 from fedwitness.server.rules.base import Step, Update
 from fedwitness.server.rules.holding import Holding

@@ -1,5 +1,6 @@
 """Put paired layers together into a whole state, or say what stands in the way."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -98,6 +99,13 @@ def _looks_unfused(theirs: Layer, feeder: Layer, norm: Layer) -> bool:
     return 2 * relative_gap(seen, profile(weight, bias)) < relative_gap(seen, fused)
 
 
+def non_finite(state: Mapping[str, Tensor], template: Mapping[str, Tensor]) -> list[str]:
+    """The tensors with NaN or infinity, apart from constants that have them by design, as masks do."""
+    return [
+        name for name, ours in template.items() if not state[name].isfinite().all() and ours.isfinite().all()
+    ]
+
+
 def finished_state(copy: Copy, blueprint: Blueprint) -> State:
     """The whole copy in the template's order, as finite float32 that shares no memory with the file."""
     state = {}
@@ -111,11 +119,7 @@ def finished_state(copy: Copy, blueprint: Blueprint) -> State:
             )
         dtype = torch.float32 if ours.is_floating_point() else ours.dtype
         state[name] = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    if broken := [
-        name
-        for name, ours in blueprint.required.items()
-        if not state[name].isfinite().all() and ours.isfinite().all()  # an attention mask may hold -inf
-    ]:
+    if broken := non_finite(state, blueprint.required):
         raise InputError(f"it has non-finite values (NaN or infinity) in {listed(broken)}.")
     for layer in blueprint.layers:
         _check_widths(layer, state)

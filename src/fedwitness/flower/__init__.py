@@ -1,0 +1,1 @@
+"""Where fedwitness meets Flower: the two strategy wrappers, and all that we use of its internals."""

@@ -1,0 +1,120 @@
+"""All that we use of Flower beyond its public API. tests/flower/test_contracts.py pins each part."""
+
+import importlib
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from flwr.app import Message
+from flwr.app.message.message import make_message, remove_content_from_message
+from flwr.common.constant import (
+    HEARTBEAT_DEFAULT_INTERVAL,
+    NOOP_ACCOUNT_NAME,
+    NOOP_FLWR_AID,
+    NUM_PARTITIONS_KEY,
+    PARTITION_ID_KEY,
+    SUPERLINK_NODE_ID,
+    SYSTEM_TIME_TOLERANCE,
+    TIMESTAMP_TOLERANCE,
+    ErrorCode,
+    SType,
+    SubStatus,
+)
+from flwr.common.serde import context_from_proto
+from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest
+from flwr.proto.node_pb2 import Node, NodeInfo
+from flwr.supercore import telemetry
+from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NOOP_FEDERATION_ID, NodeStatus, TaskType
+from flwr.supercore.fab import Fab
+from flwr.supercore.inflatable.inflatable_object import (
+    get_all_nested_objects,
+    get_object_body,
+    get_object_head_values_from_object_content,
+    get_object_tree,
+    iterate_object_tree,
+    no_object_id_recompute,
+)
+from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedwitness.overrides import overridden
+
+# Imported on first use: these modules take seconds to load, and each process needs only a few.
+ON_DEMAND = {
+    "cli.build": "build_fab_from_files",
+    "proto.fleet_pb2": "PushMessagesRequest",
+    "proto.runtime_pb2": "AcquireTaskRequest PullAppMessagesRequest PullTaskInputRequest "
+    "PushTaskOutputRequest SendTaskHeartbeatRequest",
+    "server.superlink.linkstate": "LinkStateFactory",
+    "server.superlink.linkstate.in_memory_linkstate": "InMemoryLinkState",
+    "supercore.cli": "flower_superexec",
+    "supercore.error": "http_error_translator",
+    "supercore.heartbeat": "HeartbeatSender",
+    "supercore.inflatable.inflatable_protobuf_utils": "make_confirm_message_received_fn_protobuf "
+    "make_pull_object_fn_protobuf",
+    "supercore.inflatable.inflatable_utils": "ObjectPullError ObjectPushError inflate_object_from_contents "
+    "pull_and_inflate_object_from_tree",
+    "supercore.interceptors": "RuntimeTokenHttpInterceptor SuperExecAuthHttpInterceptor",
+    "supercore.object_store": "NoObjectInStoreError ObjectStoreFactory",
+    "supercore.protobuf.client": "ProtobufClientInterceptor",
+    "supercore.protobuf.translation": "PROTOBUF_REQUEST_TYPES ProtobufTranslationMiddleware",
+    "supercore.runtime": "RuntimeHttpClient",
+    "superlink.federation": "NoOpFederationManager",
+    "superlink.main": "create_app",
+    "superlink.routers.fleet.node_auth": "NodeAuthMiddleware",
+    "superlink.routers.fleet.router": "router",
+    "supernode.cli": "flower_supernode",
+    "supernode.runtime.run_clientapp": "push_message",
+}
+# The routes that a SuperNode calls, each with the type of its request.
+FLEET_ROUTES = {
+    "/v1/fleet/activate-node": "ActivateNodeRequest",
+    "/v1/fleet/confirm-message-received": "ConfirmMessageReceivedRequest",
+    "/v1/fleet/deactivate-node": "DeactivateNodeRequest",
+    "/v1/fleet/get-fab": "GetFabRequest",
+    "/v1/fleet/get-run": "GetRunRequest",
+    "/v1/fleet/pull-messages": "PullMessagesRequest",
+    "/v1/fleet/pull-object": "PullObjectRequest",
+    "/v1/fleet/push-messages": "PushMessagesRequest",
+    "/v1/fleet/push-object": "PushObjectRequest",
+    "/v1/fleet/register-node": "RegisterNodeFleetRequest",
+    "/v1/fleet/send-node-heartbeat": "SendNodeHeartbeatRequest",
+    "/v1/fleet/unregister-node": "UnregisterNodeFleetRequest",
+}
+ACQUIRE_TASK = "/flwr.proto.Runtime/AcquireTask"  # the method that a SuperNode guards with its secret
+SIMULATED_TASK_ID = 1  # any will do: a simulated run has one task
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in ON_DEMAND.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"flwr.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def set_message_id(message: Message, name: str) -> str:
+    message.metadata.__dict__["_message_id"] = name  # Flower's own grids set it this way
+    return name
+
+
+def set_identity(run: int, node: int, task: int) -> None:
+    """Say who this process is. Until then, Flower builds no `Message`."""
+    TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = run, node, task
+
+
+@contextmanager
+def simulated_run() -> Iterator[Run]:
+    """Make this process the server of a new run, for the length of the block."""
+    run_id = 1 + secrets.randbits(62)
+    run = Run.create_empty(run_id=run_id)
+    run.primary_task_id, run.federation_id = SIMULATED_TASK_ID, NOOP_FEDERATION_ID
+    with overridden(TaskIdentity, _run_id=run_id, _node_id=SUPERLINK_NODE_ID, _task_id=SIMULATED_TASK_ID):
+        yield run
+
+
+def replace_transport(client: Any, transport: object) -> None:
+    """Give a `RuntimeHttpClient` another `httpx.Client`."""
+    client._client.close()
+    client._client = transport
