@@ -8,9 +8,8 @@ CONVEX = {
     "data": {"size": 8, "train_limit": 600, "test_limit": 400},
     "clients": {"count": 5},
     "training": {"steps": 8, "batch_size": 20, "lr": 0.06, "momentum": 0},
-    "aggregation": {"weights": "equal"},
+    "aggregation": {"weights": "equal", "update_clip": 2.0},  # far above any honest update
 }
-FIXED = {"update_clip": 2.0}  # far above any honest update, whatever an attacker does
 GROUPED = {"rounds": 2, "clients": {"count": 7, "groups": 5}, "training": {"steps": 15, "momentum": 0.9}}
 
 

@@ -141,11 +141,17 @@ def test_unclipped_buffers_void_the_clipped_update_proof(train, tmp_path):
 
 
 def test_clients_that_state_their_weights_are_taken_to_claim_the_most(train):
-    fixed, claimed = (
-        certify_run(train(aggregation={"weights": weights}), sampling=QUICK)["clipped-update"]
-        for weights in ("equal", "examples")
-    )
-    assert claimed.facts["shift"] == pytest.approx(3 * fixed.facts["shift"], rel=0.05)
+    sizes = {f"client-{index}": 200 for index in range(3)}
+    runs = [
+        train(aggregation=aggregation)
+        for aggregation in ({}, {"weights": "examples"}, {"weights": "examples", "sizes": sizes})
+    ]
+    fixed, claimed, declared = (certify_run(run, sampling=QUICK)["clipped-update"] for run in runs)
+    evidence = Evidence.open(runs[1])
+    share = evidence.largest_share(evidence.latest, ["client-0"])
+    assert share >= 0.5
+    assert claimed.facts["shift"] == pytest.approx(3 * share * fixed.facts["shift"], rel=0.05)
+    assert declared.facts["shift"] == pytest.approx(fixed.facts["shift"], rel=0.05)
     assert "10,000,000" in " ".join(claimed.assumptions)
 
 

@@ -1,14 +1,15 @@
 """Every proved certificate is attacked. It must hold, and must break once its claim is inflated."""
 
 import pytest
-from certificates.convex import FIXED, GROUPED, convex_settings
+from certificates.convex import GROUPED, convex_settings
 
 from fedwitness.bench.twins import Trial, twins_for
 from fedwitness.certificates.request import Sampling, Threat
 
-SMALL_STEPS = {"rounds": 8, "training": {"steps": 4}, "aggregation": FIXED}
-TRIGGERED = {"rounds": 4, "data": {"size": 10}, "training": {"lr": 0.03}, "aggregation": FIXED}
-UNEQUAL = {"data": {"partition": "dirichlet", "alpha": 5.0}, "aggregation": {"weights": "examples"}}
+SMALL_STEPS = {"rounds": 8, "training": {"steps": 4}}
+TRIGGERED = {"rounds": 4, "data": {"size": 10}, "training": {"lr": 0.03}}
+DEFAULTS = {"weights": "examples", "update_clip": "auto"}
+UNEQUAL = {"data": {"partition": "dirichlet", "alpha": 5.0}, "aggregation": DEFAULTS}
 FAINT = {"trigger": "faint", "poison_ratio": 0.05, "round": 4}
 
 

@@ -37,7 +37,7 @@ TRACEABLE: Table = {
     "model": {"name": "softmax"},
     "clients": {"count": 20},
     "training": {"steps": 10, "batch_size": 100, "lr": 0.01, "momentum": 0},
-    "aggregation": {"weights": "equal"},
+    "aggregation": {"weights": "equal", "update_clip": 2},
 }
 CLIPPED: Table = {
     "rounds": 30,

@@ -13,7 +13,7 @@ SETTINGS = {
     "data": {"name": "fashion-mnist-sample", "size": 14},
     "clients": {"count": 10},
     "training": {"steps": 10, "batch_size": 20, "lr": 0.03, "momentum": 0},
-    "aggregation": {"weights": "equal"},
+    "aggregation": {"weights": "equal", "update_clip": 2.0},  # a clip that no attack can lower
     "simulation": {"backend": "inline"},
 }
 

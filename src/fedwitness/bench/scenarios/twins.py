@@ -34,7 +34,6 @@ SMALL: tasks.Table = {"data": {"train_limit": 10_000}}
 # Every setting of [aggregation] at its default, on clients of unequal size.
 DEFAULTS = LINEAR | {"aggregation": {}, "clients": {"count": 20}}
 UNEQUAL: tasks.Table = {"data": {"train_limit": 10_000, "partition": "dirichlet", "alpha": 5.0}}
-FIXED = SMALL | {"aggregation": {"update_clip": 2.0}}
 GROUPS = tasks.GROUPS | {"rounds": 3, "clients": {"count": 30, "groups": 15}}
 GROUP_DATA: tasks.Table = {"data": {"train_limit": 15_000, "size": 14, "test_limit": 2000}}
 PRIVATE = tasks.TRACEABLE | {
@@ -59,14 +58,16 @@ CASES = {
     ),
     "clipped-defaults": Case("clipped-update", DEFAULTS, UNEQUAL),
     "clipped-defaults-attacked": Case("clipped-update", DEFAULTS, UNEQUAL | _attack(12, scale=100)),
-    "clipped-copy": Case("clipped-update", LINEAR, SMALL, holder="client-0"),
+    "clipped-copy": Case(
+        "clipped-update", DEFAULTS, SMALL | {"aggregation": {"weights": "equal"}}, holder="client-0"
+    ),
     "coupling-defaults": Case("coupling", DEFAULTS, UNEQUAL),
-    "coupling-copy": Case("coupling", LINEAR, FIXED, {"round": 12}, holder="client-0"),
-    "coupling-backbone": Case("coupling", LINEAR, FIXED, {"round": 10, "radius": 1}),
-    "coupling-flips": Case("coupling", LINEAR, FIXED, {"attackers": 2, "radius": 1}),
-    "coupling-scaled": Case("coupling", LINEAR, FIXED, {"round": 10, "scale": 4}),
-    "coupling-attacked": Case("coupling", LINEAR, FIXED | _attack(12), {"scale": 10}),
-    "coupling-attacked-by-another": Case("coupling", LINEAR, FIXED | _attack(10, scale=3), {"attackers": 2}),
+    "coupling-copy": Case("coupling", LINEAR, SMALL, {"round": 12}, holder="client-0"),
+    "coupling-backbone": Case("coupling", LINEAR, SMALL, {"round": 10, "radius": 1}),
+    "coupling-flips": Case("coupling", LINEAR, SMALL, {"attackers": 2, "radius": 1}),
+    "coupling-scaled": Case("coupling", LINEAR, SMALL, {"round": 10, "scale": 4}),
+    "coupling-attacked": Case("coupling", LINEAR, SMALL | _attack(12), {"scale": 10}),
+    "coupling-attacked-by-another": Case("coupling", LINEAR, SMALL | _attack(10, scale=3), {"attackers": 2}),
     "crfl-attacked": Case("crfl", tasks.CRFL, SMALL | {"rounds": 12}),
     "privacy": Case("privacy", PRIVATE, PRIVATE_DATA, {"attackers": 2}),
     "privacy-attacked": Case("privacy", PRIVATE, PRIVATE_DATA | _attack(1, **TAKEOVER)),

@@ -32,8 +32,8 @@ ASSUMPTIONS = [
 ]
 MOVING_CLIP = (
     "The update clip follows the updates, and this attack could make it bind in a later round, which can "
-    'move the twin runs apart. Set aggregation.update_clip to a number or "off", or ask about a later '
-    "--round."
+    'move the twin runs apart. Set aggregation.update_clip to a number or "off", or ask about the last '
+    "round or a smaller attack."
 )
 MOVING_NOISE = (
     "An attack on round 1 could change the level of all the noise, and the bound pays for that. A later "

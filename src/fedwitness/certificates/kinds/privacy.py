@@ -95,8 +95,11 @@ def _not_repeats(runs: list[Evidence]) -> list[str]:
 
 def _training(run: Evidence) -> dict[str, Any]:
     settings = run.settings.model_dump(exclude={"device": True, "simulation": True, "model": {"folder"}})
+    # A deployment draws each run's starting weights afresh, which is part of the training's randomness.
+    model = run.settings.model
+    drawn = not run.simulated and not model.weights and (model.name or model.factory)
     return settings | {
         "their data": run.training_digest,
-        "their starting weights": run.checkpoints[0].digest,
+        "their starting weights": None if drawn else run.checkpoints[0].digest,
         "the rounds finished": run.latest.round,
     }
