@@ -267,3 +267,16 @@ def test_a_disk_that_fills_at_any_write_of_server_or_site_loses_nothing(tmp_path
                 stops += 1
     assert stops > 10
     box.check("a", "b")
+
+
+def test_no_message_holds_the_seed(tmp_path):
+    told = []
+
+    class Curious(Participant):
+        def __call__(self, message, context):
+            told.append(str(dict(message.content["config"])))
+            return super().__call__(message, context)
+
+    box = Sandbox(tmp_path, sites=["a"], rounds=1, seed=987654321098)
+    assert coordinate(box, [box.participant("a", Curious)]) == []
+    assert len(told) == 2 and "987654321098" not in "".join(told)

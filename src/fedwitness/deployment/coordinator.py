@@ -127,7 +127,8 @@ class Coordinator(Federation):
     def _content(self, round: Round, client: str) -> RecordDict:
         content = super()._content(round, client)
         config = content.config_records["config"]
-        config["training"], config["seed"] = self.settings.training.model_dump_json(), self.settings.seed
+        config["training"] = self.settings.training.model_dump_json()
+        config["seed"] = 0  # sites order their batches by it; the run's own seed stays on the server
         self._signatures.ask(config)
         return content
 

@@ -1,5 +1,6 @@
 """All of the server's side, in one process: the SuperLink, its gate and the round loop."""
 
+import copy
 import errno
 import logging
 import time
@@ -19,11 +20,13 @@ from fedwitness.deployment.probe import Hello
 from fedwitness.deployment.roster import LiveRoster
 from fedwitness.deployment.task import Task
 from fedwitness.errors import InputError
+from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.entries import Checkpoint
+from fedwitness.models.secret_start import secret_weights
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
 from fedwitness.settings import Settings
-from fedwitness.tensors import size_in_bytes
+from fedwitness.tensors import size_in_bytes, trainable_names
 
 MEGABYTE = 10**6
 FAREWELL_SECONDS = 10.0
@@ -78,7 +81,22 @@ def _explaining_a_full_disk(out: Path) -> Iterator[None]:
 
 
 def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:
-    return open_run(out, settings, task.model, task.input_shape, task.classes, resume=True)
+    """`task.model` is what every site can build. A new run starts from weights that none of them can."""
+    model = task.model
+    if not (is_run(out) or settings.model.weights):
+        model, public = copy.deepcopy(model), model.state_dict()
+        secret = secret_weights(settings.model, task.input_shape, task.classes)
+        model.load_state_dict(secret)
+        matrices = (name for name in trainable_names(model) if secret[name].ndim > 1)
+        known = [name for name in matrices if secret[name].equal(public[name])]
+        if known and settings.watermark.enabled:
+            logger.warning(
+                "The model's code, which each kit holds, fixes the starting values of %d weights, such as "
+                "%s. A site can subtract them from its first copy, and see its mark there.",
+                len(known),
+                known[0],
+            )
+    return open_run(out, settings, model, task.input_shape, task.classes, resume=True)
 
 
 def reply_limit(settings: Settings, task: Task) -> int:

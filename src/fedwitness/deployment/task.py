@@ -45,7 +45,7 @@ class Task:
                 "The server needs a [data] table of test examples, or deployment.input_shape and "
                 "deployment.classes."
             )
-        return cls(build_model(settings.model, shape, classes, settings.seed), shape, classes, data)
+        return cls(build_model(settings.model, shape, classes), shape, classes, data)
 
     @classmethod
     def of_site(cls, kit: Kit) -> Self:

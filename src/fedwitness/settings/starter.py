@@ -14,7 +14,7 @@ HEADER = """\
 """
 NOTES = {
     "rounds": "of training",
-    "seed": "fixes data splits and training order; never keys or noise",
+    "seed": "fixes a simulation; never keys, noise or a deployment's starting weights",
     "device": '"auto", "cpu", "cuda" or "cuda:N"',
     "model.name": 'a built-in model; for your own, write factory = "module:function"',
     "model.factory": "takes no arguments, and returns a torch.nn.Module",
