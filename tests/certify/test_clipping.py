@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwitness.certify.clipping import Bounds, clip
+from fedwitness.certify.clipping import Bounds, clip, typical_norm, typical_norm_range
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.tensors import norm
 
@@ -51,8 +51,17 @@ def test_model_bound_follows_crfls_schedule_up_to_its_cap():
     assert [bounds.rho(t) for t in (1, 10, 100)] == pytest.approx([2.1, 3, 5])
 
 
-def test_auto_bounds_scale_with_the_model_and_off_is_no_bound():
-    small, large = (Bounds.resolve(AggregationSettings(), drawn(0, scale)) for scale in (10, 100))
+@given(st.lists(st.floats(0, 100), max_size=9), st.integers(0, 3), st.data())
+def test_attackers_keep_the_typical_norm_within_its_range(votes, attackers, data):
+    gone = data.draw(st.sets(st.integers(0, 8), max_size=attackers))
+    added = data.draw(st.lists(st.sampled_from([0.0, 50.0, 1e30]), max_size=attackers))
+    low, high = typical_norm_range(votes, attackers)
+    assert low <= typical_norm([vote for at, vote in enumerate(votes) if at not in gone] + added) <= high
+
+
+def test_private_auto_bounds_scale_with_the_model_alone_and_off_is_no_bound():
+    small, large = (Bounds.resolve(AggregationSettings(), drawn(0, s), private=True) for s in (10, 100))
+    assert not small.follows_updates
     assert (large.update_clip, large.rho(3), large.noise) == pytest.approx(
         (10 * small.update_clip, 10 * small.rho(3), 10 * small.noise)
     )

@@ -9,6 +9,10 @@ import pytest
 from fedwitness import simulate
 from fedwitness.evidence.entries import FORMAT
 from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.recording import Recorder
+from fedwitness.server.issuer import Issuer
+from fedwitness.server.rounds import TrainingRound
+from fedwitness.server.rules.table import rule_for
 from fedwitness.settings import parse_settings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -41,3 +45,17 @@ def test_a_stored_run_resumes(stored, cli):
     assert json.loads(cli("ledger", "verify", run, "--json").out)["ledgers"][0]["rounds"] == 2
     assert traced(cli, stored / "new.safetensors", run)["accused"] == ["client-1"]
     assert traced(cli, stored / "leak.safetensors", run)["accused"] == ["hôpital"]
+
+
+def test_a_resumed_format_1_run_keeps_its_bounds_and_weights(tmp_path):
+    with Recorder(shutil.copytree(FIXTURES / "format-1" / "run", tmp_path / "run")) as run:
+        issuer, bounds = Issuer(run, run.architecture(), "cpu"), json.loads(run.entries.line(0))["bounds"]
+        round = TrainingRound(issuer, 2, rule_for(issuer))
+        for number, claim in enumerate([9800, 100, 100]):
+            round.accept(f"client-{number}", round.copy_for(f"client-{number}"), claim)
+        round.finish(lambda _: None)
+        last = run.latest
+    assert [part.weight for part in last.contributions] == pytest.approx([0.98, 0.01, 0.01])
+    assert [run.update_clip(each) for each in run.checkpoints[1:]] == [bounds["update_clip"]] * 2
+    assert last.model_clip == bounds["model_clip"] + 2 * bounds["model_clip_slope"]
+    assert last.noise == bounds["noise"]

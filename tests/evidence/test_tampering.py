@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from fedwitness.evidence.appending import LedgerWriter
-from fedwitness.evidence.entries import Copy
+from fedwitness.evidence.entries import FORMAT, Copy
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder, load_signing_key
 from fedwitness.evidence.signing import signed
@@ -188,7 +188,7 @@ def test_a_moved_folder(run, cli, tmp_path):
 
 def test_a_newer_format_is_not_called_tampering(run, cli, refusal):
     first, *rest = lines_of(run)
-    newer = first.replace(b'"format":1', b'"format":2')
+    newer = first.replace(b'"format":%d' % FORMAT, b'"format":%d' % (FORMAT + 1))
     rewrite(run, [newer, *rest])
     assert "Line 1 of the ledger was changed" in refusal()
     body = newer[: newer.rindex(b',"signature"')] + b"}"

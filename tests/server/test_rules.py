@@ -87,7 +87,7 @@ def test_rfa_records_the_shares_that_make_its_step(tmp_path):
     assert shares[0] < 0.01
 
 
-@pytest.mark.parametrize(("weights", "share"), [("examples", 10**7 / (10**7 + 300)), ("equal", 1 / 4)])
+@pytest.mark.parametrize(("weights", "share"), [("examples", 1 / 2), ("equal", 1 / 4)])
 def test_a_liar_moves_fedavg_by_its_share_of_the_clip(tmp_path, weights, share):
     bounds = UNBOUNDED | {"update_clip": 2.0, "weights": weights}
     step, _ = one_round(tmp_path, [{"0.weight": 1e30}, {}, {}, {}], [10**7, 100, 100, 100], **bounds)

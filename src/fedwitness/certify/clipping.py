@@ -11,11 +11,13 @@ import torch
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.tensors import State, norm
 
-# The "auto" values, as multiples of the starting model's norm, so that they suit models of any size.
-AUTO_UPDATE_CLIP = 0.5
+# The "auto" update clip, in typical norms. Honest clients with more data, or other data, go past twice.
+AUTO_UPDATE_MULTIPLE = 3.0
+# The rest are multiples of the starting model's norm, so that they suit models of any size.
+AUTO_UPDATE_CLIP = 0.5  # only where the clip may not follow the updates
 AUTO_MODEL_CLIP = 3.0
 AUTO_MODEL_CLIP_SLOPE = 0.1
-AUTO_NOISE = 0.005  # of the norm of one round's noise
+AUTO_NOISE = 0.005  # the norm of one round's noise; also its most as a share of round 1's typical update
 SMALLEST_SCALE = 4.0  # a model that starts near zero still has to grow
 # A client's norm stays a vote for this many rounds, so that a few clients who happen to have a round to
 # themselves do not set its bounds, and a real change still shows within three.
@@ -58,6 +60,11 @@ class Bounds:
     model_clip_follows: bool = False
     noise_multiple: float | None = None
     liars: int = 0  # as `weighing.weigh` takes it; 0 leaves every claim whole
+    parameters: int = 0  # how many values get noise; format 1 does not say
+
+    @property
+    def follows_updates(self) -> bool:
+        return self.update_clip_follows or self.model_clip_follows or self.noise_follows
 
     @property
     def clips_updates(self) -> bool:
@@ -72,8 +79,14 @@ class Bounds:
         return self.noise_multiple is not None
 
     @classmethod
-    def resolve(cls, settings: AggregationSettings, start: State) -> Self:
+    def resolve(cls, settings: AggregationSettings, start: State, private: bool = False) -> Self:
         """`start` holds the trainable tensors of the model before round 1."""
+        # A norm tells of a client's data without noise, and a TopAgg ballot has none.
+        may_follow = not private and settings.rule != "topagg"
+        update_follows, model_follows, noise_follows = (
+            may_follow and value == "auto"
+            for value in (settings.update_clip, settings.model_clip, settings.noise)
+        )
         scale = max(norm(start.values()), SMALLEST_SCALE)
 
         def number(value: float | str, auto: float) -> float | None:
@@ -84,11 +97,16 @@ class Bounds:
             slope = AUTO_MODEL_CLIP_SLOPE * scale if settings.model_clip == "auto" else 0.0
         count = sum(tensor.numel() for tensor in start.values())
         return cls(
-            number(settings.update_clip, AUTO_UPDATE_CLIP),
+            None if update_follows else number(settings.update_clip, AUTO_UPDATE_CLIP),
             number(settings.model_clip, AUTO_MODEL_CLIP),
             slope,
             settings.model_clip_max,
             number(settings.noise, AUTO_NOISE / math.sqrt(count)) or 0.0,
+            update_clip_multiple=AUTO_UPDATE_MULTIPLE if update_follows else None,
+            model_clip_follows=model_follows and settings.model_clip_slope is None,
+            noise_multiple=AUTO_NOISE / math.sqrt(count) if noise_follows else None,
+            liars=settings.liars,
+            parameters=count,
         )
 
     def clip_at(self, typical: float) -> float | None:

@@ -14,6 +14,7 @@ from fedwitness.deployment.stored import Stored
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Drop, Receipt, Revocation, Withheld
 from fedwitness.evidence.fingerprint import fingerprint
+from fedwitness.evidence.notices import run_notices
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.spending import privacy_statement
 
@@ -73,8 +74,17 @@ def status(folder: Path) -> dict[str, Any]:
         "doing": live.doing if live.running else None,
         "waiting_for": live.waiting_for if live.running else [],
         "privacy": privacy_statement(run),
+        "warnings": run_notices(run),
         "history": [
-            {"round": c.round, "accuracy": c.accuracy, "updates": len(c.contributions), "seconds": c.seconds}
+            {
+                "round": c.round,
+                "accuracy": c.accuracy,
+                "updates": len(c.contributions),
+                "seconds": c.seconds,
+                "update_clip": run.update_clip(c),
+                "model_clip": c.model_clip,
+                "noise": c.noise,
+            }
             for c in rounds
         ],
         "sites": _sites(run, live),
@@ -89,6 +99,10 @@ def _sites(run: Evidence, live: Activity) -> list[dict[str, Any]]:
     drops = {drop.client: f"round {drop.round}: {drop.reason}" for drop in run.of_kind(Drop)}
     revoked = {*live.revoked, *(entry.client for entry in run.of_kind(Revocation))}
     final = {c.client for c in run.copies.where(model=run.latest.model, stage="release") if c.index in signed}
+    own_marks: dict[str, float] = {}  # each client's largest in size
+    for part in (part for checkpoint in run.checkpoints for part in checkpoint.contributions):
+        if part.own_mark is not None:
+            own_marks[part.client] = max(part.own_mark, own_marks.get(part.client, 0.0), key=abs)
     sites = []
     for name in dict.fromkeys([*run.clients, *live.members, *live.revoked]):
         key = run.clients[name].public_key if name in run.clients else None
@@ -103,6 +117,7 @@ def _sites(run: Evidence, live: Activity) -> list[dict[str, Any]]:
                 "receipts": receipts[name],
                 "withheld": withheld[name],
                 "final_model": name in final,
+                "own_mark": own_marks.get(name),
                 "last_drop": drops.get(name),
             }
         )

@@ -64,8 +64,9 @@ def _checks(run: Evidence) -> Iterator[Callable[[], object]]:
         paths.PUBLIC_KEY: partial(_check_public_key, run),
         paths.SIGNING_KEY: partial(_check_signing_key, run),
     }
-    if paths.ANCHORS in run.start.files:
-        left_out[paths.ANCHORS] = partial(run.fixed_file, paths.ANCHORS)
+    left_out |= {
+        name: partial(run.fixed_file, name) for name in paths.NOT_EXPORTED if name in run.start.files
+    }
     yield from (check for name, check in left_out.items() if not is_export or (run.folder / name).exists())
     yield partial(_check_metrics, run)
     yield lambda: run.keys

@@ -53,6 +53,10 @@ def create_run(
     files = model_code(settings.model)
     if layout:
         files |= _marking_material(settings.watermark, keys, input_shape)
+    private = settings.privacy is not None
+    if private and training_data:
+        # A digest tells neighbouring data sets apart. The ledger gets only this file's hash, which is salted.
+        files[paths.TRAINING_DIGEST] = f"{training_data} {secrets.token_hex(SECRET_BYTES)}\n".encode()
     start = Start(
         public_key=signing_key.public_key().public_bytes_raw().hex(),
         key_commitment=keys.commitment(),
@@ -61,9 +65,9 @@ def create_run(
         classes=classes,
         tensors=list(state),
         trainable=trainable,
-        bounds=Bounds.resolve(settings.aggregation, {name: state[name] for name in trainable}),
+        bounds=Bounds.resolve(settings.aggregation, {name: state[name] for name in trainable}, private),
         layout=layout,
-        training_data=training_data,
+        training_data=None if private else training_data,
         files={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
     )
     pem = serialization.Encoding.PEM

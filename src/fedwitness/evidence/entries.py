@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, Ty
 from fedwitness.certify.clipping import Bounds
 from fedwitness.watermark.layout import Layout
 
-FORMAT = 1
+FORMAT = 2
 
 Stage = Literal["train", "evaluate", "release"]
 
@@ -54,8 +54,9 @@ class Enrolment(Linked):
 class Contribution(Record):
     client: str
     examples: int | None  # as claimed; a private run keeps nothing here but the client's name
-    norm: float | None  # before clipping
+    norm: float | None  # before clipping, and after any removal of its own mark
     weight: float | None  # its true share of the aggregate, where the rule has one
+    own_mark: float | None = None  # `OwnMark.share`; None where it was not measured
 
 
 class Checkpoint(Linked):
@@ -72,6 +73,7 @@ class Checkpoint(Linked):
     update_clip: float | None = None
     model_clip: float | None = None
     noise: float = 0.0
+    model_norm: float | None = None  # before the model clip
     typical_norm: float | None = None  # M_t, where any bound follows it
     facts: dict[str, JsonValue] = Field(default_factory=dict)  # whatever else the rule has to declare
     accuracy: float | None = None

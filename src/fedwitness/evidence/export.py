@@ -1,5 +1,6 @@
 """What an outside auditor needs to trace a leak, and nothing else."""
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,6 +31,8 @@ A folder {paths.MODEL_CODE}/, if any, is the operator's Python code, which `trac
 {WARNING}
 """
 
+logger = logging.getLogger(__name__)
+
 
 def export(folder: Path, out: Path, public_key: Path | None = None) -> None:
     """Each file is checked against the ledger as it is copied. `out` appears whole or not at all."""
@@ -39,6 +42,11 @@ def export(folder: Path, out: Path, public_key: Path | None = None) -> None:
     if out.is_relative_to(folder.resolve()):
         raise InputError(f"{out} is inside the run folder. Choose a place outside it.")
     runs = [Evidence.open(each, public_key) for each in run_folders(folder)]
+    if any(run.settings.privacy and run.start.training_data for run in runs):
+        logger.warning(
+            "This private run's ledger has format 1, and holds a digest of all its training data. Whoever "
+            "reads the export can confirm a guess of that data, which the privacy guarantee does not cover."
+        )
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.", suffix=".partial") as scratch:
         for run in runs:
@@ -56,7 +64,7 @@ def _files(run: Evidence) -> Iterator[tuple[Path, bytes]]:
     yield head_path(Path(paths.LEDGER)), run.chain.seal + b"\n"
     yield Path(paths.MARK_KEY), run.keys.secret.hex().encode() + b"\n"
     for name in run.start.files:
-        if name != paths.ANCHORS:  # a site may have contributed them, and only marking needs them
+        if name not in paths.NOT_EXPORTED:
             yield Path(name), run.fixed_file(name)
     for number in range(len(run.checkpoints)):
         yield Path(paths.model_file(number)), serialised(run.weights(number))

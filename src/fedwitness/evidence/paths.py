@@ -13,6 +13,8 @@ SIGNING_KEY = "secrets/signing.key"
 TRIGGER_MATERIAL = "secrets/triggers.safetensors"
 TRAINING_DIGEST = "secrets/training-data.digest"
 ANCHORS = "secrets/anchors.safetensors"
+# These may tell of a client's data, and tracing does not need them.
+NOT_EXPORTED = (ANCHORS, TRAINING_DIGEST)
 LOCK = ".lock"
 UNFINISHED = ".unfinished"  # present while a folder is being set up, when nothing has left it yet
 

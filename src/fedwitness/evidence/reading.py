@@ -157,6 +157,22 @@ class Evidence:
             return dict.fromkeys(claims, 1)
         return weigh(claims, self.start.bounds.liars, settings.sizes)
 
+    def metric_weights(self, claims: Mapping[str, int]) -> dict[str, int]:
+        """What each client's metrics weigh. Evaluation counts other examples than the declared sizes do, so
+        those stand in only where a claim would be cut, and only if every client has one.
+        """
+        weights, sizes = weigh(claims, self.start.bounds.liars, {}), self.settings.aggregation.sizes
+        if weights != claims and claims.keys() <= sizes.keys():
+            return {client: sizes[client] for client in claims}
+        return weights
+
+    @property
+    def removes_own_marks(self) -> bool:
+        """False in a run that is set up for the convex proofs, which need each update as it was sent."""
+        layout, training = self.start.layout, self.settings.training
+        head_only = layout is not None and layout.carriers == (layout.head,) and layout.feature_layer is None
+        return not (head_only and training.optimizer == "sgd" and training.momentum == 0)
+
     def largest_share(self, checkpoint: Checkpoint, clients: Collection[str]) -> float:
         """The most of that round that `clients` could hold together, whatever they claim, if all reply.
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, Po
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Drop
+from fedwitness.evidence.notices import run_notices
 from fedwitness.evidence.reading import Evidence
 
 ACTIVITIES = ("marking", "training", "aggregating", "evaluating", "waiting")
@@ -53,6 +54,7 @@ class RunSummary:
     server: dict[str, float]  # totals of ACTIVITIES and TRAFFIC, and the number of rounds that they cover
     clients: dict[str, dict[str, float]]
     drops: list[Drop]
+    warnings: list[str]
 
     @property
     def accuracy(self) -> float | None:
@@ -73,6 +75,7 @@ class RunSummary:
             "accuracy": self.accuracy,
             "seconds": round(self.seconds, 3),
             "dropped": len(self.drops),
+            "warnings": self.warnings,
             "server": self.server,
             "clients": self.clients,
         }
@@ -96,7 +99,7 @@ def summarise(folder: Path) -> RunSummary:
         own_data_accuracy={
             each.round: statistics.fmean(
                 [score.accuracy for score in each.clients.values()],
-                [score.examples for score in each.clients.values()],
+                list(run.metric_weights({name: s.examples for name, s in each.clients.items()}).values()),
             )
             for each in _lines(folder / paths.EVALUATIONS, _Evaluation)
             if each.clients
@@ -104,6 +107,7 @@ def summarise(folder: Path) -> RunSummary:
         server=_total([each.server for each in rounds if each.server]),
         clients={name: _total(costs) for name, costs in parts.items()},
         drops=list(run.of_kind(Drop)),
+        warnings=run_notices(run),
     )
 
 

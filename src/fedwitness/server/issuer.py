@@ -26,6 +26,7 @@ class Issuer:
         self.run = run
         self.model = model.to(pick_device(device)).eval()
         self._settings = run.settings.watermark
+        self.warned: set[tuple[str, str]] = set()  # topics that this process has logged
         self._reference: tuple[int, State] | None = None
         self._marker: tuple[int, Marker] | None = None
         if self._settings.enabled and self._settings.start_round > 1:

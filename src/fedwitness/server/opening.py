@@ -41,7 +41,7 @@ def open_run(
         run = create_run(folder, settings, model, input_shape, classes, training_data)
     try:
         _refuse_changes(run, settings, model, input_shape)
-        if run.start.training_data != training_data:
+        if run.training_digest != training_data:
             raise InputError(f"{folder} was started with other training data, and its ledger must stay true.")
         issuer = Issuer(run, model, settings.device)
         if run.latest.model == 0 and settings.watermark.enabled and settings.watermark.common_mark:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,13 +12,18 @@ from fedwitness.certify import ballots
 from fedwitness.certify.clipping import clip
 from fedwitness.certify.noise import gaussian_noise
 from fedwitness.evidence.entries import Contribution, Drop, Stage
+from fedwitness.evidence.notices import Topic, cut_claim, notices_of
+from fedwitness.server.backlog import Backlog
 from fedwitness.server.budget import check_rule
 from fedwitness.server.costs import Costs
 from fedwitness.server.issuer import Issuer
+from fedwitness.server.limits import Limits
 from fedwitness.server.rules.base import Rule, Step, Update
 from fedwitness.server.rules.topagg import TopAgg
 from fedwitness.server.screening import BadReply, screen_examples, screen_tensors
-from fedwitness.tensors import State, size_in_bytes, tied_names
+from fedwitness.tensors import State, norm, size_in_bytes, tied_names
+from fedwitness.watermark.layout import weight_name
+from fedwitness.watermark.own_mark import find_own_mark
 
 MAX_REASON_LENGTH = 300
 
@@ -66,6 +72,21 @@ class Round:
         for client in list(self._outstanding):
             self.drop(client, "no reply arrived")
 
+    def metric_weights(self, claims: Mapping[str, int]) -> dict[str, int]:
+        """The counts to give Flower with the clients' metrics, so that no claim can own their mean."""
+        weights = self.issuer.run.metric_weights(claims)
+        for client, claim in claims.items():
+            if weights[client] != claim:
+                text = f"{cut_claim(client, claim, weights[client])} in the round's {self.stage} metrics."
+                self._warn_once((f"{self.stage} metrics", client), text)
+        return weights
+
+    def _warn_once(self, topic: Topic, text: str) -> None:
+        """Most hold for every round, and would bury the progress. `status` has the latest of each."""
+        if topic not in self.issuer.warned:
+            self.issuer.warned.add(topic)
+            logger.warning("round %d: %s", self.number, text)
+
 
 class TrainingRound(Round):
     def __init__(self, issuer: Issuer, number: int, rule: Rule) -> None:
@@ -75,7 +96,8 @@ class TrainingRound(Round):
         if isinstance(rule, TopAgg):
             self.request = rule.request
         self.metrics: dict[str, float] = {}  # further figures for the round's line of metrics
-        self._accepted: dict[str, tuple[int | None, float | None]] = {}
+        self._accepted: dict[str, Contribution] = {}
+        self._limits, self._backlog = Limits(self._run, number), Backlog(self._run.folder)
         parameters = dict(issuer.model.named_parameters(remove_duplicate=False))
         self._moving_buffers = [
             name
@@ -94,24 +116,49 @@ class TrainingRound(Round):
             count = screen_examples(examples, settings.max_examples)
             if isinstance(self._rule, TopAgg) and ballots.CHOSEN in reply:
                 self._rule.add_ballot(reply)
-                self._note(client, count, None)
+                self._note(client, count)
                 return
             trained = screen_tensors(reply, sent)
             # Against the copy sent: otherwise the client's mark would settle in the global model.
             base = sent if settings.rebase else self.issuer.reference
-            parameters, length = clip(
-                {name: trained[name] - base[name] for name in start.trainable}, start.bounds.update_clip
-            )
-            if not math.isfinite(length):
+            parameters = {name: trained[name] - base[name] for name in start.trainable}
+            parameters, own_mark = self._without_own_mark(parameters, sent)
+            length = norm(parameters.values())
+            if not math.isfinite(length + (own_mark or 0)):
                 raise BadReply("the update overflows")
             buffers = {name: trained[name].double() - base[name].double() for name in self._moving_buffers}
-            weight = count if settings.weights == "examples" else 1
-            self._rule.add(Update(client, count, weight, parameters, buffers))
-            self._note(client, count, length)
+            weight = self._limits.note(client, count, length)
+            update = Update(client, count, weight or 0, parameters, buffers)
+            if weight is None:
+                self._backlog.put(update)
+            else:
+                self._add(update, self._limits.least_clip)
+            self._note(client, count, length, own_mark)
 
-    def _note(self, client: str, count: int, length: float | None) -> None:
-        # Both tell of the client's data, without noise, and a ledger may be shown to auditors.
-        self._accepted[client] = (None, None) if self._run.settings.privacy else (count, length)
+    def _without_own_mark(self, update: State, sent: State) -> tuple[State, float | None]:
+        reference, layout = self.issuer.reference, self._run.start.layout
+        coded = map(weight_name, self._run.amplitudes.get(self._run.latest.model, ()))
+        marks = {name: (sent[name], reference[name]) for name in coded if sent[name] is not reference[name]}
+        if not marks or layout is None:
+            return update, None
+        with_triggers = None if layout.feature_layer is None else weight_name(layout.feature_layer)
+        found = find_own_mark(update, ((name, a - b) for name, (a, b) in marks.items()), with_triggers)
+        return found.cleaned if self._run.removes_own_marks else update, found.share
+
+    def _add(self, update: Update, bound: float | None) -> None:
+        if bound is not None and self._limits.norms[update.client] > bound:
+            update = replace(update, parameters=clip(update.parameters, bound)[0])
+        self._rule.add(update)
+
+    def _note(
+        self, client: str, count: int, length: float | None = None, own_mark: float | None = None
+    ) -> None:
+        # All three tell of the client's data, without noise, and a ledger may be shown to auditors.
+        self._accepted[client] = (
+            Contribution(client=client, examples=None, norm=None, weight=None)
+            if self._run.settings.privacy
+            else Contribution(client=client, examples=count, norm=length, weight=None, own_mark=own_mark)
+        )
 
     def finish(self, score: Callable[[State], float | None], last: bool = False) -> State | None:
         """Commit and return the next global model. None, and no commit, if the round has no update.
@@ -119,13 +166,15 @@ class TrainingRound(Round):
         As in CRFL, the `last` round's model is clipped but not noised: smoothing adds that noise.
         """
         self.drop_unanswered()
-        bounds = self._run.start.bounds
-        rho, sigma = bounds.rho(self.number), 0.0 if last else bounds.noise
         with self.costs.spent("aggregating"):
+            applied = self._limits.close(self.issuer.reference)
+            rho, sigma = applied.model_clip, 0.0 if last else applied.noise
+            for update in self._backlog.drain():
+                self._add(replace(update, weight=applied.weights[update.client]), applied.update_clip)
             step = self._rule.finish()
             if step is None:
                 return None
-            state = self._take(step, rho, sigma)
+            state, model_norm = self._take(step, rho, sigma)
             if not all(state[name].isfinite().all() for name in step.parameters):
                 logger.warning(
                     "round %d: the aggregate is not finite, so the model stays as it was", self.number
@@ -136,27 +185,34 @@ class TrainingRound(Round):
                 state = self.issuer.with_common_mark(state)
         with self.costs.spent("evaluating"):
             accuracy = score(state)
-        self._run.commit(
+        checkpoint = self._run.commit(
             state,
             self.metrics | self.costs.summary(),
             round=self.number,
             rule=self._rule.name,
             contributions=[
-                Contribution(client=client, examples=count, norm=length, weight=step.shares.get(client))
-                for client, (count, length) in self._accepted.items()
+                part.model_copy(update={"weight": step.shares.get(client)})
+                for client, part in self._accepted.items()
             ],
-            update_clip=bounds.update_clip,
+            update_clip=applied.update_clip,
             model_clip=rho,
             noise=sigma,
+            model_norm=model_norm,
+            typical_norm=applied.typical_norm,
             facts=step.facts,
             accuracy=accuracy,
             seconds=round(self.costs.seconds, 3),
         )
+        for topic, text in notices_of(self._run, checkpoint).items():
+            self._warn_once(topic, text)
         return state
 
-    def _take(self, step: Step, rho: float | None, sigma: float) -> State:
+    def _take(self, step: Step, rho: float | None, sigma: float) -> tuple[State, float]:
+        """The next model, and its norm before the clip."""
         reference = self.issuer.reference
-        moved, _ = clip({name: reference[name] + change for name, change in step.parameters.items()}, rho)
+        moved, length = clip(
+            {name: reference[name] + change for name, change in step.parameters.items()}, rho
+        )
         if sigma:
             moved = {
                 name: value + gaussian_noise(value.shape, sigma).to(value) for name, value in moved.items()
@@ -169,7 +225,7 @@ class TrainingRound(Round):
                 value if reference[name].is_floating_point() else value.round().clamp(0, 2**53)
             ).to(reference[name].dtype)
         state = reference | moved
-        return state | {alias: state[first] for alias, first in tied_names(self.issuer.model).items()}
+        return state | {alias: state[first] for alias, first in tied_names(self.issuer.model).items()}, length
 
 
 def _is_statistic(name: str, buffer: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """How replies become the next global model."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -33,6 +33,8 @@ class AggregationSettings(Section):
     rule: Literal["fedavg", "rfa", "median", "trimmed-mean", "krum", "topagg"] = "fedavg"
     weights: Literal["examples", "equal"] = "examples"
     max_examples: PositiveInt = 10_000_000
+    # So many clients together get at most half of a round by their claims. Each more cuts more honest ones.
+    liars: int = Field(2, ge=0, le=100)
     sizes: dict[str, PositiveInt] = Field(default_factory=dict)  # true example counts, by client name
     update_clip: Bound = "auto"
     model_clip: Bound = "auto"  # rho_t = model_clip + model_clip_slope * t, up to model_clip_max
@@ -43,6 +45,12 @@ class AggregationSettings(Section):
     trim: float = Field(0.2, ge=0, lt=0.5)
     krum_malicious: NonNegativeInt = 1
     krum_keep: PositiveInt = 1
+
+    @model_validator(mode="after")
+    def _sizes_are_used(self) -> Self:
+        if self.sizes and self.weights == "equal":
+            raise ValueError('sizes has no effect unless weights = "examples"')
+        return self
 
     @model_validator(mode="before")
     @classmethod

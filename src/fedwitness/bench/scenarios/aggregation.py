@@ -61,9 +61,9 @@ def _measure(bench: Bench, model: str, rule: str, seed: int) -> dict[str, Any]:
     settings = tasks.settings_of(seed, task, tasks.UNMARKED, method, {"model": {"name": model}})
     with tempfile.TemporaryDirectory() as folder:
         evidence = Evidence.open(simulate(settings, folder))
-        rounds, bound = list(evidence.checkpoints)[1:], evidence.start.bounds.update_clip
-    norms = [contribution.norm or 0.0 for each in rounds for contribution in each.contributions]
+        rounds = list(evidence.checkpoints)[1:]
+    norms = [(part.norm or 0.0, each.update_clip) for each in rounds for part in each.contributions]
     return {
         "accuracy": fmean(each.accuracy or 0.0 for each in rounds[-LAST_ROUNDS:]),
-        "clipped": fmean(bound is not None and length > bound for length in norms),
+        "clipped": fmean(bound is not None and length > bound for length, bound in norms),
     }

@@ -29,17 +29,26 @@ def status(
     say(report["privacy"])
     if report["history"]:
         say()
-        say_table(
-            ["round", "accuracy", "updates", "seconds"], list(map(_round, report["history"][-ROUNDS_SHOWN:]))
-        )
+        header = ["round", "accuracy", "updates", "seconds", "update clip"]
+        say_table(header, list(map(_round, report["history"][-ROUNDS_SHOWN:])))
     if report["sites"]:
         say()
-        say_table(["site", "state", *COUNTS, "final model", "last drop"], list(map(_site, report["sites"])))
+        header = ["site", "state", *COUNTS, "final model", "own mark", "last drop"]
+        say_table(header, list(map(_site, report["sites"])))
+    if any((site["own_mark"] or 0) < 0 for site in report["sites"]):
+        say("An own mark between -1 and 0 is ordinary: training and weight decay undo a little of a mark.")
+    for warning in report["warnings"]:
+        say(f"\nWarning. {warning}")
 
 
 def _round(round: dict[str, Any]) -> list[str]:
     accuracy = "-" if round["accuracy"] is None else f"{round['accuracy']:.1%}"
-    return [str(round["round"]), accuracy, str(round["updates"]), f"{round['seconds']:.1f}"]
+    clip = _number(round["update_clip"])
+    return [str(round["round"]), accuracy, str(round["updates"]), f"{round['seconds']:.1f}", clip]
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
 
 
 def _site(site: dict[str, Any]) -> list[str]:
@@ -49,6 +58,7 @@ def _site(site: dict[str, Any]) -> list[str]:
         site["state"],
         *counts,
         "signed" if site["final_model"] else "-",
+        _number(site["own_mark"]),
         site["last_drop"] or "-",
     ]
 

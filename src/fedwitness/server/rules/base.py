@@ -12,7 +12,7 @@ from fedwitness.tensors import State
 class Update:
     client: str
     examples: int
-    weight: float  # as the settings give it: the example count, or 1
+    weight: float  # what it counts for: its claim, perhaps cut, or its declared size, or 1
     parameters: State  # reply minus copy sent, clipped
     buffers: State  # the same for running statistics and counters, in float64, not clipped
 

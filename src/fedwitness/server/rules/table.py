@@ -27,4 +27,4 @@ def rule_for(issuer: Issuer) -> Rule:
     if settings.rule == "krum":
         krum = MultiKrum(num_malicious_nodes=settings.krum_malicious, num_nodes_to_select=settings.krum_keep)
         return FlowerRule(settings.rule, krum)
-    return Mean(guard_buffers=issuer.run.start.bounds.update_clip is not None)
+    return Mean(guard_buffers=issuer.run.start.bounds.clips_updates)
