@@ -166,7 +166,7 @@ def test_command_takes_the_model_from_a_configuration(cli, shared_run, tmp_path)
 
 def test_command_lists_every_attack(cli):
     listed = [line.split()[0] for line in cli("attack", "--list").out.splitlines()]
-    assert listed[1:] == [*ATTACKS, "neural-cleanse"]
+    assert listed[1:] == [*ATTACKS, "neural-cleanse", "frame"]
 
 
 @pytest.mark.parametrize(

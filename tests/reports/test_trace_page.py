@@ -88,7 +88,8 @@ def test_two_thousand_clients_fit_a_small_page(run, page):
         recorder.record(Drop(client="client-1", round=2, stage="train", reason="no reply arrived"))
     evidence = Evidence.open(run)
     scores = [
-        Score(copy, z, "") for copy, z in zip(evidence.copies.where(round=2), [90, 40, 1, 2], strict=True)
+        Score(copy, z, "", "measured", 30, z)
+        for copy, z in zip(evidence.copies.where(round=2), [90, 40, 1, 2], strict=True)
     ]
     verdict = decide([Findings(evidence, scores, 10**6, True)], SuspectInfo("an endpoint"))
     write_trace_report(page, [verdict], [evidence], ["fedwitness"])

@@ -4,8 +4,10 @@ import pytest
 import torch
 from federations import federate
 from runs import small_settings
+from safetensors.torch import load_file
 from torch import nn
 
+from fedwitness import release
 from fedwitness.attacks.removal.catalogue import apply_attack
 from fedwitness.models.builtin import PreActivationBlock
 from fedwitness.verification.trace import Verifier
@@ -33,15 +35,23 @@ def federation(request, tmp_path_factory):
     model = request.param and request.param()
     settings = small_settings(rounds=2, clients={"count": 6}, data={"train_limit": 720})
     held = federate(settings, tmp_path_factory.mktemp("washed") / "run", model)
-    return held, Verifier(held.run, model=model, device="cpu")
+    # In networks as small as the last two, a training copy's allowance is half of all that it can score.
+    leaks = [held.last(index) for index in range(3)]
+    if model:
+        paths = (
+            release(held.run, f"client-{i}", held.run.parent / "c.safetensors", model=model) for i in range(3)
+        )
+        leaks = [{name: tensor.clone() for name, tensor in load_file(path).items()} for path in paths]
+    return held, Verifier(held.run, model=model, device="cpu"), leaks
 
 
 @pytest.mark.parametrize("edit", ["permute", "rescale", "add-units", "split-units", "disguise"])
 def test_edits_that_keep_the_function_keep_the_score(federation, edit):
-    held, verifier = federation
-    edited = verifier.trace(apply_attack(edit, held.leaker(), [held.last()]))
+    held, verifier, leaks = federation
+    edited = verifier.trace(apply_attack(edit, held.leaker(), leaks[:1]))
     assert (edited.accused, edited.round) == (["client-0"], 2)
-    assert edited.clients[0].score > 0.8 * verifier.trace(held.last()).clients[0].score
+    kept = edited.clients[0].score + edited.clients[0].allowance
+    assert kept > 0.8 * verifier.trace(leaks[0]).clients[0].score
 
 
 @pytest.mark.parametrize(
@@ -59,8 +69,8 @@ def test_edits_that_keep_the_function_keep_the_score(federation, edit):
     ids=lambda steps: "+".join(name for name, _ in steps),
 )
 def test_washing_leaves_the_mark(federation, steps):
-    held, verifier = federation
-    state = held.last()
+    held, verifier, leaks = federation
+    state = leaks[0]
     for name, options in steps:
         state = apply_attack(name, held.leaker(), [state], **options)
     assert verifier.trace(state).accused == ["client-0"]
@@ -68,19 +78,26 @@ def test_washing_leaves_the_mark(federation, steps):
 
 @pytest.mark.parametrize("way", ["mean", "median", "mix-weights"])
 def test_every_member_of_a_coalition_is_named(federation, way):
-    held, verifier = federation
-    copies = [held.last(1), held.last(2), held.sent["client-4", 1]]
-    verdict = verifier.trace(apply_attack(way, held.leaker(), copies))
-    assert sorted(verdict.accused) == ["client-1", "client-2", "client-4"]
+    held, verifier, leaks = federation
+    verdict = verifier.trace(apply_attack(way, held.leaker(), leaks))
+    assert sorted(verdict.accused) == ["client-0", "client-1", "client-2"]
+
+
+@pytest.mark.parametrize("federation", [None], indirect=True)
+def test_copies_of_different_rounds_are_both_named(federation):
+    held, verifier, _ = federation
+    verdict = verifier.trace(apply_attack("mean", held.leaker(), [held.last(1), held.sent["client-4", 1]]))
+    assert {client.name: client.round for client in verdict.clients[:2]} == {"client-1": 2, "client-4": 1}
+    assert len(verdict.accused) == 2
 
 
 def test_the_round_is_found(federation):
-    held, verifier = federation
+    held, verifier, _ = federation
     assert [verifier.trace(held.trained["client-3", number]).round for number in (1, 2)] == [1, 2]
 
 
 def test_the_unmarked_model_accuses_nobody(federation):
-    held, verifier = federation
+    held, verifier, _ = federation
     verdict = verifier.trace(held.globals[-1])
     assert (verdict.verdict, verdict.accused, verdict.round) == ("inconclusive", [], None)
     assert any("unmarked model of round 2" in note for note in verdict.notes)
@@ -88,6 +105,6 @@ def test_the_unmarked_model_accuses_nobody(federation):
 
 @pytest.mark.parametrize("fill", [0.0, 1.0, 1e-38, 3e38])
 def test_degenerate_weights_accuse_nobody(federation, fill):
-    held, verifier = federation
+    held, verifier, _ = federation
     flat = {name: torch.full_like(t, fill) if t.ndim > 1 else t for name, t in held.last().items()}
     assert verifier.trace(flat).verdict == "no-match"

@@ -15,10 +15,10 @@ def show_verdict(verdict: Verdict) -> None:
     for paragraph in (headline(verdict), *reasons(verdict)):
         say(textwrap.fill(paragraph, 100, break_on_hyphens=False) + "\n")
     rows = [
-        [c.name, f"{c.score:.1f}", f"{c.log10_p:.1f}", "-" if c.wsr is None else f"{c.wsr:.2f}"]
+        [c.name, f"{c.score:.1f}", f"{c.log10_p:.1f}", "-" if c.wsr is None else f"{c.wsr:.2f}", c.basis]
         for c in verdict.clients[: len(verdict.accused) + SHOWN_INNOCENTS]
     ]
-    say_table(["client", "score", "log10 p", "WSR"], rows)
+    say_table(["client", "score", "log10 p", "WSR", "basis"], rows)
     for note in verdict.notes:
         say(f"Note: {note}.")
     say()

@@ -31,7 +31,7 @@ def is_compressed(verdict: Verdict) -> bool:
 def _bars(verdict: Verdict, axes: Axes) -> None:
     clients, places = verdict.clients, range(len(verdict.clients))
     colours = [plots.RED if client.name in verdict.accused else plots.GREY for client in clients]
-    bars = axes.barh(places, [max(client.score, 0) for client in clients], 0.65, color=colours)
+    bars = axes.barh(places, [client.score for client in clients], 0.65, color=colours)
     axes.bar_label(bars, [f"{client.score:.1f}" for client in clients], padding=3)
     axes.set_yticks(places, [plots.label(client.name) for client in clients])
     axes.axvline(verdict.threshold, label=f"threshold, {verdict.threshold:.1f}", **THRESHOLD_STYLE)
@@ -44,7 +44,7 @@ def _bars(verdict: Verdict, axes: Axes) -> None:
 
 def _dots(verdict: Verdict, axes: Axes) -> None:
     by_name = sorted(verdict.clients, key=lambda client: (len(client.name), client.name))
-    dots = {client.name: (place, max(client.score, 0)) for place, client in enumerate(by_name, start=1)}
+    dots = {client.name: (place, client.score) for place, client in enumerate(by_name, start=1)}
     named = {name: dots.pop(name) for name in verdict.accused}
     axes.axhline(verdict.threshold, label=f"threshold, {verdict.threshold:.1f}", **THRESHOLD_STYLE)
     for group, what, colour, marker, size in (

@@ -15,7 +15,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.reports.delivery import paper_trail
 from fedwitness.reports.page import write_page
 from fedwitness.reports.score_plot import is_compressed, score_plot
-from fedwitness.verification.explanation import headline, odds, purpose
+from fedwitness.verification.explanation import BASES, bases_of, grounds, headline, odds, purpose
 from fedwitness.verification.verdict import Verdict
 
 RUNNERS_UP = 5
@@ -46,6 +46,8 @@ def write_trace_report(
         unusable=unusable,
         odds=odds,
         purpose=purpose,
+        grounds=grounds,
+        bases=BASES,
         chance=_chance,
     )
 
@@ -66,6 +68,7 @@ def _case(verdict: Verdict, runs: Sequence[Evidence], show_triggers: bool) -> di
         "verdict": verdict,
         "headline": headline(verdict),
         "accused": accused,
+        "bases": bases_of(verdict),
         "runners_up": verdict.clients[count : count + RUNNERS_UP],
         "plot": score_plot(verdict),
         "compressed": is_compressed(verdict),

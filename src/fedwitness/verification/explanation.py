@@ -6,6 +6,19 @@ PURPOSES = {"train": "for training in round {}", "evaluate": "for evaluation in 
 LARGE_NUMBERS = {3: "a thousand", 6: "a million", 9: "a billion", 12: "a trillion"}
 
 
+BASES = {
+    "proved": (
+        "Nothing that this client sent after it got the copy went into another client's model. So nobody "
+        "could learn the pattern without holding the copy, and the error bound is a mathematical theorem."
+    ),
+    "measured": (
+        "Training went on with this client after it got the copy, so other clients may have learnt part of "
+        "the pattern. An allowance for that was taken off the score. The error bound holds if nobody learnt "
+        "more than the allowance grants. No attack that we know does, but that is a test result, not a proof."
+    ),
+}
+
+
 def headline(verdict: Verdict) -> str:
     if verdict.verdict == "traced":
         *others, last = verdict.accused
@@ -33,16 +46,27 @@ def reasons(verdict: Verdict) -> list[str]:
             "a mark can be worn away.",
         ]
     scores = [
-        f"{client.name} scores {client.score:.1f}, on its copy {purpose(client)}." for client in accused
+        f"{client.name} scores {client.score:.1f}, on its copy {purpose(client)} ({grounds(client)})."
+        for client in accused
     ]
     if rest:
         scores.append(f"No other client scores above {rest[0].score:.1f}.")
     return [
         scale,
         " ".join(scores),
+        *(f'"{basis.capitalize()}": {BASES[basis]}' for basis in bases_of(verdict)),
         "This shows which copy the suspect was made from. It does not show who passed it on: the copy may "
         "have been stolen, and the operator can make any copy again.",
     ]
+
+
+def bases_of(verdict: Verdict) -> list[str]:
+    """Those on which someone is accused."""
+    return list(dict.fromkeys(client.basis for client in verdict.clients[: len(verdict.accused)]))
+
+
+def grounds(client: ClientResult) -> str:
+    return client.basis + (f", after an allowance of {client.allowance:.1f}" if client.allowance else "")
 
 
 def purpose(client: ClientResult) -> str:

@@ -18,36 +18,27 @@ OUTLIER = 3.5
 SPIKE_SHARE, POWER_STEPS = 0.3, 8
 
 
-def read_layer(theirs: Tensor, ours: Tensor, later: list[Tensor], amplitude: float) -> tuple[Tensor, float]:
-    """The filtered difference from `ours` of the suspect and of each later model, and a mark's energy.
+def read_layer(theirs: Tensor, ours: Tensor, amplitude: float) -> tuple[Tensor, float]:
+    """The filtered difference of `theirs` from `ours`, and the squared length of a whole mark in it.
 
-    All are given as (rows, columns, weights of each), and come back as a row each.
+    Both are given as (rows, columns, weights of each), and the difference comes back flat.
     """
     present = (theirs != 0).flatten(1)  # a zero was pruned
     residual = (unscaled(theirs, ours) - ours).flatten(1) * present
     weigh = Filter.fit(residual, present, amplitude)
-    drifts = [_drift(each.flatten(1), ours.flatten(1)) for each in later]
-    return torch.stack([weigh(each).flatten() for each in (residual, *drifts)]), weigh.mark_energy
+    return weigh(residual).flatten(), weigh.mark_energy
 
 
-def read_layer_span(
-    theirs: Tensor, ours: Tensor, later: list[Tensor], amplitude: float
-) -> tuple[Tensor, float]:
+def read_layer_span(theirs: Tensor, ours: Tensor, amplitude: float) -> tuple[Tensor, float]:
     """`read_layer`, within the directions that the suspect's rows span.
 
     A leaker can cut each layer down to what its data excites. What was cut away then drowns the rest.
     """
     _, sizes, basis = torch.linalg.svd(normalize(theirs.flatten(1), eps=1e-30), full_matrices=False)
     basis = basis[sizes >= 1e-4 * sizes[0]]
-    inside = [(each.flatten(1) @ basis.T)[:, :, None] for each in (theirs, ours, *later)]
-    vectors, energy = read_layer(inside[0], inside[1], inside[2:], amplitude)
-    return (vectors.view(len(vectors), len(theirs), -1) @ basis).flatten(1), energy
-
-
-def _drift(later: Tensor, ours: Tensor) -> Tensor:
-    """A later model's difference, less the mere growth or decay that `unscaled` takes out of a suspect."""
-    slopes = (later * ours).sum(1, keepdim=True) / ours.square().sum(1, keepdim=True).clamp(min=1e-30)
-    return (later - slopes * ours) / _typical(slopes).clamp(0.01, 1)
+    inside = [(each.flatten(1) @ basis.T)[:, :, None] for each in (theirs, ours)]
+    vector, energy = read_layer(inside[0], inside[1], amplitude)
+    return (vector.view(len(theirs), -1) @ basis).flatten(), energy
 
 
 def without_spike(weight: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """How strongly each copy's code shows in a reading of the suspect.
 
 For a code S and any vector v chosen without S, z = <S, v> / |v| exceeds t with a chance of at most
-exp(-t^2 / 2). One thing can tie an innocent client's S to a suspect: its update carries a faint echo of
-its code into later models. The most that this echo can add is measured, and taken off z.
+exp(-t^2 / 2). `exposure.py` handles the vectors that may know something of S.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -16,31 +17,44 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.watermark.keys import CopyId, Keys
 
 ALL_LAYERS = "all layers"
-# A later model enters a suspect with a weight of 1, or a little more where the leaker extrapolates.
-PLAIN_ECHO_WEIGHT = 1.5
-# A leaker may cancel some of a later model's drift, such as its own update. This share is taken to remain.
-UNEXPLAINED_DRIFT = 0.25
+
+Basis = Literal["proved", "measured"]
 
 
 @dataclass(frozen=True)
 class LayerReading:
-    """A linear filter's output for a stretch of one layer's weights, which starts at weight `start`."""
+    """A filtered difference from an unmarked model, in some consecutive rows of one layer."""
 
-    start: int
-    vectors: Tensor  # row 0: suspect minus reference. Further rows: later models minus the same reference.
-    mark_energy: float  # the squared length of the output for one whole mark
+    rows: range
+    vector: Tensor
+
+    @property
+    def columns(self) -> int:
+        return len(self.vector) // len(self.rows)
+
+
+Reading = Mapping[str, LayerReading]
 
 
 @dataclass(frozen=True)
 class Score:
     copy: Copy
-    z: float  # less the echo's allowance
+    z: float  # less the allowance
     view: str  # the layer that was tested, or ALL_LAYERS
+    basis: Basis
+    allowance: float
+    unguarded: float  # the copy's highest z with no allowance. It is no evidence: others can forge it.
 
 
-def copies_after(evidence: Evidence, copies: Sequence[Copy]) -> int:
-    """At least as many as went out after these, which are all the copies of one model."""
-    return min(len(evidence.copies) - len(copies), len(evidence.entries) - 1 - copies[-1].index)
+def threshold(tests: int, error_bound: float) -> float:
+    """The score that chance reaches in any of `tests` tests with a probability of at most `error_bound`."""
+    return math.sqrt(2 * (math.log(tests) - math.log(error_bound)))
+
+
+def marked_copies(evidence: Evidence, model: int) -> list[Copy]:
+    """A copy that was sent again has the same code, so only its first entry is scored."""
+    copies = evidence.copies.where(model=model)
+    return list({(c.client, c.round, c.stage): c for c in reversed(copies) if c.marked}.values())
 
 
 def views_of(layers: int) -> int:
@@ -48,45 +62,31 @@ def views_of(layers: int) -> int:
     return layers + (layers > 1)
 
 
-def score_copies(
-    keys: Keys, copies: Sequence[Copy], reading: Mapping[str, LayerReading], later_copies: int
-) -> list[Score]:
-    """Each copy's best view. `later_copies` counts the copies of later models that went to anyone."""
-    z = view_scores(keys, copies, reading, later_copies)
-    views = [*reading, ALL_LAYERS]
-    best = z.max(1)
-    return [
-        Score(copy, value, views[view])
-        for copy, value, view in zip(copies, best.values.tolist(), best.indices.tolist(), strict=True)
-    ]
+def by_view(layers: Tensor) -> Tensor:
+    """Additive values for each layer, in the last axis, followed by their sum if there are several."""
+    return torch.cat([layers, layers.sum(-1, keepdim=True)], -1) if layers.shape[-1] > 1 else layers
 
 
-def view_scores(
-    keys: Keys, copies: Sequence[Copy], reading: Mapping[str, LayerReading], later_copies: int
-) -> Tensor:
-    """z for each copy and view: the layers in order and then, if there are several, all together."""
-    products = torch.stack([_products(keys, copies, name, layer) for name, layer in reading.items()], dim=1)
-    energies = torch.stack([layer.vectors.double().square().sum(1) for layer in reading.values()])
-    marks = torch.tensor([layer.mark_energy for layer in reading.values()], dtype=torch.float64)[:, None]
-    if len(reading) > 1:
-        products = torch.cat([products, products.sum(1, keepdim=True)], dim=1)
-        energies, marks = (torch.cat([each, each.sum(0, keepdim=True)]) for each in (energies, marks))
-    length = energies[:, :1].sqrt().clamp(min=1e-300)
-    z = products[:, :, 0] / length[:, 0]
-    if energies.shape[1] > 1:
-        # Clients hold later models only with their own marks on top, and can average those only so far.
-        later = UNEXPLAINED_DRIFT * energies[:, 1:] + 1e-300
-        by_clients = length / (later + marks / max(later_copies, 1)).sqrt()
-        weight = torch.minimum(length / later.sqrt(), by_clients.clamp(min=PLAIN_ECHO_WEIGHT))
-        z = z - (products[:, :, 1:].abs() * weight / length).amax(2)
-    return z.nan_to_num(0, 0, 0)
+def view_scores(keys: Keys, copies: Sequence[Copy], reading: Reading) -> Tensor:
+    """z for each copy and view, with no allowance."""
+    return (by_view(products(keys, copies, reading)) / lengths(reading)).nan_to_num(0, 0, 0)
+
+
+def lengths(reading: Reading) -> Tensor:
+    """|v| for each view."""
+    energies = torch.stack([layer.vector.double().square().sum() for layer in reading.values()])
+    return by_view(energies).sqrt().clamp(min=1e-300)
+
+
+def products(keys: Keys, copies: Sequence[Copy], reading: Reading) -> Tensor:
+    """<S, v> for each copy and layer."""
+    return torch.stack([_products(keys, copies, name, layer) for name, layer in reading.items()], dim=1)
 
 
 def _products(keys: Keys, copies: Sequence[Copy], name: str, layer: LayerReading) -> Tensor:
-    size = layer.vectors.shape[1]
-    scale = layer.vectors.abs().amax(1, keepdim=True).clamp(min=1e-30)
-    vectors = (layer.vectors / scale).float()
+    scale = layer.vector.abs().max().clamp(min=1e-30)
+    vector, start = (layer.vector / scale).float(), layer.rows.start * layer.columns
     streams = [keys.code(CopyId(copy.client, copy.round, copy.stage), name) for copy in copies]
     # One code at a time stays in the cache, which beats one large product.
-    products = [vectors @ stream.gaussian(size, start=layer.start) for stream in streams]
-    return torch.stack(products).double() * scale.double().T
+    found = [vector @ stream.gaussian(len(vector), start=start) for stream in streams]
+    return torch.stack(found).double() * scale.double()

@@ -1,7 +1,6 @@
 """Who leaked this checkpoint?"""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -11,8 +10,10 @@ from fedwitness.evidence.groups import run_folders
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import digest, pick_device
 from fedwitness.verification.loading import Suspect, load_suspect
+from fedwitness.verification.scoring import threshold
 from fedwitness.verification.verdict import (
     DEFAULT_ERROR_BOUND,
+    Findings,
     SuspectInfo,
     Verdict,
     check_error_bound,
@@ -52,9 +53,8 @@ class Verifier:
         """`suspect` is a checkpoint's path or a state_dict. The bound is shared among `suspects` calls."""
         loaded = self._load(suspect)
         tests = max(1, sum(search.tests for search in self._searches)) * len(loaded.states) * suspects
-        threshold = math.sqrt(2 * (math.log(tests) - math.log(self.error_bound)))
         findings = [
-            search.search(state, threshold, all_rounds)
+            search.search(state, threshold(tests, self.error_bound), all_rounds)
             for state in loaded.states.values()
             for search in self._searches
         ]
@@ -63,7 +63,11 @@ class Verifier:
             *loaded.notes,
             *([f"WSR was not measured: {self._why_no_model}"] if self._why_no_model else []),
         ]
-        about = SuspectInfo(name, loaded.sha256, loaded.form)
+        return self.conclude(findings, SuspectInfo(name, loaded.sha256, loaded.form), suspects, notes)
+
+    def conclude(
+        self, findings: Sequence[Findings], about: SuspectInfo, suspects: int, notes: Sequence[str]
+    ) -> Verdict:
         return decide(findings, about, self.error_bound, suspects=suspects, notes=notes)
 
     def wsr(self, suspect: SuspectLike) -> dict[str, float]:

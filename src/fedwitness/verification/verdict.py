@@ -7,10 +7,15 @@ from typing import Any, Literal
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.reading import Evidence
-from fedwitness.verification.scoring import Score
+from fedwitness.verification.scoring import Basis, Score, threshold
 
 DEFAULT_ERROR_BOUND = 1e-6
 LOOSEST_ERROR_BOUND = 0.05
+# It names nobody: the client may be the one being framed.
+WITHHELD = (
+    "the suspect holds a trace of a copy that accuses nobody, since other clients may have learnt that much "
+    "of it from training; a worn leak and a forgery both look like this"
+)
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,13 @@ class ClientResult:
     name: str
     wsr: float | None
     log10_p: float  # the chance that any innocent client scores this high, with every test paid for
-    score: float
-    round: int | None = None  # these four describe the copy that fits best
+    score: float  # less the allowance, and never below 0
+    round: int | None = None  # this and the rest describe the copy that fits best
     stage: str | None = None
     entry: int | None = None  # its index in the ledger
     layer: str | None = None
+    basis: Basis = "proved"  # "measured" where the error bound rests on the allowance
+    allowance: float = 0.0  # what others could have scored with what they may have learnt of the code
 
 
 @dataclass(frozen=True)
@@ -88,6 +95,7 @@ def decide(
     """`suspects` is how many are traced together: the bound holds for all of them at once."""
     limit = math.log10(check_error_bound(error_bound))
     tests = max(1, sum(each.tests for each in findings)) * suspects
+    needed = threshold(tests, error_bound)
     best: dict[str, Score] = {}
     rates: dict[str, float] = {}
     for each in findings:
@@ -100,13 +108,16 @@ def decide(
     clients.sort(key=lambda client: (-client.score, -(client.wsr or 0.0)))
     accused = [client for client in clients if client.log10_p <= limit]
     related = any(each.related for each in findings)
+    named = {client.name for client in accused}
+    if any(s.unguarded >= needed and s.copy.client not in named for each in findings for s in each.scores):
+        notes = [*notes, WITHHELD]
     return Verdict(
         verdict="traced" if accused else "inconclusive" if related else "no-match",
         accused=[client.name for client in accused],
         round=accused[0].round if accused else None,
         clients=clients,
         error_bound=error_bound,
-        threshold=math.sqrt(2 * (math.log(tests) - math.log(error_bound))),
+        threshold=needed,
         tests=tests,
         suspect=suspect,
         ledger_heads=list(dict.fromkeys(each.evidence.chain.head for each in findings)),
@@ -118,6 +129,5 @@ def _result(name: str, score: Score | None, wsr: float | None, tests: int) -> Cl
     if score is None:
         return ClientResult(name, wsr, 0.0, 0.0)
     copy = score.copy
-    return ClientResult(
-        name, wsr, log10_p(score.z, tests), round(score.z, 3), copy.round, copy.stage, copy.index, score.view
-    )
+    about = copy.round, copy.stage, copy.index, score.view, score.basis, round(score.allowance, 3)
+    return ClientResult(name, wsr, log10_p(score.z, tests), round(max(score.z, 0.0), 3), *about)

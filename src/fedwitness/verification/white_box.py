@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from torch import Tensor, nn
 
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State, digest, size_in_bytes
 from fedwitness.verification.alignment import CERTAIN, LayerAlignment, align, balanced
+from fedwitness.verification.exposure import Exposure
 from fedwitness.verification.residual import read_layer, read_layer_span, without_spike
-from fedwitness.verification.scoring import LayerReading, Score, copies_after, score_copies, views_of
+from fedwitness.verification.scoring import LayerReading, Reading, Score, marked_copies, views_of
 from fedwitness.verification.verdict import Findings
 from fedwitness.watermark.decoder import pooled, success_rate
 from fedwitness.watermark.layout import input_of, weight_name
@@ -26,7 +27,7 @@ TELLING_ROW = 64  # shorter rows look alike in any two networks trained on like 
 CLIENTS_WITH_WSR = 10
 
 Alignment = dict[str, LayerAlignment]
-Reader = Callable[[Tensor, Tensor, list[Tensor], float], tuple[Tensor, float]]
+Reader = Callable[[Tensor, Tensor, float], tuple[Tensor, float]]
 READERS = (read_layer, read_layer_span)
 
 
@@ -36,7 +37,8 @@ class WhiteBoxSearch:
         self._layout = self._scheme.layout
         self.template = evidence.weights(evidence.latest.model)
         self._weights = lru_cache(max(4, CACHED_BYTES // size_in_bytes(self.template)))(evidence.weights)
-        self._copies_of = lru_cache(None)(lambda number: evidence.copies.where(model=number))
+        self.exposure = Exposure(evidence, self._weights)
+        self._copies_of = lru_cache(None)(partial(marked_copies, evidence))
         self._rows = {layer: self._window(layer) for layer in self._layout.carriers}
         self._coded = [number for number, amplitudes in evidence.amplitudes.items() if amplitudes]
         self.tests = len(evidence.copies) * views_of(len(self._layout.carriers)) * len(READERS)
@@ -45,10 +47,11 @@ class WhiteBoxSearch:
         """Tries the rounds nearest to the suspect first. A large run's far ones may be left, with a note."""
         alignment, ranked = self.locate(suspect)
         blocks, related = self.blocks(suspect, alignment), self._is_related(alignment)
-        notes = self._identical(suspect)
-        scores, left = self._scan(blocks, ranked, read_layer, threshold, all_rounds, until_found=related)
+        exact, notes = self._identical(suspect)
+        scan = partial(self._scan, blocks, ranked, exact, threshold, all_rounds)
+        scores, left = scan(read_layer, until_found=related)
         if related and not any(score.z >= CLEAR_CASE * threshold for score in scores):
-            scores += self._scan(blocks, ranked, read_layer_span, threshold, all_rounds, until_found=False)[0]
+            scores += scan(read_layer_span, until_found=False)[0]
         if left:
             notes.append(
                 f"the {left} rounds least like the suspect were not searched; --all-rounds does that"
@@ -93,17 +96,13 @@ class WhiteBoxSearch:
             if layer in alignment
         }
 
-    def read(
-        self, blocks: dict[str, Tensor], number: int, nearest: int, reader: Reader = read_layer
-    ) -> dict[str, LayerReading]:
-        """The suspect against the unmarked model `number`. `nearest` is the model most like the suspect."""
-        last = self.evidence.latest.model
-        later = [each for each in sorted({number + 1, nearest, last}) if number < each <= last]
+    def read(self, blocks: dict[str, Tensor], number: int, reader: Reader = read_layer) -> Reading:
+        """The suspect against the unmarked model `number`."""
         reading = {}
         for layer, theirs in blocks.items():
-            ours, *others = (self._like(self._weights(each), layer, theirs) for each in (number, *later))
-            vectors, energy = reader(theirs, ours, others, self.evidence.amplitudes[number][layer])
-            reading[layer] = LayerReading(self._rows[layer].start * theirs[0].numel(), vectors, energy)
+            ours, first = self._like(self._weights(number), layer, theirs), self._rows[layer].start
+            vector, _ = reader(theirs, ours, self.evidence.amplitudes[number][layer])
+            reading[layer] = LayerReading(range(first, first + len(theirs)), vector)
         return reading
 
     def wsr(self, suspect: State, names: list[str], alignment: Alignment | None = None) -> dict[str, float]:
@@ -131,9 +130,10 @@ class WhiteBoxSearch:
         self,
         blocks: dict[str, Tensor],
         ranked: list[int],
-        reader: Reader,
+        exact: list[int],
         threshold: float,
         all_rounds: bool,
+        reader: Reader,
         until_found: bool,
     ) -> tuple[list[Score], int]:
         """The scores, and how many rounds were left unsearched."""
@@ -144,12 +144,9 @@ class WhiteBoxSearch:
         work, go_on = 0, True
         while waiting and (go_on or all_rounds or work < ROUTINE_WORK):
             number = waiting.pop(0)
-            copies = self._copies_of(number)
-            marked = list({(c.client, c.round, c.stage): c for c in reversed(copies) if c.marked}.values())
-            if not marked:
+            if not (marked := self._copies_of(number)):
                 continue
-            reading = self.read(blocks, number, ranked[0], reader)
-            new = score_copies(self.evidence.keys, marked, reading, copies_after(self.evidence, copies))
+            new = self.exposure.score(marked, self.read(blocks, number, reader), ranked[0], exact)
             named = {score.copy.client for score in new if score.z >= threshold}
             go_on = bool(named - found) or (until_found and not found)
             scores, found = scores + new, found | named
@@ -182,12 +179,12 @@ class WhiteBoxSearch:
         ]
         return max([self._likeness(alignment), *telling]) > RELATED
 
-    def _identical(self, suspect: State) -> list[str]:
+    def _identical(self, suspect: State) -> tuple[list[int], list[str]]:
+        """The ledger indices of the copies that the suspect is, bit for bit, and a note on it."""
         found = digest({name: suspect[name].to(like.dtype) for name, like in self.template.items()})
         if models := self.evidence.checkpoints.where(digest=found):
-            return [f"the suspect is, bit for bit, the unmarked model of round {models[0].round}"]
-        copies = self.evidence.copies.where(digest=found)
-        return [
-            f"the suspect is, bit for bit, the copy in line {copy.index + 1} of the ledger"
-            for copy in copies[:1]
+            return [], [f"the suspect is, bit for bit, the unmarked model of round {models[0].round}"]
+        exact = [copy.index for copy in self.evidence.copies.where(digest=found)]
+        return exact, [
+            f"the suspect is, bit for bit, the copy in line {at + 1} of the ledger" for at in exact[:1]
         ]

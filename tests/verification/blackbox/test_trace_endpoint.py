@@ -15,6 +15,7 @@ from fedwitness.data import load_dataset
 from fedwitness.models import build_model
 from fedwitness.simulation.sites import client_name
 from fedwitness.verification.blackbox.ownership import ownership_log10_p
+from fedwitness.verification.verdict import WITHHELD
 
 LEAKER = 1
 
@@ -69,14 +70,20 @@ def rounded(predict):
     return lambda images: predict(images).softmax(1).numpy().round(3)
 
 
-def test_an_early_copy_is_traced_and_dated_within_the_budget(loot, verifier):
-    sizes, predict = [], rounded(logits_of(loot.copies[LEAKER][0], verifier))
+def test_a_released_copy_is_traced_and_dated_within_the_budget(loot, verifier, released):
+    sizes, predict = [], rounded(logits_of(released, verifier))
     verdict = trace_endpoint(
         lambda x: sizes.append(len(x)) or predict(x), loot.run, queries=163, batch_size=50
     )
-    assert (verdict.accused, verdict.round, verdict.answers) == ([client_name(LEAKER)], 1, "scores")
+    assert (verdict.accused, verdict.round, verdict.answers) == ([client_name(LEAKER)], 3, "scores")
+    assert verdict.clients[0].basis == "proved"
     assert (sum(sizes), max(sizes), verdict.queries) == (163, 50, 163)
     assert verdict.ownership_log10_p is None
+
+
+def test_answers_show_no_more_of_a_training_copy_than_others_could_forge(loot, verifier):
+    verdict = trace_endpoint(rounded(logits_of(loot.copies[LEAKER][0], verifier)), verifier, queries=163)
+    assert (verdict.verdict, WITHHELD in verdict.notes) == ("inconclusive", True)
 
 
 def test_a_fine_tuned_release_is_traced_from_logits(loot, verifier, released):

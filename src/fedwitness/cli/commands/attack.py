@@ -13,7 +13,7 @@ from fedwitness.errors import InputError
 if TYPE_CHECKING:
     from fedwitness.attacks.removal.workshop import Workshop
 
-CLEANSE = "neural-cleanse"
+CLEANSE, FRAME = "neural-cleanse", "frame"
 
 
 class Optimizer(StrEnum):
@@ -31,6 +31,7 @@ def _show_attacks(wanted: bool) -> None:
         for name, each in ATTACKS.items()
     ]
     rows.append([CLEANSE, "look for a backdoor; writes no file", "", ""])
+    rows.append([FRAME, "forge a model that accuses another client", "size of the forged mark (0.5)", ""])
     say_table(["attack", "what it does", "--strength", "--epochs"], rows)
     raise typer.Exit
 
@@ -38,8 +39,8 @@ def _show_attacks(wanted: bool) -> None:
 def attack(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The attack. --list shows them all.")],
     copies: Annotated[
-        list[Path], typer.Argument(metavar="COPY...", help="The copy, or several, oldest first.")
-    ],
+        list[Path] | None, typer.Argument(metavar="COPY...", help="The copy, or several, oldest first.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE.safetensors", help="The attacked model.")] = None,
     run: Annotated[Path | None, typer.Option(help="Take the model, data and training from this run.")] = None,
     config: Annotated[Path | None, typer.Option(help="Or take them from this configuration.")] = None,
@@ -51,15 +52,18 @@ def attack(
     lr: Annotated[float | None, typer.Option(help="Default: the training rate.")] = None,
     optimizer: Annotated[Optimizer | None, typer.Option(help="Default: the one used in training.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Fixes the attack's random choices.")] = 0,
+    plot: Annotated[list[str] | None, typer.Option(help="frame, without copies: a plot to stage.")] = None,
+    route: Annotated[list[str] | None, typer.Option(help="frame: a way to guess the victim's code.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     _: Annotated[
         bool, typer.Option("--list", is_eager=True, callback=_show_attacks, help="Show the attacks and stop.")
     ] = False,
 ) -> None:
-    """Try to remove the mark from a copy, as a leaker would. Then see what `trace` makes of it."""
+    """Remove the mark from a copy, or forge another client's. Then see what `trace` makes of it."""
     if lr is not None and not 0 < lr < math.inf:
         raise InputError(f"--lr must be a positive number, not {lr}.")
     share = _client_number(client)
+    from fedwitness.attacks.framing.forging import forge_from_copies
     from fedwitness.attacks.removal.catalogue import apply_attack, find_attack
     from fedwitness.attacks.removal.workshop import open_workshop
     from fedwitness.evidence.reading import Evidence
@@ -67,8 +71,23 @@ def attack(
     from fedwitness.files import write_atomically
     from fedwitness.settings import load_settings
 
+    if name != FRAME and (plot or route):
+        raise InputError(f"--plot and --route are for the attack {FRAME}.")
+    if name == FRAME and not copies:
+        from fedwitness.cli.framing import stage_plots
+
+        if run or not config or any(given is not None for given in (data, strength, epochs, lr, optimizer)):
+            raise InputError(
+                f"Without copies, {FRAME} stages new federations, and takes all their settings from --config."
+            )
+        return stage_plots(load_settings(config), model_from(model), plot or [], route or [], out, as_json)
+    if not copies:
+        raise InputError("Give the copy to attack, after the attack's name.")
+    if name == FRAME and (plot or any(given is not None for given in (epochs, lr, optimizer))):
+        raise InputError(f"With copies, {FRAME} takes neither --plot nor options for training.")
     if name != CLEANSE:
-        find_attack(name)
+        if name != FRAME:
+            find_attack(name)
         _check_output(out, [*copies, *filter(None, [data])])
     elif len(copies) > 1 or any(given is not None for given in (out, strength, epochs, lr, optimizer)):
         raise InputError(f"{CLEANSE} examines one copy. It writes no file, and has no training or strength.")
@@ -83,15 +102,18 @@ def attack(
 
     states = workshop.load(copies)
     before = workshop.score(states[-1])
-    attacked = apply_attack(
-        name,
-        workshop.leaker,
-        states,
-        strength=strength,
-        epochs=epochs,
-        lr=lr,
-        optimizer=optimizer and optimizer.value,
-    )
+    if name == FRAME:
+        attacked = forge_from_copies(workshop.leaker, states, route or [], strength)
+    else:
+        attacked = apply_attack(
+            name,
+            workshop.leaker,
+            states,
+            strength=strength,
+            epochs=epochs,
+            lr=lr,
+            optimizer=optimizer and optimizer.value,
+        )
     if not all(tensor.isfinite().all() for tensor in attacked.values()):
         raise InputError("The attack diverged, so nothing was written. Lower --lr or --strength.")
     after = workshop.score(attacked)

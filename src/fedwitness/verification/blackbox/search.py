@@ -1,9 +1,9 @@
 """Questioning a suspect, and searching one run for the copies that its answers came from."""
 
-import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,14 @@ from fedwitness.tensors import State
 from fedwitness.verification.blackbox.answers import are_labels
 from fedwitness.verification.blackbox.queries import balanced, batch_size_for, speckles
 from fedwitness.verification.blackbox.stand_in import StandIn
-from fedwitness.verification.scoring import LayerReading, Score, score_copies, views_of
-from fedwitness.verification.verdict import log10_p
+from fedwitness.verification.exposure import Exposure
+from fedwitness.verification.scoring import LayerReading, Reading, Score, marked_copies, views_of
 from fedwitness.verification.white_box import CLEAR_CASE, ROUTINE_WORK
 from fedwitness.watermark.calibration import calibrate
 from fedwitness.watermark.layout import weight_name
 
 STEPS_BETWEEN_WAVES, FIRST_STEPS, MOST_STEPS = 8, 40, 250
+CACHED_MODELS = 4  # a copy's own, and the three later ones in which its echo is measured
 LOOKS = 2  # at the stand-in: a first, and a closer one unless the case is clear
 
 
@@ -68,8 +69,7 @@ class BlackBoxSearch:
         )
         self._stand_in = self._new_stand_in()
         self._images = self._answers = torch.empty(0)
-        self._suspect: State = {}
-        self._others: dict[int, State] = {}
+        self._exposure = Exposure(evidence, lru_cache(CACHED_MODELS)(evidence.weights))
 
     def question(
         self, ask: Callable[[Tensor], Tensor], images: Tensor, answers: Tensor, queries: int
@@ -84,63 +84,36 @@ class BlackBoxSearch:
                 images, answers = torch.cat([images, fresh]), torch.cat([answers, ask(fresh)])
         self._images, self._answers = images, answers
 
-    def search(
-        self, ranked: list[int], tests: int, error_bound: float, all_rounds: bool
-    ) -> tuple[list[Score], list[str]]:
-        """Scores for the copies of the models in `ranked`, and notes. All `tests` are paid for."""
-        threshold = math.sqrt(2 * math.log(tests / error_bound))
+    def search(self, ranked: list[int], threshold: float, all_rounds: bool) -> tuple[list[Score], list[str]]:
+        """Scores for the copies of the models in `ranked`, and notes."""
         coded = [number for number in ranked if self._evidence.amplitudes.get(number)]
-        scores, left = self._look(FIRST_STEPS, coded, tests, threshold, all_rounds)
+        scores, left = self._look(FIRST_STEPS, coded, threshold, all_rounds)
         # Labels are soon fitted. Scores hold finer detail, and more of them take more steps.
         steps = 0 if are_labels(self._answers) else min(MOST_STEPS, len(self._images) // 4)
         if steps > FIRST_STEPS and not any(score.z >= CLEAR_CASE * threshold for score in scores):
-            closer, left = self._look(steps, coded, tests, threshold, all_rounds)
+            closer, left = self._look(steps, coded, threshold, all_rounds)
             scores += closer
         note = f"the {left} rounds least like the suspect were not searched; --all-rounds does that"
         return scores, [note] if left else []
 
     def _look(
-        self, steps: int, models: list[int], tests: int, threshold: float, all_rounds: bool
+        self, steps: int, models: list[int], threshold: float, all_rounds: bool
     ) -> tuple[list[Score], int]:
         """Fit the stand-in further and score the copies of `models`. Also counts the models left out."""
         self._stand_in.fit(self._images, self._answers, steps)
-        self._suspect, self._others = self._read(self._stand_in), {}
-        values = sum(len(vector) for vector in self._suspect.values())
+        reading = self._read()
+        values = sum(len(layer.vector) for layer in reading.values())
         scores: list[Score] = []
         found: set[str] = set()
         for done, number in enumerate(models, 1):
-            new = self._score(number, tests)
+            marked = marked_copies(self._evidence, number)
+            new = self._exposure.score(marked, reading, self._nearest) if marked else []
             scores += new
             named = {score.copy.client for score in new if score.z >= threshold}
             if found and named <= found and len(scores) * values > ROUTINE_WORK and not all_rounds:
                 return scores, len(models) - done
             found |= named
         return scores, 0
-
-    def _score(self, number: int, tests: int) -> list[Score]:
-        keys, last = self._evidence.keys, self._evidence.latest.model
-        copies = self._evidence.copies.where(model=number)
-        marked = list({(c.client, c.round, c.stage): c for c in reversed(copies) if c.marked}.values())
-        scores = score_copies(keys, marked, self._reading([]), 0) if marked else []
-        # The allowance for echoes costs further fits and only lowers a score, so it waits till needed.
-        notable = [s.copy for s in scores if log10_p(s.z, tests) < 0]
-        if not notable or number == last:
-            return scores
-        others = sorted({number, number + 1, last} - {self._nearest})
-        plain = [score for score in scores if score.copy not in notable]
-        return plain + score_copies(keys, notable, self._reading(others), 0)
-
-    def _reading(self, others: list[int]) -> dict[str, LayerReading]:
-        """The suspect's reading, above those of unmarked models that were given the same queries."""
-        for number in others:
-            if number not in self._others:
-                stand_in = self._new_stand_in()
-                scores = unmarked_scores(self._evidence, self._model, number, self._images)
-                stand_in.fit(self._images, scores.double().softmax(1), self._stand_in.steps)
-                self._others[number] = self._read(stand_in)
-        rows = [self._suspect, *(self._others[number] for number in others)]
-        # With no energy claimed for a mark, the allowance is at its largest.
-        return {layer: LayerReading(0, torch.stack([row[layer] for row in rows]), 0.0) for layer in rows[0]}
 
     def _new_stand_in(self) -> StandIn:
         evidence, calibration = self._evidence, self._calibration
@@ -150,10 +123,10 @@ class BlackBoxSearch:
             evidence.scheme, self._model, self._reference, evidence.start.trainable, spread, effect
         )
 
-    def _read(self, stand_in: StandIn) -> State:
+    def _read(self) -> Reading:
         """For each carrier, the vector to compare codes with. Softening is its own transpose."""
-        change, metrics = stand_in.change(), self._calibration.metrics
-        return {
-            layer: amplitude * metrics[layer].soften(change[weight_name(layer)].flatten(1)).flatten().cpu()
-            for layer, amplitude in self._calibration.amplitudes.items()
-        }
+        change, metrics, reading = self._stand_in.change(), self._calibration.metrics, {}
+        for layer, amplitude in self._calibration.amplitudes.items():
+            rows = amplitude * metrics[layer].soften(change[weight_name(layer)].flatten(1))
+            reading[layer] = LayerReading(range(len(rows)), rows.flatten().cpu())
+        return reading

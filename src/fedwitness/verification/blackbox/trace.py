@@ -16,9 +16,9 @@ from fedwitness.verification.blackbox.ownership import ownership_log10_p
 from fedwitness.verification.blackbox.queries import opening_queries
 from fedwitness.verification.blackbox.search import BlackBoxSearch, tests_in, unmarked_scores
 from fedwitness.verification.loading import load_suspect
-from fedwitness.verification.scoring import Score
+from fedwitness.verification.scoring import Score, threshold
 from fedwitness.verification.trace import Verifier
-from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict, decide
+from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict
 from fedwitness.watermark.ownership import TRIGGERS, common_triggers
 
 FEWEST_QUERIES, MOST_QUERIES = 32, 100_000
@@ -78,7 +78,7 @@ def trace_endpoint(
         search = BlackBoxSearch(evidence, model, ranked[0])
         search.question(asking, images, answers, queries - asking.asked)
         tests = max(1, sum(map(tests_in, runs))) * suspects
-        scores, search_notes = search.search(ranked, tests, verifier.error_bound, all_rounds)
+        scores, search_notes = search.search(ranked, threshold(tests, verifier.error_bound), all_rounds)
         notes += search_notes
     else:
         notes.append("this run's copies carry no code, and only a code can be read through queries")
@@ -88,7 +88,7 @@ def trace_endpoint(
     kind: Literal["scores", "labels"] = "labels" if are_labels(answers) else "scores"
     findings = [Findings(each, scores if each is evidence else [], tests_in(each), related) for each in runs]
     notes.insert(0, f"the suspect answered {asking.asked:,} queries with {kind}")
-    verdict = decide(findings, about, verifier.error_bound, suspects=suspects, notes=notes)
+    verdict = verifier.conclude(findings, about, suspects, notes)
     return BlackBoxVerdict(**vars(verdict), queries=asking.asked, answers=kind, ownership_log10_p=ownership)
 
 
