@@ -86,6 +86,7 @@ def test_crfl_is_never_proved_and_says_why(convex_run):
         ({"attack": FAINT | {"round": 1}, "data": TEN}, "", "before the last round"),
         ({"attack": FAINT | {"round": 1, "shots": "multi"}, "data": TEN}, "more than one round", "before"),
         ({"attack": FAINT | {"lr": 1.0}, "data": TEN}, "its own settings", ""),
+        ({"attack": FAINT, "data": TEN, "clients": {"count": 3, "per_round": 2}}, "the round's draw", ""),
     ],
 )
 def test_what_voids_which_proof(train, changes, cause, clipped_cause):

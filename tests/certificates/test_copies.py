@@ -58,6 +58,18 @@ def test_a_linear_heads_copy_is_certified_for_its_own_answers(train, images, tmp
     assert "certified copy, for client-1" in read_page(page)
 
 
+def test_where_a_copy_is_certified_its_mark_is_the_same_for_other_weights(convex_run, tmp_path):
+    run, marks = shutil.copytree(convex_run, tmp_path / "run"), []
+    for model in (4, 1):
+        with Recorder(run) as recorder:
+            weights = recorder.weights(model)
+            recorder.commit(weights, round=4, rule="external")
+        copy = safetensors.torch.load_file(release(run, "client-1", tmp_path / f"{model}.safetensors"))
+        marks.append(torch.cat([(copy[name] - weights[name]).flatten() for name in weights]))
+    assert (marks[0] - marks[1]).norm() < 1e-4 * marks[0].norm()
+    assert not Evidence.open(run).removes_own_marks  # which would move twins apart
+
+
 def test_a_networks_copy_is_not_certified(run, tmp_path):
     copy = release(run, "client-1", tmp_path / "copy.safetensors")
     result = certify_run(run, sampling=QUICK, examples=2, copy=copy)

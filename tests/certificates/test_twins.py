@@ -42,7 +42,7 @@ def test_a_certificate_holds_and_an_inflated_one_does_not(tmp_path, kind, change
         # A weak attack on record must not hide the scale of the one that is asked about.
         ("coupling", TRIGGERED | {"attack": FAINT}, {"scale": 8}, 0.1),
         ("coupling", TRIGGERED | {"attack": FAINT | {"scale": 4, "clients": [3]}}, {"attackers": 1}, 0.1),
-        ("coupling", {"rounds": 3, "training": {"steps": 4}}, {"poison_ratio": 0.05}, 0.01),
+        ("coupling", UNEQUAL | {"rounds": 3}, {"poison_ratio": 0.05, "label_flips": False}, 0.001),
         ("clipped-update", UNEQUAL | {"clients": {"count": 8}}, {}, 0.3),
         ("clipped-update", TRIGGERED | {"attack": FAINT | {"scale": 1000}}, {}, 0.5),
     ],

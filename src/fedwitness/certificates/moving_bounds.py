@@ -12,7 +12,6 @@ from fedwitness.certify import coupling
 from fedwitness.certify.clipping import typical_norm, typical_norm_range
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.reading import Evidence
-from fedwitness.tensors import norm
 
 NOISE_ERROR = 1e-12  # the chance allowed for noise longer than its bound; a smaller one costs almost nothing
 
@@ -59,10 +58,8 @@ def noise_shifts(run: Evidence, attacked: int | None, counts: np.ndarray) -> np.
     lowest, highest = (np.array(list(map(bounds.sigma, each))) for each in _typical(run, 1, counts))
     # At a level of 0, the ledger does not show which rounds were left without noise on purpose.
     rounds = np.count_nonzero(noised) if level else len(noised)
-    first = run.weights(0)
-    values = sum(first[name].numel() for name in run.start.trainable)
     # A standard Gaussian vector is longer than its root dimension plus t with a chance under exp(-t^2 / 2).
-    length = math.sqrt(values) + math.sqrt(2 * math.log(len(noised) / NOISE_ERROR))
+    length = math.sqrt(bounds.parameters) + math.sqrt(2 * math.log(len(noised) / NOISE_ERROR))
     return np.asarray(np.maximum(highest - level, level - lowest) * rounds * length)
 
 
@@ -74,11 +71,7 @@ def model_clip_obstacles(run: Evidence, attacked: int | None) -> list[str]:
     travelled = sum(c.typical_norm or 0.0 for c in run.checkpoints if c.round < (attacked or 1))
     for checkpoint in history.since(run, attacked):
         least = bounds.rho(checkpoint.round, travelled)
-        if least is None or least == bounds.model_clip_max:
-            continue
-        before = norm(map(run.weights(checkpoint.model - 1).__getitem__, run.start.trainable))
-        step = min(history.longest_update([checkpoint]), run.update_clip(checkpoint) or math.inf)
-        if before + step > least:
+        if least is not None and least != bounds.model_clip_max and (checkpoint.model_norm or 0) > least:
             return [
                 f"The model clip follows the updates, and an attack could make it bind otherwise in round "
                 f'{checkpoint.round}. Set aggregation.model_clip to a number or "off".'

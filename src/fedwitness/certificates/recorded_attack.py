@@ -69,10 +69,12 @@ def beyond_one_poisoned_round(run: Evidence, threat: Threat, trigger: float) -> 
     if attack is None:
         return []
     rounds, unnamed = attacked_rounds(run), set(attackers_of(run)) - set(threat.suspects)
+    clients = run.settings.clients
     excesses = {
         "lasts more than one round": len(rounds) > 1,
         "is in another round": threat.round not in (None, *rounds),
         "has other attackers": len(unnamed) > threat.attackers - len(threat.suspects),
+        "takes a place in the round's draw": (clients.per_round or math.inf) < len(clients.members),
         "trains with its own settings": bool(attack.lr or attack.epochs),
         "scales its update by more, or shrinks it": not 1 <= attack.scale <= threat.scale,
         "poisons more of each batch": attack.poison_ratio > threat.poison_ratio,

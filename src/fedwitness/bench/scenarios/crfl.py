@@ -16,6 +16,7 @@ from fedwitness.certificates.request import Sampling, Threat
 from fedwitness.simulation.simulate import simulate
 
 RFA = {"rule": "rfa"}
+STANDARD_ROUNDS = 30  # of the paper's 100. The attack is in round 10, so the largest radii stay.
 # Each panel's runs, by their label, as changes to the paper's base setting.
 PANELS: dict[str, dict[str, Table]] = {
     "sigma": {f"{s}": {"aggregation": {"noise": s}} for s in (0.005, 0.01, 0.02, 0.04)},
@@ -68,6 +69,8 @@ def _key(panel: str, label: str, seed: int) -> str:
 
 
 def _measure(bench: Bench, seed: int, changes: Table) -> dict[str, Any]:
+    if bench.size == "standard":
+        changes = changes | {"rounds": STANDARD_ROUNDS}
     with tempfile.TemporaryDirectory() as scratch:
         folder = simulate(task(bench, seed, CRFL, device="cpu", **changes), Path(scratch, "run"))
         paper, exact = (

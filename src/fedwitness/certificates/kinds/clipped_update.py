@@ -43,9 +43,11 @@ def assess(subject: Subject) -> Certificate | None:
 
     counts = np.arange(len(last.contributions))  # at least one client is honest
     moved = np.array([weights.moved_share(int(count)) for count in counts])
-    noise = moving_bounds.noise_shifts(run, last.round, counts)
+    # Where clients are drawn, an attacker that stays away lets another in, and so changes two votes.
+    votes = counts * (2 if len(last.contributions) < len(history.members(run)) else 1)
+    noise = moving_bounds.noise_shifts(run, last.round, votes)
     longest = min(history.longest_update([last]), clip)
-    shifts = largest_shifts(moved, longest, *moving_bounds.clips(run, last, counts)) + noise
+    shifts = largest_shifts(moved, longest, *moving_bounds.clips(run, last, votes)) + noise
     predictions, reach = subject.reach(rounds=1)
     level = Level.within("agent", "attackers", threat.attackers, counts, shifts, reach)
     bounded = threat.attackers < len(shifts) and shifts[threat.attackers] < np.inf

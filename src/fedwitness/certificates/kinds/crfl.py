@@ -35,8 +35,7 @@ def assess(subject: Subject) -> Certificate | None:
     ]
     if any(c.model_clip is None or not c.noise for c in changes[:-1]) or run.latest.noise:
         obstacles.append("CRFL clips the model in every round, and adds noise in every round but the last.")
-    bounds = run.start.bounds
-    if bounds.update_clip_follows or bounds.model_clip_follows or bounds.noise_follows:
+    if run.start.bounds.follows_updates:
         obstacles.append("CRFL's clips and noise are fixed numbers, and this run's follow the updates.")
     covers = history.describe_poisoning(threat, "the inputs", label_flips=False)
     certificate = Certificate("crfl", covers, ASSUMPTIONS, obstacles + GAPS, subject.sampling.alpha)
