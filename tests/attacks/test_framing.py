@@ -43,7 +43,8 @@ def staged_by(plot, folder, make=perceptron, clients=3, **training):
         ("decoys", "backpropagation", {}),
         ("middle", "backpropagation", {"lr": 1e-3}),
         ("head", "differentiation", {"lr": 0.02}),
-        ("silent", "decay", ADAM | {"weight_decay": 0.001}),
+        ("silent-format-1", "decay", {"weight_decay": 0.05}),
+        ("silent-format-1", "decay", ADAM | {"weight_decay": 0.001}),
     ],
 )
 def test_a_route_that_frames_without_the_allowance_fails_with_it(tmp_path, plot, route, training):

@@ -39,6 +39,7 @@ class Plot:
     supplies_start: bool = False
     waits: int = 0  # further rounds that the others sit out, so that more copies can be averaged
     has_victims_data: bool = False  # its very examples, and not just data like them
+    old_server: bool = False  # as wrote format 1: it leaves a client's own mark in the update
 
 
 PLOTS = {
@@ -51,6 +52,7 @@ PLOTS = {
     "decoys": Plot(steering="readout", supplies_start=True, conduct="decoy"),
     "patient": Plot(steering="readout", supplies_start=True, waits=11, has_victims_data=True),
     "silent": Plot(steering="silent", supplies_start=True, waits=3),
+    "silent-format-1": Plot(steering="silent", supplies_start=True, waits=3, old_server=True),
 }
 
 
@@ -99,7 +101,7 @@ def stage(
     issuer = open_run(
         out, settings, first, data.input_shape, data.classes, built_from_settings=built_from_settings
     )
-    table = _Table(issuer, hostile)
+    table = _Table(issuer, hostile, _OldRound if plot.old_server else TrainingRound)
     rehearsal = Rehearsal(replace(leaker, model=first), len(victims[0].data.y_train))
     read = steers + 1
     with issuer.run:
@@ -134,16 +136,22 @@ class _Played:
     share_of_victims: float
 
 
+class _OldRound(TrainingRound):
+    def _without_own_mark(self, update: State, sent: State) -> tuple[State, None]:
+        return update, None
+
+
 @dataclass(frozen=True)
 class _Table:
     issuer: Issuer
     hostile: list[Site]
+    round_type: type[TrainingRound]
 
     def play(
         self, number: int, honest: list[Site], updates: list[State] | None, claim: int | None
     ) -> _Played:
         """One round. Without `updates`, the hostile clients train. Without `claim`, they count truly."""
-        run, round = self.issuer.run, TrainingRound(self.issuer, number, rule_for(self.issuer))
+        run, round = self.issuer.run, self.round_type(self.issuer, number, rule_for(self.issuer))
         for site in honest:
             round.accept(site.name, site.train(round.copy_for(site.name), number), len(site.data.y_train))
         copies, sent = [round.copy_for(site.name) for site in self.hostile], []

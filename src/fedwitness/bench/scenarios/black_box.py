@@ -16,7 +16,9 @@ from fedwitness.bench import tasks
 from fedwitness.bench.harness import Bench, shared
 from fedwitness.bench.leaks import Loot, federate
 from fedwitness.data import Dataset, load_dataset, load_images
+from fedwitness.evidence.recording import Recorder
 from fedwitness.models import accuracy
+from fedwitness.server.issuer import Issuer
 from fedwitness.simulation.sites import client_name
 from fedwitness.tensors import State
 from fedwitness.verification.blackbox.local import predictor_of
@@ -34,16 +36,19 @@ class Scene:
     loot: Loot
     verifier: Verifier
     last_round: list[int]  # the clients that took part in it; the first is the leaker
+    released: list[State]  # their copies of the final model
 
-    def copy(self, which: int = -1) -> State:
-        return self.loot.copies[self.last_round[0]][which]
+    def copy(self) -> State:
+        return self.released[0]
+
+    def training_copy(self) -> State:
+        return self.loot.copies[self.last_round[0]][-1]
 
     def attacked(self, name: str, **options: Any) -> State:
         return apply_attack(name, self.loot.leaker(self.last_round[0]), [self.copy()], **options)
 
     def mean_of(self, size: int) -> State:
-        copies = [self.loot.copies[client][-1] for client in self.last_round[:size]]
-        return apply_attack("mean", self.loot.leaker(self.last_round[0]), copies)
+        return apply_attack("mean", self.loot.leaker(self.last_round[0]), self.released[:size])
 
     def unmarked(self) -> State:
         evidence = self.verifier.runs[0]
@@ -87,7 +92,7 @@ def _distilled(source: str) -> tuple[Callable[[Scene], State], int]:
 # How each suspect is made, and how many clients' copies went into it.
 SUSPECTS: dict[str, tuple[Callable[[Scene], State], int]] = {
     "the copy": (Scene.copy, 1),
-    "its first copy": (lambda scene: scene.copy(0), 1),
+    "training copy": (Scene.training_copy, 1),
     "tuned 1 epoch": (lambda scene: scene.attacked("fine-tune", epochs=1), 1),
     "tuned 10 epochs": (lambda scene: scene.attacked("fine-tune", epochs=10), 1),
     "8-bit": (lambda scene: scene.attacked("quantise", strength=8), 1),
@@ -133,7 +138,7 @@ PARTS = {
         [
             *_cases("labels", 5000, "the copy", *_TUNED, "unmarked model"),
             Case("the copy", "scores", 200),
-            *_cases("scores", 1000, "the copy", "its first copy", "8-bit", "mean of 5", *_TUNED, *_INNOCENT),
+            *_cases("scores", 1000, "the copy", "training copy", "8-bit", "mean of 5", *_TUNED, *_INNOCENT),
         ],
     ),
     "distillation": Part(tasks.fashion, _FASHION, _cases("scores", 5000, *_DISTILLED), most_seeds=1),
@@ -202,10 +207,12 @@ def _scene(bench: Bench, part: Part, seed: int, out: Path) -> Scene:
     assert settings.data
     data = load_dataset(settings.data)
     loot = federate(settings, data, out)
-    verifier = Verifier(loot.run)
     numbers = {client_name(number): number for number in range(settings.clients.count)}
-    last = [numbers[copy.client] for copy in verifier.runs[0].copies.where(round=settings.rounds)]
-    return Scene(bench, data, loot, verifier, last)
+    with Recorder(loot.run) as run:
+        last = [copy.client for copy in run.copies.where(round=settings.rounds)]
+        issuer = Issuer(run, run.architecture(), settings.device)
+        released = [issuer.issue(client, settings.rounds, "release") for client in last]
+    return Scene(bench, data, loot, Verifier(loot.run), [numbers[client] for client in last], released)
 
 
 def _measure(scene: Scene, case: Case) -> Outcome:
@@ -221,14 +228,13 @@ def _trace(verifier: Verifier, state: State, case: Case, leakers: list[int]) -> 
     served = predictor_of(verifier.model, state, evidence.scheme)
     started = time.monotonic()
     verdict = trace_endpoint(lambda images: FORMS[case.form](served(images)), verifier, queries=case.queries)
-    rounds = [copy.round for name in guilty for copy in evidence.copies.where(client=name)]
     return {
         "seconds": time.monotonic() - started,
         "verdict": verdict.verdict,
         "threshold": verdict.threshold,
         "ownership": verdict.ownership_log10_p,
         "named": len(guilty.intersection(verdict.accused)),
-        "dated": verdict.round == (min if case.suspect == "its first copy" else max)(rounds, default=-1),
+        "dated": verdict.round == evidence.latest.round,
         "scores": [client.score for client in verdict.clients if client.name in guilty],
         "innocents": len(set(verdict.accused) - guilty),
         "innocent_score": max(client.score for client in verdict.clients if client.name not in guilty),
