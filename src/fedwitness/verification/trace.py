@@ -10,6 +10,7 @@ from fedwitness.evidence.groups import run_folders
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import digest, pick_device
 from fedwitness.verification.loading import Suspect, load_suspect
+from fedwitness.verification.loading.assembly import non_finite
 from fedwitness.verification.scoring import threshold
 from fedwitness.verification.verdict import (
     DEFAULT_ERROR_BOUND,
@@ -86,7 +87,7 @@ class Verifier:
         if missing := [name for name in template if name not in suspect]:
             raise InputError(f"The suspect lacks the tensors {', '.join(missing)}.")
         state = {name: suspect[name].detach().cpu() for name in template}
-        if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
+        if broken := non_finite(state, template):
             raise InputError(f"The suspect holds NaN or infinity, in {broken[0]}.")
         return Suspect({"": state}, digest(state), "tensors in memory", ())
 
