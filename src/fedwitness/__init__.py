@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from fedwitness.certificates.certification import certify_run
     from fedwitness.certificates.prediction import predict
     from fedwitness.certificates.request import Sampling, Threat
-    from fedwitness.server.classic import ClassicWitnessStrategy
+    from fedwitness.flower.classic import ClassicWitnessStrategy
+    from fedwitness.flower.strategy import WitnessStrategy
     from fedwitness.server.release import release
-    from fedwitness.server.strategy import WitnessStrategy
     from fedwitness.settings import load_settings
     from fedwitness.simulation.backends import run_apps
     from fedwitness.simulation.simulate import simulate
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
     from fedwitness.verification.verdict import Verdict
 
 _HOMES = {
-    "ClassicWitnessStrategy": "server.classic",
+    "ClassicWitnessStrategy": "flower.classic",
     "Endpoint": "verification.blackbox.endpoint",
     "Sampling": "certificates.request",
     "Threat": "certificates.request",
     "Verdict": "verification.verdict",
     "Verifier": "verification.trace",
-    "WitnessStrategy": "server.strategy",
+    "WitnessStrategy": "flower.strategy",
     "certify_run": "certificates.certification",
     "load_settings": "settings",
     "predict": "certificates.prediction",

@@ -1,4 +1,4 @@
-"""Process-wide switches of Flower and Ray, set for a while and then put back."""
+"""Attributes and environment variables, set for a while and then put back."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 @contextmanager
 def overridden(owner: object, **values: object) -> Iterator[None]:
     before = {name: getattr(owner, name) for name in values}
+    inherited = values.keys() - vars(owner).keys()
     try:
         for name, value in values.items():
             setattr(owner, name, value)
@@ -15,6 +16,8 @@ def overridden(owner: object, **values: object) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(owner, name, value)
+            if name in inherited and name in vars(owner):
+                delattr(owner, name)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from certificates.convex import convex_settings
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg
 
+from fedwitness import WitnessStrategy
 from fedwitness.certificates.certification import certify_run
 from fedwitness.certificates.example import certified_example
 from fedwitness.certificates.request import Sampling, Threat
@@ -21,7 +22,6 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models import build_model
 from fedwitness.server.release import release
-from fedwitness.server.strategy import WitnessStrategy
 from fedwitness.simulation import run_federation
 from fedwitness.simulation.simulate import simulate
 from fedwitness.verification.trace import Verifier

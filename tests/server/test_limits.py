@@ -158,11 +158,9 @@ def test_other_rules_get_the_cut_weights_too(start):
     issuer, told = start(rule="rfa", weights="examples"), {}
     assert play(issuer, [-1, 1, 1, 1.1], [MOST, 100, 100, 100])[0].contributions[0].weight < 0.9
 
-    def aggregate(rebased):
-        told.update({update.client: update.weight for update, _ in rebased})
-        return rebased[0][1]
-
-    play(issuer, [1, 1, 1], [MOST, 100, 50], Delegated("flower:Any", issuer.reference, aggregate))
+    rule = Delegated("flower:Any", issuer.reference, issuer.run.start.trainable, guard_buffers=True)
+    rule.add, rule.result = lambda update: told.update({update.client: update.weight}), issuer.reference
+    play(issuer, [1, 1, 1], [MOST, 100, 50], rule)
     assert told == {"c0": 150, "c1": 100, "c2": 50}
 
 

@@ -4,9 +4,9 @@ from flwr.serverapp.strategy import FedAdam, FedAvg
 from server.wrapped import SHAPE, Net, federate
 from torch import nn
 
+from fedwitness import WitnessStrategy
 from fedwitness.errors import InputError
 from fedwitness.evidence.reading import Evidence
-from fedwitness.server.strategy import WitnessStrategy
 
 
 class SendsASecondModel(FedAvg):

@@ -13,10 +13,9 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp import strategy as message_strategies
 from torch import nn
 
+from fedwitness import ClassicWitnessStrategy, WitnessStrategy
 from fedwitness.evidence.entries import Drop
 from fedwitness.evidence.reading import Evidence
-from fedwitness.server.classic import ClassicWitnessStrategy
-from fedwitness.server.strategy import WitnessStrategy
 from fedwitness.settings.task import SimulationSettings
 from fedwitness.simulation import run_apps
 from fedwitness.tensors import state_of

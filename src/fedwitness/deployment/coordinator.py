@@ -5,12 +5,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedwitness.data import Dataset
 from fedwitness.deployment.roster import LiveRoster
-from fedwitness.deployment.signatures import Signatures
 from fedwitness.deployment.status import Activity, publishing
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Checkpoint, Enrolment, Revocation
@@ -45,7 +44,6 @@ class Coordinator(Federation):
         timeout = settings.deployment.round_timeout
         super().__init__(issuer, settings, grid, self._admitted, test_data, timeout=timeout, window=EVERYONE)
         self._roster, self._say, self._run = roster, say, issuer.run
-        self._signatures = Signatures(issuer.run)
         self._revoked = {entry.client for entry in issuer.run.of_kind(Revocation)}
         self._gathered = False
         self._said: tuple[str, float] = ("", 0.0)
@@ -100,9 +98,9 @@ class Coordinator(Federation):
         per_round = self.settings.clients.per_round or EVERYONE
         return self.settings.deployment.min_sites or min(len(self._members()), per_round) // 2 + 1
 
-    def _replies(self, round: Round) -> Iterator[tuple[str, Message]]:
+    def _replies(self, round: Round) -> Iterator[tuple[str, RecordDict]]:
         chosen = self._sample(round.number)
-        yield from self._signed_replies(round, chosen, f"round {round.number}: {round.stage}")
+        yield from self._awaited_replies(round, chosen, f"round {round.number}: {round.stage}")
         round.drop_unanswered()
         usable = len(chosen) - len(round.dropped)
         needed = min(self._quorum(), self.settings.clients.per_round or EVERYONE)
@@ -113,29 +111,26 @@ class Coordinator(Federation):
                 f"Round {round.number} got {usable} of the {needed} updates it needs.{reasons}"
             )
 
-    def _signed_replies(
+    def _awaited_replies(
         self, round: Round, chosen: Mapping[int, str], doing: str
-    ) -> Iterator[tuple[str, Message]]:
+    ) -> Iterator[tuple[str, RecordDict]]:
         awaited = frozenset(chosen.values())
         self._doing = doing, awaited
         for client, reply in self._send(round, chosen):
-            self._signatures.collect(client, reply.content)
             awaited -= {client, *round.dropped}
             self._doing = doing, awaited
             yield client, reply
 
-    def _content(self, round: Round, client: str) -> RecordDict:
-        content = super()._content(round, client)
-        config = content.config_records["config"]
+    def _config(self, round: Round) -> ConfigRecord:
+        config = super()._config(round)
         config["training"] = self.settings.training.model_dump_json()
         config["seed"] = 0  # sites order their batches by it; the run's own seed stays on the server
-        self._signatures.ask(config)
-        return content
+        return config
 
     def _deliver(self) -> list[str]:
         attempts = Counter[str]()
         until = time.monotonic() + self.settings.deployment.round_timeout
-        self.delivered |= set(filter(self._signatures.has_final_model, self._members()))
+        self.delivered |= set(filter(self.engine.signatures.has_final_model, self._members()))
         while True:
             missing = [name for name in self._members() if name not in self.delivered]
             due = [name for name in missing if attempts[name] < MAX_ATTEMPTS]
@@ -143,8 +138,8 @@ class Coordinator(Federation):
                 return missing
             if chosen := {node: name for node, name in self._admitted().items() if name in due}:
                 attempts.update(chosen.values())
-                round = Round(self.issuer, self._run.latest.round, "release")
-                for client, _ in self._signed_replies(round, chosen, "delivering the final model"):
+                round = self.engine.begin(self._run.latest.round, "release")
+                for client, _ in self._awaited_replies(round, chosen, "delivering the final model"):
                     round.settle(client)
                     self.delivered.add(client)
                 round.drop_unanswered()

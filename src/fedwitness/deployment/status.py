@@ -15,17 +15,18 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Drop, Receipt, Revocation, Withheld
 from fedwitness.evidence.fingerprint import fingerprint
 from fedwitness.evidence.notices import run_notices
+from fedwitness.evidence.paths import ACTIVITY
 from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.recording import is_locked
 from fedwitness.evidence.spending import privacy_statement
 
-ACTIVITY = "status.json"
 LOOK_SECONDS, REWRITE_SECONDS, STALE_SECONDS = 0.5, 5.0, 20.0
 
 
 class Activity(Stored):
     """Not evidence: only the server's last word on itself."""
 
-    rounds: int
+    rounds: int | None  # an app on Flower's classic API does not tell its strategy
     running: bool = True
     doing: str = ""
     waiting_for: list[str] = Field(default_factory=list)
@@ -62,15 +63,15 @@ def publishing(folder: Path, activity: Callable[[], Activity]) -> Iterator[None]
 
 def status(folder: Path) -> dict[str, Any]:
     run = Evidence.open(folder)
-    live = Activity(rounds=run.settings.rounds, running=False)
+    live = Activity(rounds=None if run.wrapped else run.settings.rounds, running=False)
     with suppress(InputError):
         live = Activity.read(folder / ACTIVITY)
         live.running &= time.time() - (folder / ACTIVITY).stat().st_mtime < STALE_SECONDS
     rounds = [checkpoint for checkpoint in run.checkpoints if checkpoint.finishes_round]
     return {
         "round": run.latest.round,
-        "rounds": max(live.rounds, run.latest.round),
-        "running": live.running,
+        "rounds": live.rounds and max(live.rounds, run.latest.round),
+        "running": live.running or is_locked(folder),
         "doing": live.doing if live.running else None,
         "waiting_for": live.waiting_for if live.running else [],
         "privacy": privacy_statement(run),
@@ -103,6 +104,8 @@ def _sites(run: Evidence, live: Activity) -> list[dict[str, Any]]:
     for part in (part for checkpoint in run.checkpoints for part in checkpoint.contributions):
         if part.own_mark is not None:
             own_marks[part.client] = max(part.own_mark, own_marks.get(part.client, 0.0), key=abs)
+    # Only a deployment's server says who is connected.
+    absent = "unknown" if run.wrapped or (not live.running and is_locked(run.folder)) else "offline"
     sites = []
     for name in dict.fromkeys([*run.clients, *live.members, *live.revoked]):
         key = run.clients[name].public_key if name in run.clients else None
@@ -110,7 +113,7 @@ def _sites(run: Evidence, live: Activity) -> list[dict[str, Any]]:
         sites.append(
             {
                 "name": name,
-                "state": "revoked" if name in revoked else "connected" if connected else "offline",
+                "state": "revoked" if name in revoked else "connected" if connected else absent,
                 "fingerprint": key and fingerprint(key),
                 "updates": updates[name],
                 "copies": copies[name],

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -42,8 +43,12 @@ def create_run(
     input_shape: Shape,
     classes: int,
     training_data: str | None = None,
+    applied: dict[str, Any] | None = None,
 ) -> Recorder:
-    """Start a run from the model's present weights. A model that cannot be marked leaves nothing behind."""
+    """Start a run from the model's present weights. A model that cannot be marked leaves nothing behind.
+
+    `applied` names the settings to record, where the run does not apply them all.
+    """
     _refuse_if_taken(folder)
     keys, signing_key = Keys(secrets.token_bytes(SECRET_BYTES)), Ed25519PrivateKey.generate()
     state, trainable = state_of(model), trainable_names(model)
@@ -60,7 +65,7 @@ def create_run(
     start = Start(
         public_key=signing_key.public_key().public_bytes_raw().hex(),
         key_commitment=keys.commitment(),
-        settings=settings.model_dump(mode="json"),
+        settings=settings.model_dump(mode="json", include=applied),
         input_shape=input_shape,
         classes=classes,
         tensors=list(state),

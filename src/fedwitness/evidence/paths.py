@@ -15,8 +15,14 @@ TRAINING_DIGEST = "secrets/training-data.digest"
 ANCHORS = "secrets/anchors.safetensors"
 # These may tell of a client's data, and tracing does not need them.
 NOT_EXPORTED = (ANCHORS, TRAINING_DIGEST)
+STRATEGY = "strategy"
+ACTIVITY = "status.json"
 LOCK = ".lock"
 UNFINISHED = ".unfinished"  # present while a folder is being set up, when nothing has left it yet
+
+
+def strategy_file(round: int) -> str:
+    return f"{STRATEGY}/{round:06}.safetensors"
 
 
 def model_file(number: int) -> str:

@@ -119,6 +119,11 @@ class Evidence:
         return parse_settings(self.start.settings, source="The ledger's configuration")
 
     @property
+    def wrapped(self) -> bool:
+        """Whether the run wraps someone's own strategy. A ledger of format 1 does not tell."""
+        return "training" not in self.start.settings
+
+    @property
     def simulated(self) -> bool:
         """Whether the clients were our own simulated ones, which train as the ledger's settings say."""
         return bool(self.start.training_data) or paths.TRAINING_DIGEST in self.start.files
@@ -171,7 +176,7 @@ class Evidence:
         """False in a run that is set up for the convex proofs, which need each update as it was sent."""
         layout, training = self.start.layout, self.settings.training
         head_only = layout is not None and layout.carriers == (layout.head,) and layout.feature_layer is None
-        return not (head_only and training.optimizer == "sgd" and training.momentum == 0)
+        return self.wrapped or not (head_only and training.optimizer == "sgd" and training.momentum == 0)
 
     def largest_share(self, checkpoint: Checkpoint, clients: Collection[str]) -> float:
         """The most of that round that `clients` could hold together, whatever they claim, if all reply.

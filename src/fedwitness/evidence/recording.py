@@ -1,5 +1,6 @@
 """A run folder, held by its one writer."""
 
+import fcntl
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -21,17 +22,28 @@ from fedwitness.files import write_atomically
 from fedwitness.tensors import State, digest
 
 MAX_NAME_LENGTH = 200
+LOCK_SECONDS = 0.1  # outlasts the moment for which `is_locked` holds the lock
 
 
 def lock_folder(folder: Path) -> BaseFileLock:
     lock = FileLock(folder / paths.LOCK, thread_local=False)
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=LOCK_SECONDS)
     except Timeout:
         raise InputError(
             f"Another fedwitness process is writing to {folder}. Wait for it, or stop it."
         ) from None
     return lock
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a process is writing to the run. This changes nothing in the folder."""
+    try:
+        with (folder / paths.LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def serialised(state: State) -> bytes:

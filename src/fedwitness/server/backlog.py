@@ -17,7 +17,7 @@ IN_MEMORY_BYTES = 8 << 20  # a small model's round never touches the disk
 class Backlog:
     def __init__(self, folder: Path) -> None:
         # In the run folder, since /tmp is often memory. The file has no name, so a crash leaves nothing.
-        self._file = SpooledTemporaryFile(IN_MEMORY_BYTES, dir=folder)  # noqa: SIM115
+        self._file = SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(folder))  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._updates: list[Update] = []
         self._like: list[State] = []  # shapes and dtypes, which all of a round's updates share

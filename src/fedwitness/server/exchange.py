@@ -1,19 +1,16 @@
-"""Sending copies over a Flower grid a few at a time, and matching replies to what was sent."""
+"""Sending copies over a Flower grid a few at a time."""
 
 import time
 from collections.abc import Iterable, Iterator
 
-from flwr.app import Message, Metadata, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
-from fedwitness.records import from_record
-from fedwitness.server.rounds import Round
 from fedwitness.server.screening import BadReply
-from fedwitness.tensors import State
 
-IN_FLIGHT_BYTES = 1 << 30
-MIN_WINDOW = 4
-FIRST_PAUSE, LONGEST_PAUSE = 0.002, 0.2
+IN_FLIGHT_BYTES = 1 << 30  # small beside a server's memory, and every copy of a small model
+MIN_WINDOW = 4  # so that a few clients train at once, however large the model
+FIRST_PAUSE, LONGEST_PAUSE = 0.002, 0.2  # seconds: a simulated reply comes at once, a real one much later
 
 
 def window_for(model_bytes: int) -> int:
@@ -52,40 +49,10 @@ def exchange(
             sent_at = {each: at for each, at in sent_at.items() if polled - at < timeout}
 
 
-class SendRecord:
-    """Who was sent which message. A reply's own word on who wrote it counts for nothing."""
-
-    def __init__(self, round: Round) -> None:
-        self._round = round
-        self._sent: dict[str, Metadata] = {}
-
-    def note(self, client: str, message: Message) -> Message:
-        self._sent[client] = message.metadata  # the grid writes the id into it when the message is pushed
-        return message
-
-    def attribute(self, replies: Iterable[Message]) -> Iterator[tuple[str, Message]]:
-        """Each client's first reply. Failures are dropped and recorded; strays are ignored."""
-        for reply in replies:
-            answered = reply.metadata.reply_to_message_id
-            client = next((name for name, sent in self._sent.items() if sent.message_id == answered), None)
-            if client is None or not answered:
-                continue
-            node = self._sent.pop(client).dst_node_id
-            if reply.has_error():
-                self._round.drop(client, f"error {reply.error.code}: {reply.error.reason}")
-            elif reply.metadata.src_node_id != node:
-                self._round.drop(client, "the reply claims to come from another node")
-            else:
-                yield client, reply
-
-
-def tensors_in(content: RecordDict) -> State:
+def arrays_in(content: RecordDict) -> ArrayRecord:
     if len(content.array_records) != 1:
         raise BadReply(f"the reply holds {len(content.array_records)} array records, not one")
-    try:
-        return from_record(next(iter(content.array_records.values())))
-    except ValueError as error:
-        raise BadReply(str(error)) from error
+    return next(iter(content.array_records.values()))
 
 
 def metrics_in(content: RecordDict) -> MetricRecord:

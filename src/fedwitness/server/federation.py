@@ -1,4 +1,4 @@
-"""The round loop of our own apps, over any Flower grid."""
+"""Our own apps on the round engine: whom to draw, what to ask of them, and when to stop."""
 
 import hashlib
 import json
@@ -16,12 +16,11 @@ from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.models import accuracy
-from fedwitness.records import to_record
 from fedwitness.server.budget import is_exhausted, secretly_sampled
-from fedwitness.server.exchange import SendRecord, exchange, metrics_in, tensors_in, window_for
+from fedwitness.server.engine import Engine
+from fedwitness.server.exchange import arrays_in, exchange, metrics_in, window_for
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rounds import Round, TrainingRound
-from fedwitness.server.rules.table import rule_for
 from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.settings import Settings
 from fedwitness.tensors import State, size_in_bytes
@@ -48,6 +47,9 @@ class Federation:
     window: int | None = None
     adversary: Adversary | None = None
 
+    def __post_init__(self) -> None:
+        self.engine = Engine(self.issuer)
+
     def rounds(self) -> Iterator[Checkpoint]:
         """Run the rounds that the ledger does not have yet."""
         for number in range(self.issuer.run.latest.round + 1, self.settings.rounds + 1):
@@ -59,17 +61,14 @@ class Federation:
                 self.evaluate(number)
 
     def train(self, number: int) -> None:
-        round = TrainingRound(self.issuer, number, rule_for(self.issuer))
-        for client, reply in self._replies(round):
-            try:
-                metrics = metrics_in(reply.content)
-                round.accept(client, tensors_in(reply.content), metrics.get("num-examples"))
-            except BadReply as reason:
-                round.drop(client, str(reason))
-                continue
-            seconds = metrics.get("train-seconds")
-            if isinstance(seconds, float) and 0 <= seconds <= round.costs.seconds:
-                round.costs.clients[client]["training"] += seconds
+        round = self.engine.begin_training(number)
+        for client, content in self._replies(round):
+            with self.engine.screening(client):
+                metrics = metrics_in(content)
+                self.engine.accept(client, arrays_in(content), metrics.get("num-examples"))
+                seconds = metrics.get("train-seconds")
+                if isinstance(seconds, float) and 0 <= seconds <= round.costs.seconds:
+                    round.costs.clients[client]["training"] += seconds
         if round.finish(partial(self._score, round), last=number == self.settings.rounds) is None:
             example = next((f" {client}: {reason}" for client, reason in round.dropped.items()), "")
             raise InputError(
@@ -78,46 +77,39 @@ class Federation:
 
     def evaluate(self, number: int) -> None:
         """Have the clients score their own marked copies of the new model."""
-        round, scores = Round(self.issuer, number, "evaluate"), {}
-        for client, reply in self._replies(round):
-            try:
-                metrics = metrics_in(reply.content)
-                examples = screen_examples(
-                    metrics.get("num-examples"), self.settings.aggregation.max_examples
-                )
-                score = metrics.get("accuracy")
+        round, scores = self.engine.begin(number, "evaluate"), {}
+        for client, content in self._replies(round):
+            with self.engine.screening(client):
+                metrics, most = metrics_in(content), self.settings.aggregation.max_examples
+                examples, score = screen_examples(metrics.get("num-examples"), most), metrics.get("accuracy")
                 if not isinstance(score, int | float) or not 0 <= score <= 1:
                     raise BadReply(f"the accuracy {score!r:.40} is not a number from 0 to 1")
-            except BadReply as reason:
-                round.drop(client, str(reason))
-                continue
-            round.settle(client)
-            scores[client] = {"accuracy": score, "examples": examples}
+                round.settle(client)
+                scores[client] = {"accuracy": score, "examples": examples}
         round.drop_unanswered()
         with (self.issuer.run.folder / paths.EVALUATIONS).open("a", encoding="utf-8") as file:
             file.write(json.dumps({"round": number, "clients": scores}) + "\n")
 
-    def _replies(self, round: Round) -> Iterator[tuple[str, Message]]:
+    def _replies(self, round: Round) -> Iterator[tuple[str, RecordDict]]:
         return self._send(round, self._sample(round.number))
 
-    def _send(self, round: Round, chosen: Mapping[int, str]) -> Iterator[tuple[str, Message]]:
-        record, kind = SendRecord(round), MESSAGE_TYPES[round.stage]
-        for client in chosen.values():
-            self.issuer.run.enrol(client)
+    def _send(self, round: Round, chosen: Mapping[int, str]) -> Iterator[tuple[str, RecordDict]]:
+        for name in chosen.values():
+            self.issuer.run.enrol(name)
 
         def messages() -> Iterator[Message]:
             for node, client in chosen.items():
-                content = self._content(round, client)
-                yield record.note(
-                    client, Message(content, node, kind, ttl=self.timeout, group_id=str(round.number))
-                )
+                content, kind = RecordDict({"config": self._config(round)}), MESSAGE_TYPES[round.stage]
+                plain = Message(content, node, kind, ttl=self.timeout, group_id=str(round.number))
+                yield self.engine.send(client, plain, "arrays")
 
         window = self.window or window_for(size_in_bytes(self.issuer.reference))
-        return record.attribute(exchange(self.grid, messages(), self.timeout, window))
+        for reply in exchange(self.grid, messages(), self.timeout, window):
+            if (client := self.engine.receive(reply)) and client not in round.dropped:
+                yield client, reply.content
 
-    def _content(self, round: Round, client: str) -> RecordDict:
-        config = ConfigRecord({"server-round": round.number, **round.request})
-        return RecordDict({"arrays": to_record(round.copy_for(client)), "config": config})
+    def _config(self, round: Round) -> ConfigRecord:
+        return ConfigRecord({"server-round": round.number})
 
     def _sample(self, number: int) -> dict[int, str]:
         """Fixed by the seed, the round and the names, so that a resumed round draws the same clients."""

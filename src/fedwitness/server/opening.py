@@ -27,8 +27,12 @@ def open_run(
     *,
     built_from_settings: bool = True,
     training_data: str | None = None,
+    applied: dict[str, Any] | None = None,
 ) -> Issuer:
-    """The caller closes `issuer.run`. With `resume`, a folder that holds no run yet starts one."""
+    """The caller closes `issuer.run`. With `resume`, a folder that holds no run yet starts one.
+
+    `applied` names the settings that a wrapper applies. Only they are recorded, and compared on a resume.
+    """
     if built_from_settings and not (settings.model.name or settings.model.factory):
         settings = settings.model_copy(
             update={"model": settings.model.model_copy(update={"name": "small-cnn"})}
@@ -38,9 +42,9 @@ def open_run(
     if resume and is_run(folder):
         run = Recorder(folder)
     else:
-        run = create_run(folder, settings, model, input_shape, classes, training_data)
+        run = create_run(folder, settings, model, input_shape, classes, training_data, applied)
     try:
-        _refuse_changes(run, settings, model, input_shape)
+        _refuse_changes(run, settings, model, input_shape, applied)
         if run.training_digest != training_data:
             raise InputError(f"{folder} was started with other training data, and its ledger must stay true.")
         issuer = Issuer(run, model, settings.device)
@@ -53,9 +57,20 @@ def open_run(
 
 
 def _refuse_changes(
-    run: Recorder, settings: Settings, model: nn.Module, input_shape: tuple[int, ...]
+    run: Recorder,
+    settings: Settings,
+    model: nn.Module,
+    input_shape: tuple[int, ...],
+    applied: dict[str, Any] | None,
 ) -> None:
-    before, now = (_flat(each.model_dump(exclude=FREE_TO_CHANGE)) for each in (run.settings, settings))
+    # Format 1 does not say that a run is wrapped, but its sites' keys say when it is not.
+    ours = not run.wrapped and (run.start.format > 1 or any(c.public_key for c in run.clients.values()))
+    if ours if applied else run.wrapped:
+        starter = "a strategy wrapper" if run.wrapped else "`fedwitness simulate` or `fedwitness server`"
+        raise InputError(f"{run.folder} was started by {starter}, and can go on only in that way.")
+    before, now = (
+        _flat(each.model_dump(include=applied, exclude=FREE_TO_CHANGE)) for each in (run.settings, settings)
+    )
     changed = [key for key in sorted(before | now) if before.get(key) != now.get(key)]
     if changed:
         lines = "".join(f"\n  {key}: was {before.get(key)!r}, is {now.get(key)!r}" for key in changed)

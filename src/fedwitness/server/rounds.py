@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -17,7 +17,7 @@ from fedwitness.server.backlog import Backlog
 from fedwitness.server.budget import check_rule
 from fedwitness.server.costs import Costs
 from fedwitness.server.issuer import Issuer
-from fedwitness.server.limits import Limits
+from fedwitness.server.limits import Applied, Limits
 from fedwitness.server.rules.base import Rule, Step, Update
 from fedwitness.server.rules.topagg import TopAgg
 from fedwitness.server.screening import BadReply, screen_examples, screen_tensors
@@ -25,7 +25,12 @@ from fedwitness.tensors import State, norm, size_in_bytes, tied_names
 from fedwitness.watermark.layout import weight_name
 from fedwitness.watermark.own_mark import find_own_mark
 
-MAX_REASON_LENGTH = 300
+MAX_REASON_LENGTH = 300  # an exception's first lines; a client must not be able to swell the ledger
+PIECEMEAL = (
+    "the app pulls its replies a few at a time, so each update is clipped and weighed against only those "
+    "that came before it. An early attacker escapes both. Use send_and_receive, or set "
+    "aggregation.update_clip and aggregation.sizes."
+)
 
 logger = logging.getLogger(__name__)
 
@@ -57,8 +62,10 @@ class Round:
         """The copy that the client was sent, which is forgotten: only one reply to it counts."""
         return self._outstanding.pop(client)
 
-    def is_outstanding(self, client: str) -> bool:
-        return client in self._outstanding
+    @property
+    def outstanding(self) -> Collection[str]:
+        """The clients that hold a copy, and have neither been answered for nor dropped."""
+        return self._outstanding.keys()
 
     def drop(self, client: str, reason: str) -> None:
         self._outstanding.pop(client, None)
@@ -92,10 +99,13 @@ class TrainingRound(Round):
     def __init__(self, issuer: Issuer, number: int, rule: Rule) -> None:
         super().__init__(issuer, number, "train")
         check_rule(issuer.run, rule.name)
-        self._rule, self._run = rule, issuer.run
+        self.rule, self._run = rule, issuer.run
         if isinstance(rule, TopAgg):
             self.request = rule.request
         self.metrics: dict[str, float] = {}  # further figures for the round's line of metrics
+        self.on_update: Callable[[Update], None] = lambda _: None  # sees each update as the rule gets it
+        self.piecemeal = False  # some updates were clipped and weighed before others had arrived
+        self._flushed, self._widest = False, 0.0
         self._accepted: dict[str, Contribution] = {}
         self._limits, self._backlog = Limits(self._run, number), Backlog(self._run.folder)
         parameters = dict(issuer.model.named_parameters(remove_duplicate=False))
@@ -107,15 +117,20 @@ class TrainingRound(Round):
             and _is_statistic(name, tensor)
         ]
 
-    def accept(self, client: str, reply: Mapping[str, Tensor], examples: object) -> None:
-        """Add the client's update to the round, or raise BadReply."""
+    def accept(
+        self, client: str, reply: Mapping[str, Tensor], examples: object, counted: bool = True
+    ) -> None:
+        """Add the client's update to the round, or raise BadReply.
+
+        Unless `counted`, `examples` only stands in for a count, and the ledger gets none.
+        """
         settings, start = self._run.settings.aggregation, self._run.start
         with self.costs.spent("aggregating"):
             sent = self.settle(client)
             self.costs.moved(client, received=size_in_bytes(reply))
             count = screen_examples(examples, settings.max_examples)
-            if isinstance(self._rule, TopAgg) and ballots.CHOSEN in reply:
-                self._rule.add_ballot(reply)
+            if isinstance(self.rule, TopAgg) and ballots.CHOSEN in reply:
+                self.rule.add_ballot(reply)
                 self._note(client, count)
                 return
             trained = screen_tensors(reply, sent)
@@ -127,13 +142,16 @@ class TrainingRound(Round):
             if not math.isfinite(length + (own_mark or 0)):
                 raise BadReply("the update overflows")
             buffers = {name: trained[name].double() - base[name].double() for name in self._moving_buffers}
+            if self._flushed:
+                self.piecemeal = True
+                self._warn_once(("piecemeal", ""), PIECEMEAL)
             weight = self._limits.note(client, count, length)
             update = Update(client, count, weight or 0, parameters, buffers)
             if weight is None:
                 self._backlog.put(update)
             else:
                 self._add(update, self._limits.least_clip)
-            self._note(client, count, length, own_mark)
+            self._note(client, count if counted else None, length, own_mark)
 
     def _without_own_mark(self, update: State, sent: State) -> tuple[State, float | None]:
         reference, layout = self.issuer.reference, self._run.start.layout
@@ -148,10 +166,21 @@ class TrainingRound(Round):
     def _add(self, update: Update, bound: float | None) -> None:
         if bound is not None and self._limits.norms[update.client] > bound:
             update = replace(update, parameters=clip(update.parameters, bound)[0])
-        self._rule.add(update)
+        self.rule.add(update)
+        self.on_update(update)
+        self._widest = max(self._widest, bound or 0)
+
+    def flush(self) -> Applied:
+        """Clip and weigh every update that has waited for the round's other replies."""
+        applied, backlog = self._limits.close(self.issuer.reference), self._backlog
+        self._backlog = Backlog(self._run.folder)
+        for update in backlog.drain():
+            self._flushed = True
+            self._add(replace(update, weight=applied.weights[update.client]), applied.update_clip)
+        return replace(applied, update_clip=applied.update_clip and max(applied.update_clip, self._widest))
 
     def _note(
-        self, client: str, count: int, length: float | None = None, own_mark: float | None = None
+        self, client: str, count: int | None, length: float | None = None, own_mark: float | None = None
     ) -> None:
         # All three tell of the client's data, without noise, and a ledger may be shown to auditors.
         self._accepted[client] = (
@@ -167,11 +196,9 @@ class TrainingRound(Round):
         """
         self.drop_unanswered()
         with self.costs.spent("aggregating"):
-            applied = self._limits.close(self.issuer.reference)
+            applied = self.flush()
             rho, sigma = applied.model_clip, 0.0 if last else applied.noise
-            for update in self._backlog.drain():
-                self._add(replace(update, weight=applied.weights[update.client]), applied.update_clip)
-            step = self._rule.finish()
+            step = self.rule.finish()
             if step is None:
                 return None
             state, model_norm = self._take(step, rho, sigma)
@@ -189,7 +216,7 @@ class TrainingRound(Round):
             state,
             self.metrics | self.costs.summary(),
             round=self.number,
-            rule=self._rule.name,
+            rule=self.rule.name,
             contributions=[
                 part.model_copy(update={"weight": step.shares.get(client)})
                 for client, part in self._accepted.items()

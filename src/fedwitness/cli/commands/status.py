@@ -19,13 +19,11 @@ def status(
     report = status(run)
     if as_json:
         return say_json(report)
-    say(f"{report['round']} of {report['rounds']} rounds are finished.")
+    planned = f" of {report['rounds']}" if report["rounds"] else ""
+    say(f"{report['round']}{planned} rounds are finished.")
     waiting = f"; waiting for {', '.join(report['waiting_for'])}" if report["waiting_for"] else ""
-    say(
-        f"The server is running ({report['doing']}{waiting})."
-        if report["running"]
-        else "No server is running."
-    )
+    doing = f" ({report['doing']}{waiting})" if report["doing"] else ""
+    say(f"The server is running{doing}." if report["running"] else "No server is running.")
     say(report["privacy"])
     if report["history"]:
         say()

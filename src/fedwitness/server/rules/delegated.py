@@ -1,33 +1,34 @@
-"""Hands the aggregation of the parameters to another Flower strategy."""
-
-from collections.abc import Callable
+"""The step that a wrapped Flower strategy has chosen."""
 
 from fedwitness.server.rules.base import Step, Update
-from fedwitness.server.rules.holding import Holding
+from fedwitness.server.rules.buffers import MedianBuffers
 from fedwitness.tensors import State
 
 
-class Delegated(Holding):
-    """The strategy sees each reply as if its client had been sent the unmarked model, and had clipped.
+class Delegated:
+    """Set `result` to the strategy's new model before the round finishes.
 
-    It never moves the buffers: a server optimiser would drive a running variance negative, and turn
-    counters into floats.
+    With `guard_buffers`, running statistics take their median whatever the strategy made of them: clipping
+    is no use if one reply can set those.
     """
 
-    def __init__(
-        self, name: str, reference: State, aggregate: Callable[[list[tuple[Update, State]]], State | None]
-    ) -> None:
-        super().__init__(name)
-        self._reference, self._aggregate = reference, aggregate
+    def __init__(self, name: str, reference: State, trainable: list[str], guard_buffers: bool) -> None:
+        self.name, self._reference, self._trainable = name, reference, trainable
+        self._held_buffers = MedianBuffers() if guard_buffers else None
+        self._buffers: list[str] = []
+        self.result: State | None = None
 
-    def combine(self, updates: list[Update]) -> Step | None:
-        reference = self._reference
-        rebased = [
-            (update, reference | {name: reference[name] + step for name, step in update.parameters.items()})
-            for update in updates
-        ]
-        result = self._aggregate(rebased)
+    def add(self, update: Update) -> None:
+        self._buffers = list(update.buffers)
+        if self._held_buffers:
+            self._held_buffers.add(update.buffers)
+
+    def finish(self) -> Step | None:
+        result, reference = self.result, self._reference
         if result is None:
             return None
-        names = updates[0].parameters
-        return Step({name: (result[name] - reference[name]).to(reference[name].dtype) for name in names}, {})
+        parameters = {name: result[name] - reference[name] for name in self._trainable}
+        if self._held_buffers and self._buffers:
+            return Step(parameters, self._held_buffers.median())
+        changes = {name: result[name].double() - reference[name].double() for name in self._buffers}
+        return Step(parameters, {name: change.nan_to_num(0, 0, 0) for name, change in changes.items()})

@@ -1,0 +1,73 @@
+"""The classic API's `Parameters` as records, and as stand-ins that hold no weights until they are read."""
+
+import math
+from collections import UserList
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, SupportsIndex, cast
+
+import numpy as np
+from flwr.app import Array, ArrayRecord
+from flwr.common import Parameters
+
+from fedwitness.flower._internals import SType
+from fedwitness.server.screening import BadReply
+
+FLOAT32_BYTES = 4
+
+
+class Codec:
+    """`raw` is FedAvgAndroid's form: bare float32 values, with no header to give their shape."""
+
+    def __init__(self, shapes: list[tuple[int, ...]], raw: bool) -> None:
+        self._shapes, self._raw = shapes, raw
+        self.tensor_type = "numpy.nda" if raw else SType.NUMPY
+
+    def parameters(self, arrays: ArrayRecord) -> Parameters:
+        return Parameters(list(_Waiting(arrays.values(), self._raw)), self.tensor_type)
+
+    def waiting(self, arrays: ArrayRecord) -> Parameters:
+        """For arrays on the disk: each is read when the strategy asks for it."""
+        return Parameters(cast(list[bytes], _Waiting(arrays.values(), self._raw)), self.tensor_type)
+
+    def arrays(self, parameters: Parameters) -> ArrayRecord:
+        return ArrayRecord({str(at): self._array(at, data) for at, data in enumerate(parameters.tensors)})
+
+    def reply(self, parameters: Parameters) -> ArrayRecord:
+        if len(parameters.tensors) != len(self._shapes):
+            raise BadReply(f"the reply holds {len(parameters.tensors)} tensors, not {len(self._shapes)}")
+        return self.arrays(parameters)
+
+    def _array(self, at: int, data: bytes) -> Array:
+        if self._raw and at < len(self._shapes) and len(data) == FLOAT32_BYTES * math.prod(self._shapes[at]):
+            return Array(np.frombuffer(data, np.float32).reshape(self._shapes[at]))
+        return Array("", (), SType.NUMPY, data)
+
+
+class OnDemand(Parameters):
+    def __init__(self, make: Callable[[], list[bytes]], tensor_type: str) -> None:
+        self._make, self.tensor_type = make, tensor_type
+
+    @cached_property
+    def tensors(self) -> list[bytes]:  # type: ignore[override]
+        return self._make()
+
+
+class _Waiting(UserList[Any]):
+    """Holds arrays, and gives their bytes."""
+
+    def __init__(self, arrays: Any = (), raw: bool = False) -> None:
+        super().__init__(arrays)
+        self._raw = raw
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [self[each] for each in range(len(self))[at]]
+        if not isinstance(item := self.data[at], Array):
+            return item
+        return item.numpy().astype(np.float32).tobytes() if self._raw else item.data
+
+    def pop(self, i: SupportsIndex = -1) -> Any:
+        item = self[i]
+        del self.data[i]
+        return item

@@ -1,0 +1,43 @@
+"""Replies that wait on the disk for a strategy, so that memory does not grow with the clients."""
+
+import weakref
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+from flwr.app import Array, ArrayRecord
+
+IN_MEMORY_BYTES = 8 << 20  # a small model's round never touches the disk
+
+
+class Spool:
+    def __init__(self, folder: Path) -> None:
+        # In the run folder, since /tmp is often memory. The file has no name, so a crash leaves nothing.
+        self.file = SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(folder))  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def keep(self, arrays: ArrayRecord) -> ArrayRecord:
+        kept = ArrayRecord()  # filled afterwards, since the constructor would read each array back in
+        kept.update((key, SpooledArray(array, self)) for key, array in arrays.items())
+        return kept
+
+
+class SpooledArray(Array):
+    """An Array that reads its data anew for each use."""
+
+    def __init__(self, array: Array, spool: Spool) -> None:
+        self.dtype, self.shape, self.stype, self._spool = array.dtype, array.shape, array.stype, spool
+        self.data = array.data
+
+    @property
+    def data(self) -> bytes:
+        self._spool.file.seek(self._start)
+        return self._spool.file.read(self._size)
+
+    @data.setter
+    def data(self, content: bytes) -> None:
+        self._start = self._spool.file.seek(0, 2)
+        self._size = self._spool.file.write(content)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array, (self.dtype, self.shape, self.stype, self.data)

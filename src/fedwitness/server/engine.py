@@ -1,0 +1,147 @@
+"""The round engine. Simulations, deployments and both strategy wrappers send and receive through it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, Metadata, RecordDict
+
+from fedwitness.certify.ballots import CHOSEN, SIGNS
+from fedwitness.errors import InputError
+from fedwitness.evidence.entries import Stage
+from fedwitness.flower._internals import ErrorCode, make_message
+from fedwitness.records import from_record, to_record
+from fedwitness.server.issuer import Issuer
+from fedwitness.server.rounds import Round, TrainingRound
+from fedwitness.server.rules.base import Rule
+from fedwitness.server.rules.table import rule_for
+from fedwitness.server.screening import BadReply
+from fedwitness.server.signatures import Signatures
+from fedwitness.tensors import State, digest
+
+
+class Engine:
+    """One stage of one round at a time: begin it, `send`, `receive`, `accept`, and finish the round.
+
+    Arrays that it puts in a message are that client's marked copy, and are in the ledger by then.
+    """
+
+    def __init__(self, issuer: Issuer) -> None:
+        self.issuer, self.run = issuer, issuer.run
+        self._keys = {name: name for name in self.run.start.tensors}  # each tensor's key in messages
+        self.begin(self.run.latest.round, "evaluate")
+
+    def begin(self, number: int, stage: Stage) -> Round:
+        """Begin a stage that leaves the model as it is."""
+        self.round = Round(self.issuer, number, stage)
+        self._sent: dict[str, Metadata] = {}
+        return self.round
+
+    def begin_training(self, number: int, rule: Rule | None = None) -> TrainingRound:
+        """`rule` takes the place of the one that the settings name."""
+        self.round = self.training = TrainingRound(self.issuer, number, rule or rule_for(self.issuer))
+        self._sent = {}
+        return self.training
+
+    def claim(self, client: str) -> None:
+        if not self.round.claim(client):
+            raise InputError(f'Two nodes or messages of one round share the name "{client}".')
+
+    def copy_for(self, client: str) -> ArrayRecord:
+        return self.as_arrays(self.round.copy_for(client))
+
+    def send(self, client: str, plain: Message, key: str) -> Message:
+        """What to push in place of `plain`: the same, with the client's copy as the record `key`."""
+        self.claim(client)
+        content = RecordDict({**plain.content, key: self.copy_for(client)})
+        added = ConfigRecord(dict(self.round.request))
+        if self._signs(client):
+            self.signatures.ask(added)
+        if added:
+            config = next(iter(content.config_records), "config")
+            content[config] = ConfigRecord({**content.config_records.get(config, {}), **added})
+        self._sent[client] = plain.metadata  # the grid writes the id into it when the message is pushed
+        return make_message(plain.metadata, content)
+
+    def receive(self, reply: Message) -> str | None:
+        """The client whose first reply this is, by our own record of what was sent. None for any other.
+
+        Receipts are recorded. A failure is dropped, and so is a reply in another node's name.
+        """
+        answered = reply.metadata.reply_to_message_id
+        client = next((c for c in self.round.outstanding if self._sent[c].message_id == answered), None)
+        if client is None or not answered:
+            return None
+        if reply.has_error():
+            self.round.drop(client, f"error {reply.error.code}: {reply.error.reason}")
+        elif reply.metadata.src_node_id != self._sent[client].dst_node_id:
+            self.round.drop(client, "the reply claims to come from another node")
+        elif self._signs(client):
+            self.signatures.collect(client, reply.content)
+        return client
+
+    @contextmanager
+    def screening(self, client: str) -> Iterator[None]:
+        """A BadReply in the block drops the client's reply, and the round goes on."""
+        try:
+            yield
+        except BadReply as reason:
+            self.round.drop(client, str(reason))
+
+    def accept(self, client: str, arrays: ArrayRecord, examples: object, counted: bool = True) -> None:
+        """Add the client's update to the training round, or raise BadReply."""
+        names = {key: name for name, key in self._keys.items()} | {CHOSEN: CHOSEN, SIGNS: SIGNS}
+        if stray := arrays.keys() - names.keys():
+            raise BadReply(f"tensor {min(stray)!r:.80} is not part of the model")
+        try:
+            tensors = from_record(arrays)
+        except ValueError as error:
+            raise BadReply(str(error)) from error
+        self.training.accept(client, {names[key]: each for key, each in tensors.items()}, examples, counted)
+
+    def refusal(self, client: str) -> Message:
+        """A dropped reply, in the form in which Flower reports a client's failure."""
+        error = Error(ErrorCode.UNKNOWN, f"fedwitness dropped the reply: {self.round.dropped[client]}")
+        return Message(error, reply_to=make_message(self._sent[client], RecordDict()))
+
+    def adopt(self, arrays: ArrayRecord) -> None:
+        """Take these keys for the messages. Weights that are new go on record, so that copies trace."""
+        state, self._keys = self.as_state(arrays), self._keys_of(arrays)
+        if digest(state) != self.run.latest.digest:
+            watermark = self.run.settings.watermark
+            if watermark.enabled and watermark.common_mark:
+                state = self.issuer.with_common_mark(state)
+            self.run.commit(state, round=self.run.latest.round, rule="external")
+
+    def as_arrays(self, state: State) -> ArrayRecord:
+        return to_record({key: state[name] for name, key in self._keys.items()})
+
+    def as_state(self, arrays: ArrayRecord) -> State:
+        """A whole model from the server's own code, under the model's names, shapes and dtypes."""
+        tensors, keys, reference = from_record(arrays), self._keys_of(arrays), self.issuer.reference
+        sizes = {name: tensors[key].numel() for name, key in keys.items()}
+        if len(tensors) != len(reference) or sizes != {name: t.numel() for name, t in reference.items()}:
+            raise InputError(
+                f"The strategy sends {len(tensors)} arrays that are not the {len(reference)} tensors of the "
+                "model's state_dict, in that order. Only a whole model can be marked."
+            )
+        return {name: tensors[keys[name]].to(t.dtype).reshape(t.shape) for name, t in reference.items()}
+
+    def holds_model(self, arrays: ArrayRecord) -> bool:
+        return arrays.keys() == set(self._keys.values())
+
+    @cached_property
+    def signatures(self) -> Signatures:
+        return Signatures(self.run)
+
+    def _signs(self, client: str) -> bool:
+        """Whether the client is a provisioned site, which has a key to sign receipts with."""
+        return self.run.clients[client].public_key is not None
+
+    def _keys_of(self, arrays: ArrayRecord) -> dict[str, str]:
+        """By the keys in use, or by the model's names, or else by position."""
+        if arrays.keys() == self._keys.keys():
+            return {key: key for key in arrays}
+        if self.holds_model(arrays):
+            return self._keys
+        return dict(zip(self.run.start.tensors, arrays, strict=False))
