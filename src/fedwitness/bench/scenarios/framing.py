@@ -48,6 +48,7 @@ class Scene:
     endpoint: bool = False
 
 
+# Idle clients pull the default clip down to nothing, and with it the update that they want to read.
 _UNBOUNDED: tasks.Table = {"aggregation": tasks.PLAIN_FEDAVG["aggregation"]}
 _DECAY: tasks.Table = {"training": {"weight_decay": 0.05}}
 _ADAM: tasks.Table = {"training": {"optimizer": "adam", "lr": 0.001, "weight_decay": 0.001}}
@@ -59,11 +60,12 @@ SCENES = {
     "head": Scene("head", _UNBOUNDED, endpoint=True),
     "middle layer": Scene("middle", _UNBOUNDED),
     "middle layer, behind decoys": Scene("decoys", _UNBOUNDED),
+    "middle layer, default bounds": Scene("decoys"),
     "middle layer, tiny update": Scene("middle", tasks.merged(_UNBOUNDED, {"training": {"lr": 1e-4}})),
     "middle layer, victim's own data": Scene("patient", _UNBOUNDED),
     "weight decay": Scene("silent", tasks.merged(_UNBOUNDED, _DECAY)),
     "weight decay, format 1": Scene("silent-format-1", tasks.merged(_UNBOUNDED, _DECAY)),
-    "Adam": Scene("head", _ADAM, endpoint=True),
+    "Adam": Scene("head", tasks.merged(_UNBOUNDED, _ADAM), endpoint=True),
     "Adam with weight decay": Scene("silent", tasks.merged(_UNBOUNDED, _ADAM), endpoint=True),
     "Adam with weight decay, format 1": Scene("silent-format-1", tasks.merged(_UNBOUNDED, _ADAM)),
 }
