@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedwitness.attacks.removal.leaker import Leaker
 from fedwitness.client.site import Site
 from fedwitness.data import Dataset, load_dataset, partition
 from fedwitness.models import build_model
+from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.server.opening import open_run
 from fedwitness.server.rounds import TrainingRound
 from fedwitness.server.rules.mean import Mean

@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any
 from fedwitness.errors import EvidenceError, FedwitnessError, InputError
 
 if TYPE_CHECKING:
-    from fedwitness.certificates.certification import certify_run
-    from fedwitness.certificates.prediction import predict
-    from fedwitness.certificates.request import Sampling, Threat
-    from fedwitness.flower.classic import ClassicWitnessStrategy
-    from fedwitness.flower.strategy import WitnessStrategy
+    from fedwitness.certify.certification import certify_run
+    from fedwitness.certify.prediction import predict
+    from fedwitness.certify.request import Sampling, Threat
     from fedwitness.server.release import release
     from fedwitness.settings import load_settings
     from fedwitness.simulation.backends import run_apps
@@ -23,18 +21,20 @@ if TYPE_CHECKING:
     from fedwitness.verification.blackbox.trace import trace_endpoint
     from fedwitness.verification.trace import Verifier, trace
     from fedwitness.verification.verdict import Verdict
+    from fedwitness.wrappers.classic import ClassicWitnessStrategy
+    from fedwitness.wrappers.strategy import WitnessStrategy
 
 _HOMES = {
-    "ClassicWitnessStrategy": "flower.classic",
+    "ClassicWitnessStrategy": "wrappers.classic",
     "Endpoint": "verification.blackbox.endpoint",
-    "Sampling": "certificates.request",
-    "Threat": "certificates.request",
+    "Sampling": "certify.request",
+    "Threat": "certify.request",
     "Verdict": "verification.verdict",
     "Verifier": "verification.trace",
-    "WitnessStrategy": "flower.strategy",
-    "certify_run": "certificates.certification",
+    "WitnessStrategy": "wrappers.strategy",
+    "certify_run": "certify.certification",
     "load_settings": "settings",
-    "predict": "certificates.prediction",
+    "predict": "certify.prediction",
     "release": "server.release",
     "run_apps": "simulation.backends",
     "simulate": "simulation.simulate",

@@ -7,12 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import norm
 
-from fedwitness.certify import crfl
+from fedwitness.certify.mathematics import crfl_radius
 
 
 def radius(top, rival, effects, rho=3.0, sigma=0.01, later=1.0):
-    divergence = crfl.divergences(effects, crfl.data_lipschitz(rho), sigma, later)[-1]
-    return float(crfl.radius(crfl.divergence_budget(np.array(top), np.array(rival)), divergence))
+    divergence = crfl_radius.divergences(effects, crfl_radius.data_lipschitz(rho), sigma, later)[-1]
+    return float(
+        crfl_radius.radius(crfl_radius.divergence_budget(np.array(top), np.array(rival)), divergence)
+    )
 
 
 def test_a_case_worked_by_hand():
@@ -37,8 +39,8 @@ def test_a_round_without_noise_gives_no_radius():
 
 
 def test_contraction():
-    assert crfl.contraction(3.0, 2.0) == pytest.approx(2 * norm.cdf(1.5) - 1)
-    assert crfl.contraction(None, 2.0) == crfl.contraction(3.0, 0.0) == 1
+    assert crfl_radius.contraction(3.0, 2.0) == pytest.approx(2 * norm.cdf(1.5) - 1)
+    assert crfl_radius.contraction(None, 2.0) == crfl_radius.contraction(3.0, 0.0) == 1
 
 
 @given(st.floats(0.001, 0.49), st.floats(-12, -0.4))
@@ -46,5 +48,5 @@ def test_the_budget_is_precise_and_never_rounded_up(rival, exponent):
     top = rival + 10**exponent
     with localcontext(prec=60):
         exact = -(1 - (Decimal(top).sqrt() - Decimal(rival).sqrt()) ** 2).ln()
-        found = Decimal(float(crfl.divergence_budget(np.array(top), np.array(rival))))
+        found = Decimal(float(crfl_radius.divergence_budget(np.array(top), np.array(rival))))
         assert exact * (1 - Decimal("1e-10")) < found < exact

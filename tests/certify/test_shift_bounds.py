@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from fedwitness.certify import coupling, crfl
-from fedwitness.certify.clipped import Weights, largest_shifts
-from fedwitness.certify.majority import majority
-from fedwitness.certify.weighing import weigh
+from fedwitness.certify.defences.weighing import weigh
+from fedwitness.certify.mathematics import coupling_bound, crfl_radius
+from fedwitness.certify.mathematics.clipped_shift import Weights, largest_shifts
+from fedwitness.certify.mathematics.majority import majority
 
 norm = np.linalg.norm
 seeds = st.integers(0, 2**32 - 1)
@@ -33,27 +33,29 @@ def test_poisoning_changes_a_gradient_by_no_more_than_the_bound(seed, flips, exp
         weights, x = random.normal(size=(3, 2)) * random.exponential(), random.normal(size=2) * 3
         trigger = random.normal(size=2) * 10**exponent
         change = norm(gradient(weights, x + trigger, int(flips)) - gradient(weights, x, 0))
-        assert change <= coupling.gradient_change(norm(trigger), norm(x), norm(weights, 2), flips)
+        assert change <= coupling_bound.gradient_change(norm(trigger), norm(x), norm(weights, 2), flips)
 
 
 def test_our_constant_holds_where_crfls_does_not():
     weights, x = np.array([[0, 1], [0, -1]]) * 3 / math.sqrt(2), np.array([9.0, 0])
     slope = norm(gradient(weights, x + np.array([0, 1e-6]), 0) - gradient(weights, x, 0)) / 1e-6
-    assert 3 * crfl.data_lipschitz(3) < slope <= coupling.gradient_change(1e-6, 9, 3, False) / 1e-6
+    assert (
+        3 * crfl_radius.data_lipschitz(3) < slope <= coupling_bound.gradient_change(1e-6, 9, 3, False) / 1e-6
+    )
 
 
 @given(seeds, st.sampled_from([0, 0.5]))
 def test_a_step_at_the_safe_rate_never_moves_two_heads_apart(seed, decay):
     random = np.random.default_rng(seed)
     x, heads = random.normal(size=3) * 2, random.normal(size=(2, 2, 3)) * random.exponential(0.1)
-    rate = coupling.largest_safe_rate(norm(x), decay)
+    rate = coupling_bound.largest_safe_rate(norm(x), decay)
     first, second = (head - rate * (gradient(head, x, 0) + decay * head) for head in heads)
     assert norm(first - second) <= norm(heads[0] - heads[1]) * (1 + 1e-12)
 
 
 def test_a_step_just_above_the_safe_rate_can():
     x, head = np.array([2.0]), np.array([[1e-3], [-1e-3]])
-    rate = 1.01 * coupling.largest_safe_rate(2, 0)
+    rate = 1.01 * coupling_bound.largest_safe_rate(2, 0)
     first, second = (each - rate * gradient(each, x, 0) for each in (head, -head))
     assert norm(first - second) > 2 * norm(head)
 
@@ -110,9 +112,9 @@ def test_the_shift_covers_every_attack_in_place_of_a_recorded_one_or_beside_it(s
     random = np.random.default_rng(seed)
     honest, deviation = random.uniform(-0.2, 0.2, 2), 0.1 * 0.05 * 2 * math.sqrt(2)  # in one dimension
     sent = was * (honest[0] + random.choice([-1, 1]) * deviation)
-    recorded = coupling.RecordedAttack(coupling.Poisoning(0, 0.05, was, True), 0.5, abs(sent))
-    attacked = coupling.AttackedRound(0.1, 2, 1, abs(honest[1]), clip)
-    bound = attacked.shift(coupling.Poisoning(0, 0.05, scale, True), 0.5, recorded)
+    recorded = coupling_bound.RecordedAttack(coupling_bound.Poisoning(0, 0.05, was, True), 0.5, abs(sent))
+    attacked = coupling_bound.AttackedRound(0.1, 2, 1, abs(honest[1]), clip)
+    bound = attacked.shift(coupling_bound.Poisoning(0, 0.05, scale, True), 0.5, recorded)
     for attacker, sign, factor, first in product((0, 1), (-1, 1), (1, was, scale), (sent, honest[0])):
         twin = np.array([first, honest[1]])
         twin[attacker] = min(factor, scale) * (honest[attacker] + sign * deviation)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom, norm
 
-from fedwitness.certify.votes import ABSTAIN, bound_shares, lower_bound
+from fedwitness.certify.mathematics.votes import ABSTAIN, bound_shares, lower_bound
 
 
 def shares(selection, estimation, alpha=0.001, bound="clopper-pearson"):

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedwitness.certify.weighing import largest_share, weigh
+from fedwitness.certify.defences.weighing import weigh
 
 MOST = 10**7
 counts = st.integers(1, 30) | st.integers(1, MOST)
@@ -35,11 +35,3 @@ def test_the_heaviest_few_hold_at_most_half_and_are_cut_no_further(claims, liars
     assert is_safe(weights) and len(cut) <= max(0, 2 * few - 1)
     assert all(1 <= weights[client] < claims[client] for client in cut)
     assert not cut or not is_safe(weights | {client: weights[client] + 1 for client in cut})
-
-
-@settings(max_examples=300)
-@given(rounds, st.integers(1, 4), st.integers(0, 3), st.dictionaries(st.sampled_from("aef"), counts))
-def test_no_claim_wins_more_than_the_largest_share(claims, attackers, liars, sizes):
-    weights, clients = weigh(claims, liars, sizes), list(claims)[:attackers]
-    share = sum(map(weights.get, clients)) / sum(weights.values())
-    assert share <= largest_share(claims, clients, MOST, liars, sizes) + 1e-12

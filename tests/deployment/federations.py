@@ -8,13 +8,13 @@ import numpy as np
 from runs import small_settings
 
 from fedwitness.data import load_dataset
-from fedwitness.deployment.kit import Kit
-from fedwitness.deployment.participant import Participant
-from fedwitness.deployment.provisioning import provision
-from fedwitness.deployment.receipt_book import check_ledger, find_pages
-from fedwitness.deployment.server import serve
-from fedwitness.deployment.site import take_part
-from fedwitness.deployment.supernode import free_port
+from fedwitness.deployment.common.kit import Kit
+from fedwitness.deployment.coordinator.serving import serve
+from fedwitness.deployment.provisioning.folder import provision
+from fedwitness.deployment.site.participant import Participant
+from fedwitness.deployment.site.receipt_book import check_ledger, find_pages
+from fedwitness.deployment.site.running import take_part
+from fedwitness.deployment.site.supernode import free_port
 from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.reading import Evidence
 from fedwitness.verification.trace import Verifier

@@ -11,7 +11,7 @@ from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, 
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from fedwitness.deployment.keys import as_pem
+from fedwitness.deployment.common.site_keys import as_pem
 
 
 class HandNode:

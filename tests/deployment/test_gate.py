@@ -26,19 +26,26 @@ from flwr.proto.message_pb2 import (
 from flwr.supercore.inflatable.inflatable_object import get_object_tree
 from flwr.superlink.main import create_app
 
-from fedwitness.deployment import gate as gate_module
-from fedwitness.deployment import supernode
-from fedwitness.deployment.address import Address
-from fedwitness.deployment.gate import MAX_REQUEST_BYTES, Gate
-from fedwitness.deployment.grid import MAX_DELIVERIES, LinkGrid
-from fedwitness.deployment.link import Link
-from fedwitness.deployment.probe import HELLO, SIGNATURE_HEADER, TIME_HEADER, Hello, credentials, trusting
-from fedwitness.deployment.provisioning import provision, revoke
-from fedwitness.deployment.roster import LiveRoster
-from fedwitness.deployment.server import public_port
-from fedwitness.deployment.supernode import free_port
-from fedwitness.deployment.task import Task
-from fedwitness.deployment.unpacking import is_plain
+from fedwitness.deployment.common.address import Address
+from fedwitness.deployment.common.probe import (
+    HELLO,
+    SIGNATURE_HEADER,
+    TIME_HEADER,
+    Hello,
+    credentials,
+    trusting,
+)
+from fedwitness.deployment.common.roster import LiveRoster
+from fedwitness.deployment.common.task import Task
+from fedwitness.deployment.coordinator import gate as gate_module
+from fedwitness.deployment.coordinator.gate import MAX_REQUEST_BYTES, Gate
+from fedwitness.deployment.coordinator.link import Link
+from fedwitness.deployment.coordinator.link_grid import MAX_DELIVERIES, LinkGrid
+from fedwitness.deployment.coordinator.serving import public_port
+from fedwitness.deployment.coordinator.unpacking import is_plain
+from fedwitness.deployment.provisioning.folder import provision, revoke
+from fedwitness.deployment.site import supernode
+from fedwitness.deployment.site.supernode import free_port
 from fedwitness.errors import InputError
 
 LIMIT = 200_000

@@ -9,16 +9,16 @@ from deployment.federations import PATIENCE, QUICK, Sandbox, in_background, wait
 from deployment.hand_node import HandNode
 from runs import SMALL
 
-from fedwitness.bench.lab import SERVER, open_lab
-from fedwitness.deployment import watch
-from fedwitness.deployment.kit import Kit
-from fedwitness.deployment.participant import Participant
-from fedwitness.deployment.provisioning import provision, revoke
-from fedwitness.deployment.site import take_part
-from fedwitness.deployment.status import status
-from fedwitness.deployment.supernode import free_port
+from fedwitness.deployment.common.kit import Kit
+from fedwitness.deployment.coordinator.status import status
+from fedwitness.deployment.provisioning.folder import provision, revoke
+from fedwitness.deployment.site import watch
+from fedwitness.deployment.site.participant import Participant
+from fedwitness.deployment.site.running import take_part
+from fedwitness.deployment.site.supernode import free_port
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Copy, Drop, Receipt
+from fedwitness.research.bench.lab import SERVER, open_lab
 from fedwitness.server import exchange
 
 pytestmark = pytest.mark.filterwarnings("ignore:GitWildMatchPattern")  # from Flower's bundler

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwitness.deployment import certificates
-from fedwitness.deployment.address import Address
-from fedwitness.deployment.kit import Description, Kit
-from fedwitness.deployment.roster import Roster
-from fedwitness.deployment.task import Task
+from fedwitness.deployment.common import tls
+from fedwitness.deployment.common.address import Address
+from fedwitness.deployment.common.kit import Description, Kit
+from fedwitness.deployment.common.roster import Roster
+from fedwitness.deployment.common.task import Task
 from fedwitness.errors import InputError
 
 CONFIG = "[deployment]\ninput_shape = [1, 12, 12]\nclasses = 10\n"
@@ -117,13 +117,13 @@ def test_a_configuration_that_cannot_be_deployed_leaves_no_folder(provision, tmp
 
 def test_a_certificate_near_its_end_is_renewed_under_the_same_authority(provision, fed, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(certificates, "SERVER_LIFE", timedelta(days=30))
+        patch.setattr(tls, "SERVER_LIFE", timedelta(days=30))
         provision("--alias", "[::1]")
     authority = (fed / "kits/a/ca.crt").read_bytes()
     provision()
-    renewed = certificates.load_certificate(fed / "server/server.crt")
-    renewed.verify_directly_issued_by(certificates.load_certificate(fed / "kits/a/ca.crt"))
-    assert certificates.time_left(renewed).days > 800
+    renewed = tls.load_certificate(fed / "server/server.crt")
+    renewed.verify_directly_issued_by(tls.load_certificate(fed / "kits/a/ca.crt"))
+    assert tls.time_left(renewed).days > 800
     assert (fed / "kits/a/ca.crt").read_bytes() == authority
 
 

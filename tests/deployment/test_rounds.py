@@ -12,15 +12,15 @@ from deployment.federations import Sandbox
 from flwr.app import ConfigRecord
 from flwr.proto.node_pb2 import NodeInfo
 
-from fedwitness.deployment import coordinator
-from fedwitness.deployment.coordinator import Coordinator
-from fedwitness.deployment.keys import as_pem
-from fedwitness.deployment.participant import Participant
-from fedwitness.deployment.provisioning import revoke
-from fedwitness.deployment.receipt_book import find_pages
-from fedwitness.deployment.roster import LiveRoster
-from fedwitness.deployment.server import open_deployed_run
-from fedwitness.deployment.task import Task
+from fedwitness.deployment.common.roster import LiveRoster
+from fedwitness.deployment.common.site_keys import as_pem
+from fedwitness.deployment.common.task import Task
+from fedwitness.deployment.coordinator import round_loop
+from fedwitness.deployment.coordinator.round_loop import Coordinator
+from fedwitness.deployment.coordinator.serving import open_deployed_run
+from fedwitness.deployment.provisioning.folder import revoke
+from fedwitness.deployment.site.participant import Participant
+from fedwitness.deployment.site.receipt_book import find_pages
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.entries import Copy, Drop, Receipt, Revocation, Spend, Withheld
@@ -28,7 +28,7 @@ from fedwitness.evidence.head import write_head
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
 from fedwitness.flower._internals import simulated_run
-from fedwitness.records import from_record, to_record
+from fedwitness.flower.records import from_record, to_record
 from fedwitness.simulation.inline import InlineGrid
 
 FIXTURES = Path(__file__).parent / "format-1"
@@ -56,7 +56,7 @@ def coordinate(box, participants, on_round=lambda _: None):
 
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
-    monkeypatch.setattr(coordinator, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(round_loop, "RETRY_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")

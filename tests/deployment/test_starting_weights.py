@@ -5,9 +5,9 @@ import torch
 from runs import small_settings
 from scipy import stats
 
-from fedwitness.deployment.provisioning import provision
-from fedwitness.deployment.server import open_deployed_run
-from fedwitness.deployment.task import Task
+from fedwitness.deployment.common.task import Task
+from fedwitness.deployment.coordinator.serving import open_deployed_run
+from fedwitness.deployment.provisioning.folder import provision
 from fedwitness.models import build_model
 from fedwitness.models.secret_start import secret_weights
 from fedwitness.settings.task import ModelSettings

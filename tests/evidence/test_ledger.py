@@ -9,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from fedwitness.certify.clipping import Bounds
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import ledger as ledger_module
 from fedwitness.evidence.appending import LedgerWriter
-from fedwitness.evidence.entries import Checkpoint, Copy, Drop, Start
+from fedwitness.evidence.entries import Checkpoint, Copy, Drop, RecordedBounds, Start
 from fedwitness.evidence.head import head_path
 from fedwitness.evidence.ledger import read_chain
 from fedwitness.evidence.signing import signed
@@ -28,7 +27,9 @@ START = Start(
     classes=2,
     tensors=[],
     trainable=[],
-    bounds=Bounds(None, None, 0.0, None, 0.0),
+    bounds=RecordedBounds(
+        update_clip=None, model_clip=None, model_clip_slope=0, model_clip_max=None, noise=0
+    ),
     layout=None,
     files={},
 )

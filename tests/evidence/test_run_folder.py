@@ -11,12 +11,12 @@ from runs import small_settings
 
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence.checking import check_everything
-from fedwitness.evidence.creation import create_run
 from fedwitness.evidence.groups import group_folder
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models import build_model
 from fedwitness.server.issuer import Issuer
+from fedwitness.server.starting import start_run
 
 SHAPE = (1, 12, 12)
 NETWORK = """
@@ -53,7 +53,7 @@ def own_run(tmp_path):
     umask = os.umask(0)
     try:
         folder.mkdir()
-        create_run(folder, settings, build_model(settings.model, SHAPE, 10), SHAPE, 10).close()
+        start_run(folder, settings, build_model(settings.model, SHAPE, 10), SHAPE, 10).close()
     finally:
         os.umask(umask)
     shutil.rmtree(source)
@@ -151,7 +151,7 @@ def test_a_crash_while_setting_up_is_no_tampering_and_blocks_nothing(run, cli):
     (run / "ledger.jsonl").write_bytes(b"")
     assert cli("ledger", "verify", run).code == 2
     settings = small_settings(model={"name": "softmax"})
-    create_run(run, settings, build_model(settings.model, SHAPE, 10), SHAPE, 10).close()
+    start_run(run, settings, build_model(settings.model, SHAPE, 10), SHAPE, 10).close()
     assert cli("ledger", "verify", run).code == 0
 
 

@@ -12,7 +12,7 @@ from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.supercore import constant
 
 import fedwitness
-from fedwitness.deployment import probe
+from fedwitness.deployment.common import probe
 from fedwitness.flower import _internals as flower
 
 PUBLIC = {"app", "clientapp", "common", "server", "server.client_proxy", "server.strategy", "serverapp"}

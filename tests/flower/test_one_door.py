@@ -20,10 +20,10 @@ from torch import nn
 from fedwitness import ClassicWitnessStrategy, InputError, WitnessStrategy, release, trace
 from fedwitness.evidence.entries import Drop
 from fedwitness.evidence.reading import Evidence
-from fedwitness.flower import spool
 from fedwitness.server import backlog
 from fedwitness.server.issuer import Issuer
 from fedwitness.simulation.inline import inline_grid
+from fedwitness.wrappers import spool
 
 MARKED = ALL_OFF | {"watermark": {"enabled": True}}
 

@@ -21,8 +21,8 @@ from runs import small_settings
 from fedwitness import EvidenceError, InputError, WitnessStrategy, release, simulate, trace
 from fedwitness.evidence import paths
 from fedwitness.evidence.reading import Evidence
-from fedwitness.flower.packing import pack, pack_attribute, restored, unpack
 from fedwitness.simulation.inline import inline_grid
+from fedwitness.wrappers.packing import pack, pack_attribute, restored, unpack
 
 BOTH_APIS = pytest.mark.parametrize("api", ["message", "classic"])
 MARKED = ALL_OFF | {"watermark": {"enabled": True}}

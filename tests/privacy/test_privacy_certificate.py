@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from runs import small_settings
 from scipy.stats import norm
 
-from fedwitness.certificates.certification import certify_run
-from fedwitness.certificates.request import Sampling, Threat
-from fedwitness.certificates.results import summary_rows, write_results
-from fedwitness.certify.accounting import epsilon_spent
-from fedwitness.certify.group_privacy import limit_from_epsilon, limit_from_gaussian
+from fedwitness.certify.certification import certify_run
+from fedwitness.certify.mathematics.group_privacy import limit_from_epsilon, limit_from_gaussian
+from fedwitness.certify.request import Sampling, Threat
+from fedwitness.certify.results import summary_rows, write_results
+from fedwitness.privacy.accounting import epsilon_spent
 from fedwitness.simulation.simulate import simulate
 
 QUICK = Sampling(samples=10, alpha=0.05)

@@ -2,9 +2,9 @@
 
 import torch
 
-from fedwitness.certify import ballots
-from fedwitness.certify.topagg import tally
 from fedwitness.evidence.entries import ENTRY
+from fedwitness.privacy import ballots
+from fedwitness.privacy.topagg import tally
 from fedwitness.server.budget import facts_of
 
 SPEND = (

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from runs import small_settings
 from torch import nn
 
-from fedwitness.certify import ballots
-from fedwitness.certify.topagg import tally
 from fedwitness.errors import InputError
 from fedwitness.evidence.reading import Evidence
+from fedwitness.privacy import ballots
+from fedwitness.privacy.topagg import tally
 from fedwitness.server.opening import open_run
 from fedwitness.server.rounds import TrainingRound
 from fedwitness.server.rules.mean import Mean

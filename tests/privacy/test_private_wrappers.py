@@ -5,8 +5,8 @@ import torch
 from server import wrapped
 from torch import nn
 
-from fedwitness.certify import ballots
 from fedwitness.errors import InputError
+from fedwitness.privacy import ballots
 
 BOTH_APIS = pytest.mark.parametrize("api", ["message", "classic"])
 UNMARKED = {"clients": {"count": wrapped.CLIENTS}, "watermark": {"enabled": False}}

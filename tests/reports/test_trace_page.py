@@ -15,7 +15,7 @@ from fedwitness.evidence.receipts import Delivery
 from fedwitness.evidence.recording import Recorder
 from fedwitness.reports.trace_page import write_trace_report
 from fedwitness.server.release import release
-from fedwitness.verification.scoring import Score
+from fedwitness.verification.statistics.scoring import Score
 from fedwitness.verification.verdict import Findings, SuspectInfo, decide
 
 HOSTILE = "<script>$\\x$</script>{{7*7}}"

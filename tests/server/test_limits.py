@@ -7,8 +7,11 @@ import pytest
 import torch
 from torch import nn
 
+from fedwitness.certify.notices import run_notices
+from fedwitness.certify.recorded_rules import (
+    bounds_of,
+)
 from fedwitness.errors import InputError
-from fedwitness.evidence.notices import run_notices
 from fedwitness.server import backlog
 from fedwitness.server.opening import open_run
 from fedwitness.server.rounds import Round, TrainingRound
@@ -69,7 +72,7 @@ def test_a_minority_inflates_no_bound_in_any_round(start, lengths):
     for number in (1, 2, 3):
         entry, step = play(issuer, lengths)
         assert entry.update_clip == pytest.approx(3) and step < 2.01
-        assert entry.model_clip == pytest.approx(issuer.run.start.bounds.rho(number) + number)
+        assert entry.model_clip == pytest.approx(bounds_of(issuer.run).rho(number) + number)
         assert entry.noise <= 0.005 / 114**0.5
 
 
@@ -89,7 +92,6 @@ def test_the_clip_falls_a_round_late_and_the_noise_stays_over_a_resume(start):
     second, third = (play(issuer, [0.1] * 3)[0] for _ in range(2))
     assert (second.update_clip, third.update_clip) == pytest.approx((4.5, 0.3), rel=1e-4)
     assert first.noise == second.noise == third.noise == pytest.approx(0.005 / 114**0.5)
-    assert issuer.run.update_clip_range(second, 3) == (second.update_clip, float("inf"))
 
 
 def test_larger_weights_from_the_caller_are_not_clipped(start):
@@ -104,7 +106,7 @@ def test_larger_weights_from_the_caller_are_not_clipped(start):
 def test_a_private_runs_bounds_ignore_the_updates(start):
     auto = dict.fromkeys(["update_clip", "model_clip", "noise"], "auto")
     issuer = start(tables={"privacy": {"noise_multiplier": 1}, "clients": {"count": 3}}, **auto)
-    entry, bounds = play(issuer, [100] * 3)[0], issuer.run.start.bounds
+    entry, bounds = play(issuer, [100] * 3)[0], bounds_of(issuer.run)
     assert (entry.update_clip, entry.model_clip, entry.noise) == (2, bounds.rho(1), bounds.noise)
     assert entry.typical_norm is None
 

@@ -20,7 +20,7 @@ CONVEX = {"model": {"name": "softmax"}, "training": {"momentum": 0}}
 
 
 def federate(folder, times, **changes):
-    """c0 is told its mark, and adds `times` of it to each update. It leaks its first copy."""
+    """c0 is told its mark, and adds `times` of it to each update. It leaks its first copy, in float16."""
     settings = small_settings(data={"train_limit": 300}, **changes)
     data = load_dataset(settings.data)
     model = build_model(settings.model, data.input_shape, data.classes)
@@ -34,7 +34,8 @@ def federate(folder, times, **changes):
                 if client == "c0":
                     reply = {k: reply[k] + times * (sent[k] - issuer.reference[k]) for k in sent}
                     if number == 1:
-                        safetensors.torch.save_file(sent, folder / "leak.safetensors")
+                        rounded = {name: tensor.half() for name, tensor in sent.items()}
+                        safetensors.torch.save_file(rounded, folder / "leak.safetensors")
                 round.accept(client, reply, 100)
             round.finish(lambda _: None)
     return Evidence.open(folder / "run")
@@ -51,10 +52,9 @@ def test_the_leakers_score_stays_and_status_names_it(tmp_path, cli, monkeypatch)
     run = federate(tmp_path / "writes", 3, **loose)
     report = json.loads(cli("status", run.folder, "--json").out)
     with monkeypatch.context() as patch:
-        patch.setattr(Evidence, "removes_own_marks", False)
+        patch.setattr("fedwitness.server.rounds.removes_own_marks", lambda run: False)
         federate(tmp_path / "undefended", 3, **loose)
     honest, writes, undefended = (score(tmp_path / name) for name in ("honest", "writes", "undefended"))
-    print(honest, writes, undefended)
     assert undefended < 0.7 * honest and writes > 0.9 * honest
     assert report["sites"][0]["own_mark"] == pytest.approx(3, rel=0.05)
     assert ["the update of c0 held" in each for each in report["warnings"]] == [True]

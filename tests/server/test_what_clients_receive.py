@@ -11,7 +11,7 @@ from server.wrapped import federate
 
 from fedwitness.evidence import paths
 from fedwitness.evidence.reading import Evidence
-from fedwitness.records import from_record
+from fedwitness.flower.records import from_record
 from fedwitness.simulation.simulate import simulate
 from fedwitness.simulation.sites import SimulatedSites
 from fedwitness.tensors import digest, norm

@@ -14,7 +14,7 @@ from simulation.probe_app import all_workers, ask, make_app, order
 
 from fedwitness.settings.task import SimulationSettings
 from fedwitness.simulation import inline_grid
-from fedwitness.simulation.engine import ray_grid
+from fedwitness.simulation.ray_backend import ray_grid
 
 pytestmark = pytest.mark.xdist_group("grids")
 

@@ -24,7 +24,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.reading import Evidence
 from fedwitness.settings.task import SimulationSettings
 from fedwitness.simulation import ray_session
-from fedwitness.simulation.engine import ray_grid
+from fedwitness.simulation.ray_backend import ray_grid
 from fedwitness.simulation.ray_guard import NO_TPU, guarded
 from fedwitness.simulation.ray_home import is_alive, kill_processes, private_home
 from fedwitness.simulation.simulate import simulate

@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwitness.verification.alignment import align
-from fedwitness.verification.residual import unscaled
+from fedwitness.verification.statistics.residual import unscaled
+from fedwitness.verification.whitebox.alignment import align
 
 LAYERS = ["a", "b", "c"]
 

@@ -16,8 +16,8 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder, serialised
 from fedwitness.server.issuer import Issuer
 from fedwitness.verification.explanation import BASES
-from fedwitness.verification.exposure import Exposure
-from fedwitness.verification.scoring import LayerReading, threshold
+from fedwitness.verification.statistics.exposure import Exposure
+from fedwitness.verification.statistics.scoring import LayerReading, threshold
 from fedwitness.watermark.keys import CopyId, Keys
 
 

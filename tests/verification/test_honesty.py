@@ -11,9 +11,9 @@ from torch import nn
 
 from fedwitness.client.site import Site
 from fedwitness.evidence.reading import Evidence
-from fedwitness.verification.scoring import view_scores
+from fedwitness.verification.statistics.scoring import view_scores
 from fedwitness.verification.trace import Verifier
-from fedwitness.verification.white_box import READERS, WhiteBoxSearch
+from fedwitness.verification.whitebox.search import READERS, WhiteBoxSearch
 
 THRESHOLDS = (0.5, 0.1, 1e-2, 1e-3, 1e-4, 1e-6)
 SAMPLING_ERROR = 1e-7  # the chance that an honest count is taken for too high

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fedwitness import release
-from fedwitness.attacks.removal.catalogue import apply_attack
 from fedwitness.models.builtin import PreActivationBlock
+from fedwitness.research.attacks.removal.catalogue import apply_attack
 from fedwitness.verification.trace import Verifier
 
 

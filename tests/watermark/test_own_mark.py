@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwitness.watermark.own_mark import find_own_mark
+from fedwitness.watermark.code.own_mark import find_own_mark
 
 SEEDS = st.integers(0, 10**6)
 

@@ -3,12 +3,12 @@ import torch
 
 from fedwitness.data import as_inputs, load_dataset
 from fedwitness.evidence.reading import Evidence
-from fedwitness.watermark.encoders import pattern_encoder
 from fedwitness.watermark.images import make_anchors
 from fedwitness.watermark.keys import CopyId, Keys
 from fedwitness.watermark.marker import Marker
 from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
+from fedwitness.watermark.triggers.encoders import pattern_encoder
 
 
 def draws(seed):
@@ -54,7 +54,7 @@ def test_all_triggers_are_solved_for_only_where_a_few_do_not_serve(shared_run, a
         return brightness * key.uniform(*images.shape).round()
 
     sources = as_inputs(load_dataset(run.settings.data).x_test[:1]).expand(40, -1, -1, -1)
-    scheme = Scheme(keys, run.start.layout, encoder, sources)
+    scheme = Scheme(keys, run.scheme.layout, encoder, sources)
     marker = Marker(scheme, model, run.weights(run.latest.model), make_anchors(keys, 64, shape), budget=1.0)
     copy = marker.mark(CopyId("a", 1, "release"), 0, 2)
     assert encoded[-1] == (16 if alike else 40)
@@ -65,7 +65,7 @@ def test_all_triggers_are_solved_for_only_where_a_few_do_not_serve(shared_run, a
 def test_other_keys_lean_to_the_copys_row_and_so_miss_their_own(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
     model, number = run.architecture(), run.latest.model
-    scheme = Scheme(keys, run.start.layout, pattern_encoder, run.scheme.sources)
+    scheme = Scheme(keys, run.scheme.layout, pattern_encoder, run.scheme.sources)
     anchors = make_anchors(keys, 128, run.start.input_shape)
     marker = Marker(scheme, model, run.weights(number), anchors, budget=1.0, previous=run.weights(number - 1))
     copy = marker.mark(CopyId("a", 1, "release"), 0, 2)
@@ -76,7 +76,7 @@ def test_other_keys_lean_to_the_copys_row_and_so_miss_their_own(shared_run, secr
 @pytest.mark.parametrize("secret", range(3))
 def test_a_copy_for_training_does_not_multiply_gradients(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
-    scheme = Scheme(keys, run.start.layout, pattern_encoder, run.scheme.sources)
+    scheme = Scheme(keys, run.scheme.layout, pattern_encoder, run.scheme.sources)
     anchors, reference = make_anchors(keys, 128, run.start.input_shape), run.weights(0)
     marker = Marker(scheme, run.architecture(), reference, anchors, budget=1.0, code=False)
     name = f"{scheme.layout.feature_layer}.weight"

@@ -1,1 +1,1 @@
-"""Clipping, noise, robust aggregation, smoothing, certificates and privacy accounting."""
+"""Defences against poisoning, and the certificates that a run's ledger supports."""

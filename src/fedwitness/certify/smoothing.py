@@ -10,9 +10,9 @@ from torch.func import functional_call, vmap
 from torch.nn.functional import one_hot
 
 from fedwitness.certify.linear_head import LinearHead
-from fedwitness.certify.noise import gaussian_noise
 from fedwitness.data import as_inputs
 from fedwitness.models.evaluation import device_of, evaluating
+from fedwitness.randomness import gaussian_noise
 
 # How much is worked on at once: what stays in a CPU's cache, and what keeps a GPU busy.
 BLOCK_SCORES = {"cpu": 1 << 16, "cuda": 1 << 25}

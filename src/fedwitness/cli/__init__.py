@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from fedwitness.cli import commands
-from fedwitness.cli.output import progress
 from fedwitness.errors import FedwitnessError, InputError
+from fedwitness.reports.terminal import progress
 
 
 def _show_version(asked: bool) -> None:

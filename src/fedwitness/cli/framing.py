@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import nn
 
-from fedwitness.attacks.framing.routes import routes_named
-from fedwitness.attacks.framing.staging import plots_named, stage
-from fedwitness.attacks.framing.trial import attempts
-from fedwitness.cli.output import say, say_json, say_table
 from fedwitness.data import load_dataset
 from fedwitness.errors import InputError
 from fedwitness.evidence.recording import serialised
 from fedwitness.files import write_atomically
 from fedwitness.models import build_model
+from fedwitness.reports.terminal import say, say_json, say_table
+from fedwitness.research.attacks.framing.routes import routes_named
+from fedwitness.research.attacks.framing.staging import plots_named, stage
+from fedwitness.research.attacks.framing.trial import attempts
 from fedwitness.settings import Settings
 from fedwitness.simulation.sites import data_settings
 

@@ -8,20 +8,20 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from fedwitness.attacks.removal.catalogue import apply_attack
-from fedwitness.attacks.removal.leaker import Leaker
-from fedwitness.certificates.example import certified_example
-from fedwitness.cli.output import say
-from fedwitness.cli.rounds import show_round
+from fedwitness.cli.certified_example import certified_example
 from fedwitness.cli.verdicts import show_verdict
 from fedwitness.client.training import train_locally
 from fedwitness.data import Dataset, load_dataset, partition
 from fedwitness.errors import FedwitnessError
 from fedwitness.models import accuracy, build_model
+from fedwitness.reports.progress import show_round
+from fedwitness.reports.terminal import say
 from fedwitness.reports.trace_page import write_trace_report
+from fedwitness.research.attacks.removal.catalogue import apply_attack
+from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.server.release import release
 from fedwitness.settings import Settings, load_settings
-from fedwitness.simulation.grid import client_name
+from fedwitness.simulation.nodes import client_name
 from fedwitness.simulation.simulate import simulate
 from fedwitness.simulation.sites import data_settings
 from fedwitness.verification.explanation import headline

@@ -3,7 +3,7 @@
 import textwrap
 from typing import Any
 
-from fedwitness.cli.output import say, say_table
+from fedwitness.reports.terminal import say, say_table
 from fedwitness.verification.explanation import headline, reasons
 from fedwitness.verification.verdict import Verdict
 

@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 import typer
 
-from fedwitness.cli.output import progress
 from fedwitness.errors import InputError
+from fedwitness.reports.terminal import progress
 from fedwitness.settings import parse_settings
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.settings.starter import as_tables

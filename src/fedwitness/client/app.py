@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 
 from fedwitness.client.site import Site
 from fedwitness.client.voting import as_requested
-from fedwitness.records import from_record, to_record
+from fedwitness.flower.records import from_record, to_record
 
 __all__ = ["Site", "make_client_app"]
 

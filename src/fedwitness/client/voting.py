@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from fedwitness.certify import ballots
+from fedwitness.privacy import ballots
 from fedwitness.tensors import State, trainable_names
 
 

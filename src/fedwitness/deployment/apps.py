@@ -18,12 +18,12 @@ client_app = ClientApp()
 @server_app.main()
 def coordinate(grid: Grid, context: Context) -> None:
     # Each side imports only its own half: a site has no use for the code that handles secrets.
-    from fedwitness.cli.output import progress
-    from fedwitness.cli.rounds import show_round
-    from fedwitness.deployment.coordinator import Coordinator
-    from fedwitness.deployment.roster import LiveRoster
-    from fedwitness.deployment.server import open_deployed_run
-    from fedwitness.deployment.task import Task
+    from fedwitness.deployment.common.roster import LiveRoster
+    from fedwitness.deployment.common.task import Task
+    from fedwitness.deployment.coordinator.round_loop import Coordinator
+    from fedwitness.deployment.coordinator.serving import open_deployed_run
+    from fedwitness.reports.progress import show_round
+    from fedwitness.reports.terminal import progress
     from fedwitness.settings import load_settings
 
     if unset := [name for name in (CONFIG, FEDERATION, RUN) if not os.environ.get(name)]:
@@ -43,8 +43,8 @@ def coordinate(grid: Grid, context: Context) -> None:
 @client_app.evaluate()
 @client_app.query("release")
 def participate(message: Message, context: Context) -> Message:
-    from fedwitness.deployment.kit import RECEIVED, Kit
-    from fedwitness.deployment.participant import Participant
+    from fedwitness.deployment.common.kit import RECEIVED, Kit
+    from fedwitness.deployment.site.participant import Participant
 
     given = {name: str(value) for name, value in context.node_config.items()}
     if not {"kit", "data"} <= given.keys():

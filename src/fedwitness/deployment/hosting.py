@@ -5,15 +5,21 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from fedwitness.deployment import apps, child
-from fedwitness.deployment.address import Address
-from fedwitness.deployment.gate import Gate
-from fedwitness.deployment.link import Link
-from fedwitness.deployment.listening import bind, serving
-from fedwitness.deployment.probe import Hello
-from fedwitness.deployment.roster import APP, LiveRoster
-from fedwitness.deployment.server import listen_address, open_deployed_run, public_port, reply_limit
-from fedwitness.deployment.task import Task
+from fedwitness.deployment import apps
+from fedwitness.deployment.common import child
+from fedwitness.deployment.common.address import Address
+from fedwitness.deployment.common.probe import Hello
+from fedwitness.deployment.common.roster import APP, LiveRoster
+from fedwitness.deployment.common.task import Task
+from fedwitness.deployment.coordinator.gate import Gate
+from fedwitness.deployment.coordinator.link import Link
+from fedwitness.deployment.coordinator.listening import bind, serving
+from fedwitness.deployment.coordinator.serving import (
+    listen_address,
+    open_deployed_run,
+    public_port,
+    reply_limit,
+)
 from fedwitness.errors import InputError
 from fedwitness.flower._internals import create_app
 from fedwitness.settings import load_settings

@@ -4,9 +4,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, TypeAdapter
 
-from fedwitness.certify.clipping import Bounds
-from fedwitness.watermark.layout import Layout
-
 FORMAT = 2
 
 Stage = Literal["train", "evaluate", "release"]
@@ -24,6 +21,32 @@ class Linked(Record):
     time: str = ""
 
 
+class RecordedBounds(Record):
+    """The values of `clipping.Bounds`. Format 1 has only those without a default."""
+
+    update_clip: float | None
+    model_clip: float | None
+    model_clip_slope: float
+    model_clip_max: float | None
+    noise: float
+    update_clip_multiple: float | None = None
+    model_clip_follows: bool = False
+    noise_multiple: float | None = None
+    liars: int = 0
+    parameters: int = 0
+
+
+class RecordedLayout(Record):
+    """The values of `layout.Layout`."""
+
+    layers: tuple[str, ...]
+    carriers: tuple[str, ...]
+    head: str
+    feature_layer: str | None
+    features: int
+    classes: int
+
+
 class Start(Linked):
     """The first entry. It commits to the keys before any copy exists."""
 
@@ -36,8 +59,8 @@ class Start(Linked):
     classes: int
     tensors: list[str]  # in the model's own order, which safetensors does not keep
     trainable: list[str]
-    bounds: Bounds
-    layout: Layout | None
+    bounds: RecordedBounds
+    layout: RecordedLayout | None
     files: dict[str, str]  # SHA-256 of the run folder's other fixed files
     # Digest of the examples dealt to simulated clients. A private run keeps it out of the ledger, so read
     # `Evidence.training_digest` and `Evidence.simulated`.

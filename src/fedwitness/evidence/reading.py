@@ -3,10 +3,8 @@
 import hashlib
 import re
 import tempfile
-from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 from typing import Self
 
@@ -19,8 +17,6 @@ from pydantic import BaseModel
 from safetensors import SafetensorError
 from torch import nn
 
-from fedwitness.certify.clipping import VOTING_ROUNDS, typical_norm, typical_norm_range
-from fedwitness.certify.weighing import largest_share, weigh
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Checkpoint, Copy, Enrolment, Entry, Strength
@@ -29,9 +25,10 @@ from fedwitness.evidence.ledger import Chain, read_chain
 from fedwitness.models import build_model
 from fedwitness.settings import Settings, parse_settings
 from fedwitness.tensors import State, digest
-from fedwitness.watermark.encoders import Encoder, LearnedEncoder, pattern_encoder
 from fedwitness.watermark.keys import Keys
+from fedwitness.watermark.layout import Layout
 from fedwitness.watermark.scheme import Scheme
+from fedwitness.watermark.triggers.encoders import Encoder, LearnedEncoder, pattern_encoder
 
 MAX_KEY_FILE_BYTES = 4 << 20
 _PEM_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]+-----END PUBLIC KEY-----")
@@ -137,58 +134,8 @@ class Evidence:
 
     def update_clip(self, checkpoint: Checkpoint) -> float | None:
         """The bound on each update's norm in that round, in any format. None is no bound."""
-        bounds = self.start.bounds
-        return checkpoint.update_clip if bounds.update_clip_follows else bounds.update_clip
-
-    def votes(self, round: int) -> dict[str, float]:
-        """The norms whose lower median is that round's typical norm, M_t in `Bounds`, by client."""
-        first = bisect_right(self.checkpoints, round - VOTING_ROUNDS, key=attrgetter("round"))
-        last = bisect_right(self.checkpoints, round, first, key=attrgetter("round"))
-        parts = [part for checkpoint in self.checkpoints[first:last] for part in checkpoint.contributions]
-        return {part.client: part.norm for part in parts if part.norm is not None}
-
-    def update_clip_range(self, checkpoint: Checkpoint, attackers: int) -> tuple[float | None, float | None]:
-        """The least and the most that the round's update clip could have been, had any `attackers` clients
-        sent other updates in it, or none. Earlier rounds stay as they were. The most may be infinite.
-        """
-        earlier = typical_norm(self.votes(checkpoint.round - 1).values())
-        low, high = typical_norm_range(self.votes(checkpoint.round).values(), attackers)
-        return self.start.bounds.clip_at(max(earlier, low)), self.start.bounds.clip_at(max(earlier, high))
-
-    def client_weights(self, claims: Mapping[str, int]) -> dict[str, int]:
-        """What each client weighs in a round of this run with these claims. `weighing.weigh` has the rule."""
-        settings = self.settings.aggregation
-        if settings.weights == "equal":
-            return dict.fromkeys(claims, 1)
-        return weigh(claims, self.start.bounds.liars, settings.sizes)
-
-    def metric_weights(self, claims: Mapping[str, int]) -> dict[str, int]:
-        """What each client's metrics weigh. Evaluation counts other examples than the declared sizes do, so
-        those stand in only where a claim would be cut, and only if every client has one.
-        """
-        weights, sizes = weigh(claims, self.start.bounds.liars, {}), self.settings.aggregation.sizes
-        if weights != claims and claims.keys() <= sizes.keys():
-            return {client: sizes[client] for client in claims}
-        return weights
-
-    @property
-    def removes_own_marks(self) -> bool:
-        """False in a run that is set up for the convex proofs, which need each update as it was sent."""
-        layout, training = self.start.layout, self.settings.training
-        head_only = layout is not None and layout.carriers == (layout.head,) and layout.feature_layer is None
-        return self.wrapped or not (head_only and training.optimizer == "sgd" and training.momentum == 0)
-
-    def largest_share(self, checkpoint: Checkpoint, clients: Collection[str]) -> float:
-        """The most of that round that `clients` could hold together, whatever they claim, if all reply.
-
-        The others claim what they did. Mind that a claim can change the others' weights too, by moving
-        the ceiling: `client_weights` shows how.
-        """
-        claims = {part.client: part.examples or 1 for part in checkpoint.contributions}
-        settings = self.settings.aggregation
-        if settings.weights == "equal":
-            return len(clients) / len({*claims, *clients})
-        return largest_share(claims, clients, settings.max_examples, self.start.bounds.liars, settings.sizes)
+        fixed = self.start.bounds.update_clip
+        return checkpoint.update_clip if fixed is None else fixed
 
     def weights(self, model: int) -> State:
         """The unmarked model of that number."""
@@ -228,7 +175,8 @@ class Evidence:
                 learned = LearnedEncoder(sources.shape[1])
             learned.load_state_dict(material, assign=True)
             encoder = learned.encode
-        return Scheme(self.keys, self.start.layout, encoder, sources, self.settings.watermark.input_range)
+        layout = Layout(**dict(self.start.layout))
+        return Scheme(self.keys, layout, encoder, sources, self.settings.watermark.input_range)
 
     def architecture(self) -> nn.Module:
         """The run's model, without its weights. For a user's own model, this runs the factory's code."""

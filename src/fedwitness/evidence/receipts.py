@@ -64,7 +64,7 @@ class Delivery(BaseModel):
         return True
 
 
-class Head(BaseModel):
+class SignedHead(BaseModel):
     """The server's word that its ledger's line for this delivery has this hash, which covers all before."""
 
     model_config = ConfigDict(frozen=True)

@@ -1,1 +1,1 @@
-"""Where fedwitness meets Flower: the two strategy wrappers, and all that we use of its internals."""
+"""Flower's records and grids as the other packages need them, and all that we use of its internals."""

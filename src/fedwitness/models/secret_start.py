@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fedwitness.certify.noise import gaussian_noise, uniform_noise
 from fedwitness.models.building import build_model
+from fedwitness.randomness import gaussian_noise, uniform_noise
 from fedwitness.settings.task import ModelSettings
 from fedwitness.tensors import State, state_of
 
@@ -24,7 +24,7 @@ _NORMAL = (_aten.normal_, _aten.randn, _aten.randn_like)
 
 def secret_weights(settings: ModelSettings, input_shape: tuple[int, ...], classes: int) -> State:
     """The model's usual initialisation, drawn from the operating system even if its factory sets a seed."""
-    with _SecretDraws():  # type: ignore[no-untyped-call]
+    with _SecretDraws():
         return state_of(build_model(settings, input_shape, classes, secrets.randbits(63)))
 
 
@@ -37,7 +37,7 @@ class _SecretDraws(TorchDispatchMode):
             return result
         # The ends of the interval, or the mean and the deviation. Torch leaves out those at their defaults.
         given = args[1:] if kind in (_aten.uniform_, _aten.normal_) else ()
-        first, second = (*given, *(0.0, 1.0)[len(given) :])
+        first, second = [*given, *[0.0, 1.0][len(given) :]]
         if kind in _UNIFORM:
             return result.copy_(first + (second - first) * uniform_noise(result.shape).double())
         return result.copy_(first + gaussian_noise(result.shape, second))

@@ -6,8 +6,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fedwitness.certificates.certification import Certification
-from fedwitness.certificates.results import SUMMARY_HEADER, SUMMARY_NOTE, percent, summary_rows
+from fedwitness.certify.certification import Certification
+from fedwitness.certify.results import SUMMARY_HEADER, SUMMARY_NOTE, percent_down, summary_rows
 from fedwitness.reports import plots
 from fedwitness.reports.page import write_page
 
@@ -22,7 +22,7 @@ def write_certificate_page(result: Certification, path: Path) -> None:
         if name in used
     ]
     holding = [
-        (certificate, percent(accuracy))
+        (certificate, percent_down(accuracy))
         for certificate in result.certificates
         if certificate.proved and (accuracy := certificate.certified_accuracy(result.labels))
     ]

@@ -9,10 +9,13 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
+from fedwitness.certify.notices import run_notices
+from fedwitness.certify.recorded_rules import (
+    metric_weights,
+)
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Drop
-from fedwitness.evidence.notices import run_notices
 from fedwitness.evidence.reading import Evidence
 
 ACTIVITIES = ("marking", "training", "aggregating", "evaluating", "waiting")
@@ -99,7 +102,7 @@ def summarise(folder: Path) -> RunSummary:
         own_data_accuracy={
             each.round: statistics.fmean(
                 [score.accuracy for score in each.clients.values()],
-                list(run.metric_weights({name: s.examples for name, s in each.clients.items()}).values()),
+                list(metric_weights(run, {name: s.examples for name, s in each.clients.items()}).values()),
             )
             for each in _lines(folder / paths.EVALUATIONS, _Evaluation)
             if each.clients

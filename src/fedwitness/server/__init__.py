@@ -1,1 +1,1 @@
-"""The Flower strategies and ServerApp: mark, record, send, screen, aggregate."""
+"""The round engine: mark, record, send, screen, aggregate."""

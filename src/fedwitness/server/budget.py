@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pydantic import JsonValue
 from torch import nn
 
-from fedwitness.certify.accounting import epsilon_spent, noise_for_budget
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Linked, Spend
 from fedwitness.evidence.recording import Recorder
+from fedwitness.privacy.accounting import epsilon_spent, noise_for_budget
 from fedwitness.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -6,11 +6,11 @@ from functools import cached_property
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, Metadata, RecordDict
 
-from fedwitness.certify.ballots import CHOSEN, SIGNS
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Stage
 from fedwitness.flower._internals import ErrorCode, make_message
-from fedwitness.records import from_record, to_record
+from fedwitness.flower.records import from_record, to_record
+from fedwitness.privacy.ballots import CHOSEN, SIGNS
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rounds import Round, TrainingRound
 from fedwitness.server.rules.base import Rule

@@ -13,8 +13,8 @@ from fedwitness.evidence.recording import Recorder
 from fedwitness.tensors import State, digest, norm, pick_device
 from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.marker import Marker
-from fedwitness.watermark.ownership import embed_common_mark
-from fedwitness.watermark.paper_solver import PaperSolver
+from fedwitness.watermark.triggers.common_mark import embed_common_mark
+from fedwitness.watermark.triggers.paper_solver import PaperSolver
 
 CHUNK = 1 << 16  # values that stay in the cache
 

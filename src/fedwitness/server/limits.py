@@ -3,7 +3,12 @@
 import heapq
 from dataclasses import dataclass
 
-from fedwitness.certify.clipping import AUTO_MODEL_CLIP, typical_norm
+from fedwitness.certify.defences.clipping import AUTO_MODEL_CLIP, typical_norm
+from fedwitness.certify.recorded_rules import (
+    bounds_of,
+    client_weights,
+    norm_votes,
+)
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State, norm
 
@@ -19,8 +24,10 @@ class Applied:
 
 class Limits:
     def __init__(self, run: Evidence, round: int) -> None:
-        self._run, self._round, self._bounds = run, round, run.start.bounds
-        self._earlier = typical_norm(run.votes(round - 1).values()) if self._bounds.follows_updates else 0.0
+        self._run, self._round, self._bounds = run, round, bounds_of(run)
+        self._earlier = (
+            typical_norm(norm_votes(run, round - 1).values()) if self._bounds.follows_updates else 0.0
+        )
         self.least_clip = self._bounds.clip_at(self._earlier)
         self.claims: dict[str, int] = {}
         self.norms: dict[str, float] = {}
@@ -34,10 +41,10 @@ class Limits:
 
     def close(self, reference: State) -> Applied:
         """The round's numbers, once every reply is noted. `reference` is the model that it started from."""
-        bounds, weights = self._bounds, self._run.client_weights(self.claims)
+        bounds, weights = self._bounds, client_weights(self._run, self.claims)
         if not bounds.follows_updates:
             return Applied(bounds.update_clip, bounds.rho(self._round), bounds.noise, None, weights)
-        typical = typical_norm((self._run.votes(self._round) | self.norms).values())
+        typical = typical_norm((norm_votes(self._run, self._round) | self.norms).values())
         first = next((c.typical_norm for c in self._run.checkpoints if c.typical_norm is not None), typical)
         return Applied(
             bounds.clip_at(max(self._earlier, typical)),

@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from fedwitness.errors import InputError
-from fedwitness.evidence.creation import create_run, is_run
+from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.recording import Recorder
 from fedwitness.server.budget import check_setup
 from fedwitness.server.issuer import Issuer
+from fedwitness.server.starting import start_run
 from fedwitness.settings import Settings
 
 # These say where and for how long a run goes on, not what it computes.
@@ -42,7 +43,7 @@ def open_run(
     if resume and is_run(folder):
         run = Recorder(folder)
     else:
-        run = create_run(folder, settings, model, input_shape, classes, training_data, applied)
+        run = start_run(folder, settings, model, input_shape, classes, training_data, applied)
     try:
         _refuse_changes(run, settings, model, input_shape, applied)
         if run.training_digest != training_data:

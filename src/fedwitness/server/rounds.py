@@ -8,11 +8,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fedwitness.certify import ballots
-from fedwitness.certify.clipping import clip
-from fedwitness.certify.noise import gaussian_noise
+from fedwitness.certify.defences.clipping import clip
+from fedwitness.certify.notices import Topic, cut_claim, notices_of
+from fedwitness.certify.recorded_rules import (
+    metric_weights,
+    removes_own_marks,
+)
 from fedwitness.evidence.entries import Contribution, Drop, Stage
-from fedwitness.evidence.notices import Topic, cut_claim, notices_of
+from fedwitness.privacy import ballots
+from fedwitness.randomness import gaussian_noise
 from fedwitness.server.backlog import Backlog
 from fedwitness.server.budget import check_rule
 from fedwitness.server.costs import Costs
@@ -22,8 +26,8 @@ from fedwitness.server.rules.base import Rule, Step, Update
 from fedwitness.server.rules.topagg import TopAgg
 from fedwitness.server.screening import BadReply, screen_examples, screen_tensors
 from fedwitness.tensors import State, norm, size_in_bytes, tied_names
+from fedwitness.watermark.code.own_mark import find_own_mark
 from fedwitness.watermark.layout import weight_name
-from fedwitness.watermark.own_mark import find_own_mark
 
 MAX_REASON_LENGTH = 300  # an exception's first lines; a client must not be able to swell the ledger
 PIECEMEAL = (
@@ -81,7 +85,7 @@ class Round:
 
     def metric_weights(self, claims: Mapping[str, int]) -> dict[str, int]:
         """The counts to give Flower with the clients' metrics, so that no claim can own their mean."""
-        weights = self.issuer.run.metric_weights(claims)
+        weights = metric_weights(self.issuer.run, claims)
         for client, claim in claims.items():
             if weights[client] != claim:
                 text = f"{cut_claim(client, claim, weights[client])} in the round's {self.stage} metrics."
@@ -161,7 +165,7 @@ class TrainingRound(Round):
             return update, None
         with_triggers = None if layout.feature_layer is None else weight_name(layout.feature_layer)
         found = find_own_mark(update, ((name, a - b) for name, (a, b) in marks.items()), with_triggers)
-        return found.cleaned if self._run.removes_own_marks else update, found.share
+        return found.cleaned if removes_own_marks(self._run) else update, found.share
 
     def _add(self, update: Update, bound: float | None) -> None:
         if bound is not None and self._limits.norms[update.client] > bound:

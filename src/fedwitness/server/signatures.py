@@ -6,7 +6,7 @@ from collections import defaultdict
 from flwr.app import ConfigRecord, RecordDict
 
 from fedwitness.evidence.entries import Copy, Receipt, Withheld
-from fedwitness.evidence.receipts import Delivery, Head
+from fedwitness.evidence.receipts import Delivery, SignedHead
 from fedwitness.evidence.recording import Recorder
 from fedwitness.evidence.signing import line_hash
 
@@ -30,7 +30,7 @@ class Signatures:
         copy = self._run.copies[-1]
         self._owed[copy.client][copy.index], self._latest[copy.client] = copy, copy.index
         line = self._run.entries.line(copy.index)
-        head = Head.signed(
+        head = SignedHead.signed(
             Delivery.of(self._run.start.public_key, copy), line_hash(line), self._run.signing_key
         )
         config["head"], config["receipts-wanted"] = head.model_dump_json(), self._wanted(copy.client)

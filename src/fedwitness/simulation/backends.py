@@ -17,8 +17,8 @@ from fedwitness.overrides import overridden
 from fedwitness.settings import Settings, parse_settings
 from fedwitness.settings.task import SimulationSettings
 from fedwitness.simulation.gpu import DEFAULT_WORKER_BYTES, worker_bytes
-from fedwitness.simulation.grid import SimulatedGrid, client_name
 from fedwitness.simulation.inline import inline_grid
+from fedwitness.simulation.nodes import SimulatedGrid, client_name
 from fedwitness.simulation.sites import SimulatedSites, data_settings
 
 
@@ -85,7 +85,7 @@ def _open_grid(
             with inline_grid(app, count) as inline:
                 yield inline
         else:
-            from fedwitness.simulation.engine import ray_grid  # slow to import
+            from fedwitness.simulation.ray_backend import ray_grid  # slow to import
 
             with ray_grid(app, count, simulation, device, gpu_bytes) as grid:
                 yield grid

@@ -10,7 +10,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.groups import group_counts, group_folder
 from fedwitness.settings import Settings
 from fedwitness.simulation.backends import run_federation
-from fedwitness.simulation.grid import client_name
+from fedwitness.simulation.nodes import client_name
 
 Clients = tuple[Grid, Mapping[int, str]]
 

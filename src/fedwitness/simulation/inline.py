@@ -9,7 +9,7 @@ from flwr.app import Message
 from flwr.clientapp import ClientApp
 
 from fedwitness.flower._internals import Run, simulated_run
-from fedwitness.simulation.grid import SimulatedGrid, assign_id, call_app, reply_for_exception
+from fedwitness.simulation.nodes import SimulatedGrid, assign_id, call_app, reply_for_exception
 
 
 class InlineGrid(SimulatedGrid):

@@ -17,7 +17,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from fedwitness.errors import InputError
 from fedwitness.flower._internals import ErrorCode, Run
-from fedwitness.simulation.grid import SimulatedGrid, assign_id, reply_for_exception
+from fedwitness.simulation.nodes import SimulatedGrid, assign_id, reply_for_exception
 from fedwitness.simulation.ray_session import lifelines, why_unreachable
 
 TICK_SECONDS = 0.1

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from flwr.serverapp import Grid
 
-from fedwitness.attacks.backdoor import Backdoor
 from fedwitness.data import Dataset, load_dataset
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.models import build_model
 from fedwitness.server.federation import Federation
 from fedwitness.server.opening import open_run
 from fedwitness.settings import Settings
+from fedwitness.simulation.backdoor import Backdoor
 from fedwitness.simulation.backends import run_federation
-from fedwitness.simulation.grid import client_name
 from fedwitness.simulation.groups import Clients, simulate_groups
+from fedwitness.simulation.nodes import client_name
 from fedwitness.simulation.sites import data_settings
 
 

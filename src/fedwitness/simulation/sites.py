@@ -8,7 +8,6 @@ import torch
 from flwr.app import Context
 from torch import nn
 
-from fedwitness.attacks.backdoor import BackdoorSite
 from fedwitness.client.site import Site
 from fedwitness.data import Dataset, partition
 from fedwitness.errors import InputError
@@ -18,7 +17,8 @@ from fedwitness.flower._internals import PARTITION_ID_KEY
 from fedwitness.models import build_model
 from fedwitness.settings import Settings
 from fedwitness.settings.task import DataSettings
-from fedwitness.simulation.grid import client_name
+from fedwitness.simulation.backdoor import BackdoorSite
+from fedwitness.simulation.nodes import client_name
 from fedwitness.tensors import pick_device
 
 

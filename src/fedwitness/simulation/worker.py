@@ -9,7 +9,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fedwitness.flower._internals import SIMULATED_TASK_ID, set_identity, telemetry
-from fedwitness.simulation.grid import call_app, reply_for_exception
+from fedwitness.simulation.nodes import call_app, reply_for_exception
 
 
 class Worker:

@@ -11,7 +11,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import digest, pick_device
 from fedwitness.verification.loading import Suspect, load_suspect
 from fedwitness.verification.loading.assembly import non_finite
-from fedwitness.verification.scoring import threshold
+from fedwitness.verification.statistics.scoring import threshold
 from fedwitness.verification.verdict import (
     DEFAULT_ERROR_BOUND,
     Findings,
@@ -20,7 +20,7 @@ from fedwitness.verification.verdict import (
     check_error_bound,
     decide,
 )
-from fedwitness.verification.white_box import WhiteBoxSearch
+from fedwitness.verification.whitebox.search import WhiteBoxSearch
 
 SuspectLike = str | Path | Mapping[str, Tensor]
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.reading import Evidence
-from fedwitness.verification.scoring import Basis, Score, threshold
+from fedwitness.verification.statistics.scoring import Basis, Score, threshold
 
 DEFAULT_ERROR_BOUND = 1e-6
 LOOSEST_ERROR_BOUND = 0.05

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from fedwitness.tensors import State
-from fedwitness.watermark.calibration import calibrate
-from fedwitness.watermark.closed_form import ClosedFormSolver
+from fedwitness.watermark.code.calibration import calibrate
 from fedwitness.watermark.keys import GAUSSIAN_LEVELS, CopyId, Stream
 from fedwitness.watermark.layout import weight_name
-from fedwitness.watermark.paper_solver import PaperSolver
 from fedwitness.watermark.scheme import Scheme
+from fedwitness.watermark.triggers.closed_form import ClosedFormSolver
+from fedwitness.watermark.triggers.paper_solver import PaperSolver
 
 
 class Marker:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from fedwitness.watermark.decoder import decoder_rows, pooled, success_rate
-from fedwitness.watermark.encoders import Encoder
 from fedwitness.watermark.images import eight_bit
 from fedwitness.watermark.keys import Keys
 from fedwitness.watermark.layout import Layout, input_of
+from fedwitness.watermark.triggers.decoder import decoder_rows, pooled, success_rate
+from fedwitness.watermark.triggers.encoders import Encoder
 
 
 @dataclass

@@ -9,10 +9,10 @@ from inference_server import serving
 from runs import small_settings
 
 from fedwitness import InputError, Verifier, release, simulate, trace_endpoint
-from fedwitness.attacks.removal.catalogue import apply_attack
-from fedwitness.bench.leaks import federate
 from fedwitness.data import load_dataset
 from fedwitness.models import build_model
+from fedwitness.research.attacks.removal.catalogue import apply_attack
+from fedwitness.research.bench.leaks import federate
 from fedwitness.simulation.sites import client_name
 from fedwitness.verification.blackbox.ownership import ownership_log10_p
 from fedwitness.verification.verdict import WITHHELD

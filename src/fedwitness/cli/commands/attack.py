@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedwitness.cli.options import ModelFactory, model_from
-from fedwitness.cli.output import say, say_json, say_table
 from fedwitness.errors import InputError
+from fedwitness.reports.terminal import say, say_json, say_table
 
 if TYPE_CHECKING:
-    from fedwitness.attacks.removal.workshop import Workshop
+    from fedwitness.research.attacks.removal.workshop import Workshop
 
 CLEANSE, FRAME = "neural-cleanse", "frame"
 
@@ -24,7 +24,7 @@ class Optimizer(StrEnum):
 def _show_attacks(wanted: bool) -> None:
     if not wanted:
         return
-    from fedwitness.attacks.removal.catalogue import ATTACKS
+    from fedwitness.research.attacks.removal.catalogue import ATTACKS
 
     rows = [
         [name, each.summary, f"{s.meaning} ({s.default})" if (s := each.strength) else "", str(each.epochs)]
@@ -63,12 +63,12 @@ def attack(
     if lr is not None and not 0 < lr < math.inf:
         raise InputError(f"--lr must be a positive number, not {lr}.")
     share = _client_number(client)
-    from fedwitness.attacks.framing.forging import forge_from_copies
-    from fedwitness.attacks.removal.catalogue import apply_attack, find_attack
-    from fedwitness.attacks.removal.workshop import open_workshop
     from fedwitness.evidence.reading import Evidence
     from fedwitness.evidence.recording import serialised
     from fedwitness.files import write_atomically
+    from fedwitness.research.attacks.framing.forging import forge_from_copies
+    from fedwitness.research.attacks.removal.catalogue import apply_attack, find_attack
+    from fedwitness.research.attacks.removal.workshop import open_workshop
     from fedwitness.settings import load_settings
 
     if name != FRAME and (plot or route):
@@ -141,7 +141,7 @@ def _client_number(client: str) -> int:
 
 
 def _cleanse(workshop: "Workshop", copies: list[Path], as_json: bool) -> None:
-    from fedwitness.attacks.removal.cleanse import neural_cleanse
+    from fedwitness.research.attacks.removal.cleanse import neural_cleanse
 
     (state,) = workshop.load(copies)
     score = workshop.score(state)

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.bench import scenarios
-from fedwitness.cli.output import say
 from fedwitness.errors import InputError
+from fedwitness.reports.terminal import say
+from fedwitness.research.bench import scenarios
 
 SCENARIOS = [module.name.replace("_", "-") for module in pkgutil.iter_modules(scenarios.__path__)]
 
@@ -38,7 +38,7 @@ def bench(
     """
     if unknown := [name for name in names if name not in SCENARIOS]:
         raise InputError(f"No scenario is named {', '.join(unknown)}. Choose from: {', '.join(SCENARIOS)}.")
-    from fedwitness.bench.harness import Bench, Unfinished
+    from fedwitness.research.bench.harness import Bench, Unfinished
 
     for name in names:
         folder = out.resolve() / name / size.value

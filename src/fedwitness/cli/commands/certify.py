@@ -5,8 +5,8 @@ import typer
 
 from fedwitness.cli import smoothing_options as shared
 from fedwitness.cli.options import ModelFactory, model_from
-from fedwitness.cli.output import progress, say, say_json
 from fedwitness.errors import InputError
+from fedwitness.reports.terminal import progress, say, say_json
 
 RESULTS = "certificates"
 
@@ -56,7 +56,7 @@ def certify(
     device: shared.Device = shared.DeviceName.auto,
 ) -> None:
     """Say which predictions malicious clients cannot have changed, and whether that is proved."""
-    from fedwitness.certificates.request import Sampling, Threat
+    from fedwitness.certify.request import Sampling, Threat
 
     threat = Threat.given(
         attackers=attackers,
@@ -73,9 +73,9 @@ def certify(
     if out and out.exists() and not out.is_dir():
         raise InputError(f"--out must name a folder, and {out} is a file.")
 
-    from fedwitness.certificates.certification import certify_run
-    from fedwitness.certificates.results import EXAMPLES, write_results
-    from fedwitness.cli.certificates import show_certificates
+    from fedwitness.certify.certification import certify_run
+    from fedwitness.certify.results import EXAMPLES, write_results
+    from fedwitness.cli.certificate_tables import show_certificates
 
     result = certify_run(
         runs,

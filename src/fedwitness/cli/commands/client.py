@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.output import progress, say
 from fedwitness.cli.signals import exiting_on_sigterm
 from fedwitness.cli.site_options import Key, Out, ServerAddress
 from fedwitness.errors import InputError
+from fedwitness.reports.terminal import progress, say
 
 
 def client(
@@ -26,14 +26,14 @@ def client(
     keep_copies: Annotated[bool, typer.Option("--keep-copies", help="Save every round's copy too.")] = False,
 ) -> None:
     """Take part in a federation as one site, until its final model arrives."""
-    from fedwitness.deployment.kit import RECEIVED, Kit
+    from fedwitness.deployment.common.kit import RECEIVED, Kit
 
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise InputError(f"--device is auto, cpu, cuda or cuda:N, not {device}.")
     opened, out = Kit.open(kit, key, address), out or kit / RECEIVED
     with exiting_on_sigterm():
-        from fedwitness.deployment.participant import Participant
-        from fedwitness.deployment.site import take_part
+        from fedwitness.deployment.site.participant import Participant
+        from fedwitness.deployment.site.running import take_part
 
         final_model = take_part(
             Participant(opened, data, out, device, keep_copies, progress), patience, progress

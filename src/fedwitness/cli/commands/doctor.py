@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.output import say, say_json
 from fedwitness.cli.site_options import Key, Out, ServerAddress
 from fedwitness.errors import InputError
+from fedwitness.reports.terminal import say, say_json
 
 MARKS = {True: "ok", False: "FAILED", None: "skipped"}
 
@@ -23,9 +23,9 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Check address, TLS, key, clock, versions, model and data, with a fix for each failure."""
-    from fedwitness.deployment.doctor import examine_federation, examine_kit
-    from fedwitness.deployment.kit import RECEIVED
-    from fedwitness.deployment.roster import ROSTER
+    from fedwitness.deployment.common.kit import RECEIVED
+    from fedwitness.deployment.common.roster import ROSTER
+    from fedwitness.deployment.provisioning.doctor import examine_federation, examine_kit
 
     if (folder / ROSTER).exists():
         examination = examine_federation(folder, address, quick)

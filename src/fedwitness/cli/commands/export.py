@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from fedwitness.cli.options import PublicKey
-from fedwitness.cli.output import progress, say
+from fedwitness.reports.terminal import progress, say
 
 
 def export(

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fedwitness.cli.output import say
 from fedwitness.errors import InputError
+from fedwitness.reports.terminal import say
 
 
 def _flag(metavar: str, meaning: str) -> Any:

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from fedwitness.cli.options import PublicKey
-from fedwitness.cli.output import progress, say, say_json
 from fedwitness.errors import EvidenceError
+from fedwitness.reports.terminal import progress, say, say_json
 
 NOTICEABLE_ENTRIES = 10_000
 

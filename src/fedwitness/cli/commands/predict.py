@@ -6,7 +6,7 @@ import typer
 
 from fedwitness.cli import smoothing_options as shared
 from fedwitness.cli.options import ModelFactory, model_from
-from fedwitness.cli.output import progress, say_json, say_table
+from fedwitness.reports.terminal import progress, say_json, say_table
 
 
 def predict(
@@ -26,9 +26,9 @@ def predict(
     device: shared.Device = shared.DeviceName.auto,
 ) -> None:
     """Label inputs with the smoothed model, or with the vote of disjoint groups."""
-    from fedwitness.certificates.prediction import predict
-    from fedwitness.certificates.request import Sampling
-    from fedwitness.certificates.results import rounded_down
+    from fedwitness.certify.prediction import predict
+    from fedwitness.certify.request import Sampling
+    from fedwitness.certify.results import rounded_down
 
     predictions = predict(
         runs,

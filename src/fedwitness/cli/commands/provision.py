@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.output import say, say_table
 from fedwitness.errors import InputError
+from fedwitness.reports.terminal import say, say_table
 
 
 def provision(
@@ -27,8 +27,8 @@ def provision(
     ] = None,
 ) -> None:
     """Make the certificates and a start-up kit for each site. Run it again to add or revoke sites."""
-    from fedwitness.deployment import provisioning
-    from fedwitness.deployment.roster import KITS
+    from fedwitness.deployment.common.roster import KITS
+    from fedwitness.deployment.provisioning import folder as provisioning
     from fedwitness.evidence.fingerprint import fingerprint
     from fedwitness.settings import load_settings
 
@@ -52,7 +52,7 @@ def keygen(
     file: Annotated[Path, typer.Argument(help="For the private key. The public one gets .pub added.")],
 ) -> None:
     """Make a site's key, for a site that sends the operator only the public half."""
-    from fedwitness.deployment.keys import as_hex, generate_key, public_path
+    from fedwitness.deployment.common.site_keys import as_hex, generate_key, public_path
     from fedwitness.evidence.fingerprint import fingerprint
 
     if not file.parent.is_dir() or file.is_dir():

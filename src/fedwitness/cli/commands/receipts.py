@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.output import say, say_json, say_table
+from fedwitness.reports.terminal import say, say_json, say_table
 
 
 def receipts(
@@ -16,7 +16,7 @@ def receipts(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """List the copies that a site signed for, and show whether a ledger was rewritten or shortened since."""
-    from fedwitness.deployment.receipt_book import check_ledger, find_pages
+    from fedwitness.deployment.site.receipt_book import check_ledger, find_pages
 
     pages = find_pages(path)
     if ledger:

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from fedwitness.cli.options import ModelFactory, model_from
-from fedwitness.cli.output import say
+from fedwitness.reports.terminal import say
 
 
 def release(

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.output import progress, say_json, say_table
+from fedwitness.reports.terminal import progress, say_json, say_table
 
 
 def report(

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.output import progress, say
 from fedwitness.cli.signals import exiting_on_sigterm
+from fedwitness.reports.terminal import progress, say
 
 
 def server(
@@ -30,10 +30,10 @@ def server(
 
             return host(config, federation, out, listen, control_port, progress)
 
-        from fedwitness.cli.rounds import show_round
-        from fedwitness.deployment.server import serve
+        from fedwitness.deployment.coordinator.serving import serve
         from fedwitness.evidence.reading import Evidence
         from fedwitness.evidence.spending import privacy_statement
+        from fedwitness.reports.progress import show_round
 
         missed = serve(settings, federation, out, listen, progress, lambda c: show_round(c, settings.rounds))
     if missed:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.output import progress, say
+from fedwitness.reports.terminal import progress, say
 
 
 def simulate(
@@ -16,10 +16,10 @@ def simulate(
 
     settings = load_settings(config)
 
-    from fedwitness.cli.rounds import show_round
     from fedwitness.evidence.groups import run_folders
     from fedwitness.evidence.reading import Evidence
     from fedwitness.evidence.spending import privacy_statement
+    from fedwitness.reports.progress import show_round
     from fedwitness.simulation.simulate import simulate
 
     clients = settings.clients

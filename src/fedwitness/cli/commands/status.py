@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedwitness.cli.output import say, say_json, say_table
+from fedwitness.reports.terminal import say, say_json, say_table
 
 ROUNDS_SHOWN = 10
 COUNTS = ["updates", "copies", "receipts", "withheld"]
@@ -14,7 +14,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Show a run's rounds, sites and accuracy, and whom its server is waiting for."""
-    from fedwitness.deployment.status import status
+    from fedwitness.deployment.coordinator.status import status
 
     report = status(run)
     if as_json:

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.output import progress, say, say_json
 from fedwitness.errors import InputError
 from fedwitness.files import write_atomically
+from fedwitness.reports.terminal import progress, say, say_json
 
 
 def synthesize(
@@ -26,12 +26,12 @@ def synthesize(
     sheet = _sheet_beside(out, data)
     import torch
 
-    from fedwitness import synthesis
     from fedwitness.data.images import conform
     from fedwitness.data.npz import read_npz
+    from fedwitness.privacy import synthesis
+    from fedwitness.privacy.synthesis.archive import as_npz
+    from fedwitness.privacy.synthesis.sheet import contact_sheet
     from fedwitness.settings import parse_settings
-    from fedwitness.synthesis.archive import as_npz
-    from fedwitness.synthesis.sheet import contact_sheet
     from fedwitness.tensors import pick_device
 
     chosen = pick_device(parse_settings({"device": device}, source="--device").device)

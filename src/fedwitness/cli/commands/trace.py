@@ -6,8 +6,8 @@ import typer
 from fedwitness.cli import querying
 from fedwitness.cli.invocation import command_words
 from fedwitness.cli.options import ModelFactory, PublicKey, model_from
-from fedwitness.cli.output import progress, say_json
 from fedwitness.errors import EXIT_NOBODY_TRACED, InputError
+from fedwitness.reports.terminal import progress, say_json
 
 if TYPE_CHECKING:
     from fedwitness.verification.verdict import Verdict

@@ -4,7 +4,7 @@ from flwr.app import Message, MessageType, Metadata, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
 from fedwitness.flower._internals import make_message
-from fedwitness.records import from_record, to_record
+from fedwitness.flower.records import from_record, to_record
 from fedwitness.server.rules.base import Step, Update
 from fedwitness.server.rules.holding import Holding
 

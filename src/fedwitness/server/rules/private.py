@@ -2,8 +2,8 @@
 
 import torch
 
-from fedwitness.certify.noise import rounded_noise
 from fedwitness.evidence.recording import Recorder
+from fedwitness.randomness import rounded_noise
 from fedwitness.server.budget import expected_clients, facts_of, spend
 from fedwitness.server.rules.base import Step, Update
 from fedwitness.tensors import State, norm

@@ -2,6 +2,9 @@
 
 from flwr.serverapp.strategy import FedMedian, FedTrimmedAvg, MultiKrum
 
+from fedwitness.certify.recorded_rules import (
+    bounds_of,
+)
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rules.base import Rule
 from fedwitness.server.rules.flower import FlowerRule
@@ -27,4 +30,4 @@ def rule_for(issuer: Issuer) -> Rule:
     if settings.rule == "krum":
         krum = MultiKrum(num_malicious_nodes=settings.krum_malicious, num_nodes_to_select=settings.krum_keep)
         return FlowerRule(settings.rule, krum)
-    return Mean(guard_buffers=issuer.run.start.bounds.clips_updates)
+    return Mean(guard_buffers=bounds_of(issuer.run).clips_updates)

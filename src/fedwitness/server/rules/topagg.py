@@ -7,9 +7,9 @@ import torch
 from pydantic import JsonValue
 from torch import Tensor
 
-from fedwitness.certify import ballots, topagg
-from fedwitness.certify.noise import rounded_noise
 from fedwitness.evidence.recording import Recorder
+from fedwitness.privacy import ballots, topagg
+from fedwitness.randomness import rounded_noise
 from fedwitness.server.budget import expected_clients, facts_of, spend
 from fedwitness.server.rules.base import Step, Update
 from fedwitness.server.screening import BadReply
@@ -53,7 +53,7 @@ class TopAgg:
             facts |= facts_of(paid)
         elif not self._voters:
             return None
-        signs = topagg.threshold(tally, self._settings.threshold * expected_clients(self._run.settings))
+        signs = topagg.agreed_signs(tally, self._settings.threshold * expected_clients(self._run.settings))
         parameters = {
             name: self._settings.step * part.view_as(self._reference[name]).to(self._reference[name].dtype)
             for name, part in zip(self._sizes, signs.split(list(self._sizes.values())), strict=True)

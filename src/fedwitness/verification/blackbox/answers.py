@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fedwitness.errors import InputError
-from fedwitness.watermark.calibration import centred
+from fedwitness.watermark.code.calibration import centred
 
 ROUNDING = 5e-4  # a probability below this may have been sent as 0
 

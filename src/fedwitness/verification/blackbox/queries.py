@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from fedwitness.watermark.calibration import centred
+from fedwitness.watermark.code.calibration import centred
 from fedwitness.watermark.images import Shape, eight_bit, make_anchors
 from fedwitness.watermark.keys import Keys
 
@@ -41,7 +41,7 @@ def speckles(keys: Keys, wave: int, count: int, shape: Shape) -> Tensor:
     return images
 
 
-def balanced(images: Tensor, score: Callable[[Tensor], Tensor], rivals: int) -> Tensor:
+def on_ties(images: Tensor, score: Callable[[Tensor], Tensor], rivals: int) -> Tensor:
     """Nudge each image until its `rivals` likeliest classes tie. There the faintest change shows."""
     return torch.cat([_balanced(batch, score, rivals) for batch in images.split(batch_size_for(images))])
 

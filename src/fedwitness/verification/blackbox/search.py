@@ -14,12 +14,12 @@ from fedwitness.evidence.anchors import anchors_of
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State
 from fedwitness.verification.blackbox.answers import are_labels
-from fedwitness.verification.blackbox.queries import balanced, batch_size_for, speckles
+from fedwitness.verification.blackbox.queries import batch_size_for, on_ties, speckles
 from fedwitness.verification.blackbox.stand_in import StandIn
-from fedwitness.verification.exposure import Exposure
-from fedwitness.verification.scoring import LayerReading, Reading, Score, marked_copies, views_of
-from fedwitness.verification.white_box import CLEAR_CASE, ROUTINE_WORK
-from fedwitness.watermark.calibration import calibrate
+from fedwitness.verification.statistics.exposure import Exposure
+from fedwitness.verification.statistics.scoring import LayerReading, Reading, Score, marked_copies, views_of
+from fedwitness.verification.whitebox.search import CLEAR_CASE, ROUTINE_WORK
+from fedwitness.watermark.code.calibration import calibrate
 from fedwitness.watermark.layout import weight_name
 
 STEPS_BETWEEN_WAVES, FIRST_STEPS, MOST_STEPS = 8, 40, 250
@@ -28,13 +28,13 @@ LOOKS = 2  # at the stand-in: a first, and a closer one unless the case is clear
 
 
 @dataclass(frozen=True)
-class Plan:
+class QueryPlan:
     waves: int  # the stand-in is fitted again before each
     rivals: int  # classes that tie on a query
 
 
 # A label tells something only on the suspect's own boundary, so the stand-in has to follow it closely.
-FOR_LABELS, FOR_SCORES = Plan(waves=8, rivals=2), Plan(waves=2, rivals=10)
+FOR_LABELS, FOR_SCORES = QueryPlan(waves=8, rivals=2), QueryPlan(waves=2, rivals=10)
 
 
 def tests_in(evidence: Evidence) -> int:
@@ -80,7 +80,7 @@ class BlackBoxSearch:
             if count := queries * wave // plan.waves - queries * (wave - 1) // plan.waves:
                 self._stand_in.fit(images, answers, STEPS_BETWEEN_WAVES)
                 fresh = speckles(evidence.keys, wave, count, evidence.start.input_shape)
-                fresh = balanced(fresh, self._stand_in.scores, plan.rivals)
+                fresh = on_ties(fresh, self._stand_in.scores, plan.rivals)
                 images, answers = torch.cat([images, fresh]), torch.cat([answers, ask(fresh)])
         self._images, self._answers = images, answers
 

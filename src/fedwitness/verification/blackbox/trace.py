@@ -16,10 +16,10 @@ from fedwitness.verification.blackbox.ownership import ownership_log10_p
 from fedwitness.verification.blackbox.queries import opening_queries
 from fedwitness.verification.blackbox.search import BlackBoxSearch, tests_in, unmarked_scores
 from fedwitness.verification.loading import load_suspect
-from fedwitness.verification.scoring import Score, threshold
+from fedwitness.verification.statistics.scoring import Score, threshold
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict
-from fedwitness.watermark.ownership import TRIGGERS, common_triggers
+from fedwitness.watermark.triggers.common_mark import TRIGGERS, common_triggers
 
 FEWEST_QUERIES, MOST_QUERIES = 32, 100_000
 MOST_QUERY_VALUES = 1 << 30  # all queries are kept, as float32

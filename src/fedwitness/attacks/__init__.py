@@ -1,1 +1,0 @@
-"""What hostile clients and leakers do, so that the defences can be measured."""

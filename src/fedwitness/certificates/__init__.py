@@ -1,1 +1,0 @@
-"""Certificates for recorded runs: what the ledger says happened, put to the mathematics in `certify`."""

@@ -1,0 +1,1 @@
+"""What the server does to the updates: clipping, capping their weights, the geometric median."""

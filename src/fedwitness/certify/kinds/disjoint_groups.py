@@ -1,0 +1,70 @@
+"""Any behaviour in every round, for any model: a client can spoil only its own group's vote."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from fedwitness.certify import history
+from fedwitness.certify.certificate import Certificate, Level
+from fedwitness.certify.mathematics.majority import majority
+from fedwitness.certify.recorded_attack import too_many_attackers
+from fedwitness.certify.subject import Subject
+from fedwitness.evidence.reading import Evidence
+
+PREMISES = [
+    "Each client is one party, and attackers had no say in the groups or in which runs were given.",
+    "Nothing from an attacker reached another group: no starting weights, data or anchors.",
+]
+ASSUMPTIONS = [
+    "Predictions are the majority vote of the groups' models, as `fedwitness predict` gives them.",
+    "The other clients and the noise stay as they were, and every group still gives a model.",
+    *PREMISES,
+]
+
+
+def assess(subject: Subject) -> Certificate:
+    threat = subject.threat
+    covers = (
+        f"Anything that {history.describe_attackers(threat, named=False)} did or could do, in every round. "
+        f"Only the majority vote of {subject.answering} is certified, and no single model."
+    )
+    obstacles = not_disjoint(subject.runs) + too_many_attackers(subject.runs, threat)
+    certificate = Certificate("disjoint-groups", covers, ASSUMPTIONS, obstacles)
+    if obstacles:
+        return certificate
+    predictions, tolerated = vote(subject)
+    level = Level("agent", "attackers", tolerated.astype(float), threat.attackers)
+    return replace(certificate, predictions=predictions, levels=[level], facts={"groups": len(subject.runs)})
+
+
+def vote(subject: Subject) -> tuple[np.ndarray, np.ndarray]:
+    subject.progress(f"Counting the votes of {len(subject.runs)} models on {len(subject.inputs)} inputs.")
+    scores = [subject.scores(run) for run in subject.runs]
+    return majority(np.stack([each.argmax(1) for each in scores]), max(each.shape[1] for each in scores))
+
+
+def not_disjoint(runs: list[Evidence]) -> list[str]:
+    if len(runs) == 1:
+        return ["There is one model only. Set clients.groups, or give several runs with different clients."]
+    members = [history.members(run) for run in runs]
+    names = Counter(name for each in members for name in each)
+    keys = Counter(key for each in members for key in set(each.values()) if key)
+    shared = sorted({n for each in members for n, key in each.items() if names[n] > 1 or keys[key or ""] > 1})
+    obstacles = []
+    if shared:
+        obstacles.append(
+            f"Clients took part in more than one run: {', '.join(shared[:5])}{', ...' * (len(shared) > 5)}."
+        )
+    if any(re.fullmatch(r"node-\d+", name) for name in names):
+        obstacles.append("Clients are named by node ids, which differ in every run. Give the strategy names.")
+    for run in runs:
+        if any(checkpoint.rule == "external" for checkpoint in run.checkpoints):
+            obstacles.append(f"The weights of {run.folder} were changed outside a round, from any source.")
+    for start in {run.checkpoints[0].digest for run in runs}:
+        for run in runs:
+            trained = [c for c in run.checkpoints.where(digest=start) if c.round]
+            if trained or any(copy.model for copy in run.copies.where(digest=start)):
+                obstacles.append(f"Another of the runs started from a model that {run.folder} trained.")
+    return obstacles

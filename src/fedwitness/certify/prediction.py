@@ -1,0 +1,82 @@
+"""The answers that the certificates are about: a smoothed model's, or the majority's of several runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedwitness.certify.copies import Copies, open_copies
+from fedwitness.certify.kinds.disjoint_groups import PREMISES, not_disjoint, vote
+from fedwitness.certify.mathematics.votes import ABSTAIN
+from fedwitness.certify.request import Sampling, Threat
+from fedwitness.certify.subject import Runs, Subject, open_runs
+from fedwitness.certify.unlabelled import read_inputs
+from fedwitness.errors import InputError
+
+
+@dataclass(frozen=True)
+class Prediction:
+    input: str  # a file's name, or a row's number
+    label: int | None  # None where the smoothed model abstains
+    share: float | None = None  # at least this share of all noisy models agrees
+    reach: float | None = None  # no shorter change of the trained weights alters the label
+    attackers: int | None = None  # of disjoint groups: this many clients cannot alter it
+
+
+def predict(
+    runs: Runs,
+    inputs: str | Path | Tensor,
+    sampling: Sampling | None = None,
+    *,
+    copy: Copies = (),
+    model: nn.Module | None = None,
+    public_keys: Sequence[str | Path] = (),
+    trust_model_code: bool = False,
+    device: str = "auto",
+    progress: Callable[[str], None] = lambda _: None,
+) -> list[Prediction]:
+    """`inputs` is a file or folder, or a tensor: uint8 images, or floats as the model takes them.
+
+    `copy` is a marked copy's file, which answers in place of the unmarked model; one for each run.
+    """
+    opened = open_runs(runs, public_keys, trust_model_code or model is not None)
+    shape, names = opened[0].start.input_shape, None
+    if not isinstance(inputs, Tensor):
+        inputs, names = read_inputs(Path(inputs), shape)
+    if inputs.shape[1:] != shape or not len(inputs):
+        raise InputError(f"The model takes inputs of shape {shape}; these have shape {tuple(inputs.shape)}.")
+    names = names or list(map(str, range(len(inputs))))
+    copies = open_copies(copy, opened)
+    subject = Subject(opened, Threat(), sampling or Sampling(), model, device, progress, copies=copies)
+    subject.examine(inputs)
+    if subject.is_marked and not copies:
+        progress(f"These are the answers of {subject.answering}. A marked copy can answer otherwise.")
+    if len(opened) > 1:
+        if obstacles := not_disjoint(opened):
+            progress(f"The vote is not certified. {' '.join(obstacles)}")
+        else:
+            progress(f"Attackers: so many clients cannot alter the vote. It assumes: {' '.join(PREMISES)}")
+        return [
+            Prediction(name, int(label), attackers=None if obstacles else int(tolerated))
+            for name, label, tolerated in zip(names, *vote(subject), strict=True)
+        ]
+    shares = subject.shares
+    labels, reach = subject.reach(rounds=1)
+    progress(_meaning(subject))
+    tops = np.where(shares.predictions == labels, shares.top, 0.0)
+    return [
+        Prediction(name, None)
+        if label == ABSTAIN
+        else Prediction(name, int(label), float(top), max(float(far), 0))
+        for name, label, top, far in zip(names, labels, tops, reach, strict=True)
+    ]
+
+
+def _meaning(subject: Subject) -> str:
+    sampled = "Each share" if subject.head else "Each row is about the smoothed model, and"
+    return (
+        f"{sampled} is wrong with a chance of at most {subject.sampling.alpha:g}. Sigma is "
+        f"{subject.sigma:g}. The reach is a distance in the trained weights, and no size of attack."
+    )

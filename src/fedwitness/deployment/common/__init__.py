@@ -1,0 +1,1 @@
+"""What the operator and the sites both read: addresses, keys, kits and the roster."""

@@ -1,0 +1,51 @@
+"""A Flower program as a child that cannot outlive us. Run as a module, this is that child."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from fedwitness.deployment.common.bundle import FLOWER_ENVIRONMENT
+
+STOP_SECONDS = 5
+
+
+def start(
+    program: str, arguments: Sequence[object], log: Path, environment: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    # Flower finds its other programs by name, and ours may be in an environment that is not activated.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "fedwitness.deployment.common.child", program, *map(str, arguments)],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **FLOWER_ENVIRONMENT, **environment, "PATH": path},
+            start_new_session=True,
+        )
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(STOP_SECONDS)
+    with process:
+        process.kill()
+
+
+def _end_with_parent() -> None:
+    while os.read(sys.stdin.fileno(), 1):  # the pipe closes however the parent ends
+        pass
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    from fedwitness.flower import _internals
+
+    getattr(_internals, sys.argv.pop(1))()

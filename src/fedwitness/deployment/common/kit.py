@@ -1,0 +1,70 @@
+"""A site's start-up kit: where the server is, whom to trust, and the model to train."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from cryptography.hazmat.primitives.asymmetric import ec
+from pydantic import Field, PositiveInt
+
+from fedwitness.deployment.common.address import Address
+from fedwitness.deployment.common.site_keys import as_hex, load_private_key
+from fedwitness.deployment.common.stored import Stored
+from fedwitness.deployment.common.tls import load_certificate
+from fedwitness.errors import InputError
+from fedwitness.evidence.fingerprint import fingerprint
+
+# Within a kit.
+DESCRIPTION = "kit.json"
+AUTHORITY = "ca.crt"
+KEY = "site.key"
+MODEL_CODE = "model"
+RECEIVED = "received"
+
+
+class Description(Stored):
+    name: str
+    address: str
+    public_key: str = Field(pattern=r"^([0-9a-f]{2})+$")
+    model: dict[str, Any]  # the configuration's [model], without its paths
+    input_shape: tuple[PositiveInt, ...]
+    classes: PositiveInt
+
+
+@dataclass(frozen=True)
+class Kit:
+    folder: Path
+    description: Description
+    address: Address
+    key_file: Path
+    key: ec.EllipticCurvePrivateKey
+
+    @classmethod
+    def open(cls, folder: Path, key_file: Path | None = None, address: str | None = None) -> Self:
+        if not (folder / DESCRIPTION).is_file():
+            raise InputError(
+                f"{folder} is not a kit: it has no {DESCRIPTION}. Give the folder that the operator sent, "
+                "unpacked."
+            )
+        description = Description.read(folder / DESCRIPTION)
+        load_certificate(folder / AUTHORITY)
+        if key_file is None and not (folder / KEY).exists():
+            raise InputError(f"{folder} has no {KEY}. If the site keeps its own key, give it with --key.")
+        key_file = key_file or folder / KEY
+        key = load_private_key(key_file)
+        if as_hex(key.public_key()) != description.public_key:
+            raise InputError(
+                f"{key_file} is not the key of {description.name}, whose fingerprint is "
+                f"{fingerprint(description.public_key)}. Give that key with --key."
+            )
+        provisioned = Address.parse(description.address)
+        server = Address.parse(address, provisioned.port) if address else provisioned
+        return cls(folder, description, server, key_file, key)
+
+    @property
+    def name(self) -> str:
+        return self.description.name
+
+    @property
+    def authority(self) -> Path:
+        return self.folder / AUTHORITY

@@ -1,0 +1,142 @@
+"""Asking the server whether it knows a site, and saying what is wrong if that fails."""
+
+import socket
+import ssl
+from base64 import b64encode
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+import httpx
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from pydantic import BaseModel, ValidationError
+
+from fedwitness.deployment.common.address import Address
+from fedwitness.deployment.common.kit import Kit
+from fedwitness.deployment.common.site_keys import as_pem
+from fedwitness.errors import InputError
+
+VERSION, FLOWER = version("fedwitness"), version("flwr")
+PROTOCOL = 1
+HELLO = "/v1/fleet/hello"
+TIMEOUT = 15.0
+# Flower's own scheme, so that the gate has one check for every route. Importing the names takes a second.
+KEY_HEADER, TIME_HEADER, SIGNATURE_HEADER = "flwr-public-key", "flwr-timestamp", "flwr-signature"
+HOST_MISMATCH_CODES, DATE_CODES = (62, 64), (9, 10)  # OpenSSL's X509_V_ERR values
+
+
+class Hello(BaseModel):
+    protocol: int = PROTOCOL
+    fedwitness: str = VERSION
+    flower: str = FLOWER
+    outline: str  # of the task
+    delivered: bool  # this site has signed for the final model
+
+
+class Problem(InputError):
+    """`lasting` if trying again cannot help."""
+
+    def __init__(self, check: str, what: str, fix: str, lasting: bool = True) -> None:
+        super().__init__(f"{what} {fix}")
+        self.check, self.what, self.fix, self.lasting = check, what, fix, lasting
+
+
+def credentials(kit: Kit) -> dict[str, str]:
+    now = datetime.now(UTC).isoformat()
+    return {
+        KEY_HEADER: b64encode(as_pem(kit.description.public_key)).decode(),
+        TIME_HEADER: now,
+        SIGNATURE_HEADER: b64encode(kit.key.sign(now.encode(), ec.ECDSA(hashes.SHA256()))).decode(),
+    }
+
+
+def greet(kit: Kit) -> Hello | None:
+    """None from a plain Flower SuperLink, which has no such route. Raises Problem."""
+    try:
+        response = httpx.post(
+            f"https://{kit.address}{HELLO}",
+            headers=credentials(kit),
+            verify=trusting(kit.authority),
+            timeout=TIMEOUT,
+        )
+    except httpx.TransportError as error:
+        raise explain(error, kit.address) from error
+    if response.status_code == httpx.codes.NOT_FOUND:
+        return None
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        raise _refusal(response.text, kit)
+    if response.is_error:
+        what = f"The server at {kit.address} answers with HTTP status {response.status_code}."
+        raise Problem("address", what, "Ask the operator to look at its log.", lasting=False)
+    try:
+        return Hello.model_validate_json(response.content)
+    except ValidationError:
+        what = f"The server at {kit.address} gave an answer that fedwitness {VERSION} cannot read."
+        raise Problem("versions", what, "Install the version that the server runs.") from None
+
+
+def check_versions(hello: Hello) -> None:
+    if hello.protocol != PROTOCOL:
+        what = f"The server runs fedwitness {hello.fedwitness}, which cannot work with {VERSION}."
+        raise Problem("versions", what, "Install the version that the server runs.")
+
+
+def check_outline(hello: Hello, outline: str) -> None:
+    if hello.outline != outline:
+        fix = "Ask the operator for a new kit, provisioned with the server's configuration."
+        raise Problem("model", "The kit's model is not the one that the server trains.", fix)
+
+
+def trusting(authority: Path) -> ssl.SSLContext:
+    """Trusts the federation's authority, and no other."""
+    return ssl.create_default_context(cafile=authority)
+
+
+def explain(error: BaseException, address: Address) -> Problem:
+    for cause in _causes(error):
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return _certificate_problem(cause, address)
+        if isinstance(cause, ssl.SSLError) and cause.reason in (
+            "WRONG_VERSION_NUMBER",
+            "RECORD_LAYER_FAILURE",
+        ):
+            return Problem("TLS", f"What listens at {address} does not speak TLS.", "Check the port.")
+        if isinstance(cause, socket.gaierror):
+            fix = "Check its spelling and this machine's DNS, or give another with --address."
+            return Problem("address", f"The name {address.host} does not resolve.", fix, lasting=False)
+    reason = str(error).rpartition("] ")[2] or "timed out"
+    fix = "Check that `fedwitness server` runs there, and that no firewall blocks the port."
+    return Problem("address", f"Cannot reach {address}: {reason.rstrip('.')}.", fix, lasting=False)
+
+
+def _certificate_problem(error: ssl.SSLCertVerificationError, address: Address) -> Problem:
+    if error.verify_code in HOST_MISMATCH_CODES:
+        what = f"The server's certificate is not for {address.host}."
+        fix = (
+            f"Use the kit's address, or have the operator run `fedwitness provision --alias {address.host}`."
+        )
+    elif error.verify_code in DATE_CODES:
+        what = f"The server's certificate is not valid today: {error.verify_message}."
+        fix = "Check this machine's date, or have the operator renew it with `fedwitness provision`."
+    else:
+        what = f"The certificate at {address} is not from this federation's authority."
+        fix = "Check the address, that the kit is this federation's, and that no proxy intercepts TLS."
+    return Problem("TLS", what, fix)
+
+
+def _refusal(reason: str, kit: Kit) -> Problem:
+    if reason == "clock":
+        what = "This machine's clock is over 5 seconds ahead of the server's, or over 5 minutes behind."
+        return Problem("clock", what, "Set both by NTP.", lasting=False)
+    if reason == "revoked":
+        return Problem("key", f"The server has revoked {kit.name}.", "Ask the operator for a new kit.")
+    fix = "Ask the operator to copy the federation's server/ folder to the server again."
+    return Problem("key", f"The server does not know the key of {kit.name}.", fix)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

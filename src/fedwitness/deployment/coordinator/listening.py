@@ -1,0 +1,62 @@
+"""Serving an ASGI app from a background thread."""
+
+import socket
+import ssl
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from fedwitness.deployment.common.address import Address
+from fedwitness.errors import InputError
+
+
+def bind(address: Address) -> socket.socket:
+    everywhere = address.host == "::"
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server(address, family=family, dualstack_ipv6=everywhere)
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise InputError(
+            f"Cannot listen on {address}: {reason}. Stop what uses it, or choose another."
+        ) from error
+
+
+@contextmanager
+def serving(app: ASGIApp, listener: socket.socket, tls: tuple[Path, Path] | None = None) -> Iterator[None]:
+    """`tls` is a certificate and its key."""
+    config = uvicorn.Config(
+        app,
+        ssl_certfile=tls[0] if tls else None,
+        ssl_keyfile=tls[1] if tls else None,
+        ssl_ciphers="ECDHE+AESGCM:ECDHE+CHACHA20",
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=2,
+    )
+    try:
+        config.load()
+    except (ssl.SSLError, OSError) as error:
+        raise InputError(
+            f"The server's certificate and key cannot be used: {error}. Delete the certificate, and run "
+            "`fedwitness provision` for a new one."
+        ) from error
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="listener", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

@@ -1,0 +1,138 @@
+"""All of the server's side, in one process: the SuperLink, its gate and the round loop."""
+
+import copy
+import errno
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from fedwitness.deployment.common import roster
+from fedwitness.deployment.common.address import Address
+from fedwitness.deployment.common.probe import Hello
+from fedwitness.deployment.common.roster import LiveRoster
+from fedwitness.deployment.common.task import Task
+from fedwitness.deployment.common.tls import RENEW_WITHIN, load_certificate, time_left
+from fedwitness.deployment.coordinator.gate import Gate
+from fedwitness.deployment.coordinator.link import Link
+from fedwitness.deployment.coordinator.link_grid import LinkGrid
+from fedwitness.deployment.coordinator.listening import bind, serving
+from fedwitness.deployment.coordinator.round_loop import Coordinator
+from fedwitness.errors import InputError
+from fedwitness.evidence.creation import is_run
+from fedwitness.evidence.entries import Checkpoint
+from fedwitness.models.secret_start import secret_weights
+from fedwitness.server.issuer import Issuer
+from fedwitness.server.opening import open_run
+from fedwitness.settings import Settings
+from fedwitness.tensors import size_in_bytes, trainable_names
+
+MEGABYTE = 10**6
+FAREWELL_SECONDS = 10.0
+
+logger = logging.getLogger(__name__)
+
+
+def serve(
+    settings: Settings,
+    federation: Path,
+    out: Path,
+    listen: str | None = None,
+    say: Callable[[str], None] = logger.info,
+    on_round: Callable[[Checkpoint], None] = lambda _: None,
+) -> list[str]:
+    """Start or resume the run in `out`, and see it to its end. Returns the sites without the final model."""
+    members, task = LiveRoster(federation), Task.of_server(settings)
+    limit, address = reply_limit(settings, task), listen_address(members, listen)
+    issuer = open_deployed_run(out, settings, task)
+    with issuer.run, _explaining_a_full_disk(out):
+        link = Link(members)
+        grid = LinkGrid(link, limit)
+        coordinator = Coordinator(issuer, settings, grid, members, task.test_data, say)
+        outline = task.outline
+        gate = Gate(
+            link, grid, limit, lambda name: Hello(outline=outline, delivered=name in coordinator.delivered)
+        )
+        with public_port(gate, federation, address):
+            done = issuer.run.latest.round
+            say(f"Listening on {address}." + (f" Resuming after round {done}." if done else ""))
+            missed = coordinator.run(on_round)
+            # Sites leave when they hear that their last receipt is in.
+            until = time.monotonic() + FAREWELL_SECONDS
+            while time.monotonic() < until and any(
+                node.name in coordinator.delivered for node in grid.get_nodes()
+            ):
+                time.sleep(0.1)
+    return missed
+
+
+@contextmanager
+def _explaining_a_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(
+            f"Cannot write to {out}: {error.strerror}. No finished round is lost. Make room and start the "
+            "server again: it resumes."
+        ) from error
+
+
+def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:
+    """`task.model` is what every site can build. A new run starts from weights that none of them can."""
+    model = task.model
+    if not (is_run(out) or settings.model.weights):
+        model, public = copy.deepcopy(model), model.state_dict()
+        secret = secret_weights(settings.model, task.input_shape, task.classes)
+        model.load_state_dict(secret)
+        matrices = (name for name in trainable_names(model) if secret[name].ndim > 1)
+        known = [name for name in matrices if secret[name].equal(public[name])]
+        if known and settings.watermark.enabled:
+            logger.warning(
+                "The model's code, which each kit holds, fixes the starting values of %d weights, such as "
+                "%s. A site can subtract them from its first copy, and see its mark there.",
+                len(known),
+                known[0],
+            )
+    return open_run(out, settings, model, task.input_shape, task.classes, resume=True)
+
+
+def reply_limit(settings: Settings, task: Task) -> int:
+    size, given = size_in_bytes(task.model.state_dict()), settings.deployment.max_reply_mb
+    if given is not None and given * MEGABYTE <= size:
+        raise InputError(
+            f"deployment.max_reply_mb is {given:g}, and the model alone takes {size / MEGABYTE:.3g}."
+        )
+    return 2 * size + 2 * MEGABYTE if given is None else int(given * MEGABYTE)
+
+
+def listen_address(members: LiveRoster, listen: str | None) -> Address:
+    known, _ = members.current()
+    public = Address.parse(known.address)
+    if listen:
+        return Address.parse(listen, public.port)
+    if all(Address(host, 0).is_loopback for host in known.hosts):
+        return public
+    return Address("::" if any(":" in host for host in known.hosts) else "0.0.0.0", public.port)
+
+
+@contextmanager
+def public_port(gate: Gate, federation: Path, address: Address) -> Iterator[None]:
+    certificate = federation / roster.SERVER_CERTIFICATE
+    left = time_left(load_certificate(certificate))
+    if left.days < 0:
+        raise InputError(f"{certificate} has expired. Run `fedwitness provision` to renew it.")
+    if left < RENEW_WITHIN:
+        logger.warning(
+            "%s expires in %d days. Run `fedwitness provision` to renew it.", certificate, left.days
+        )
+    with ExitStack() as stack:
+        flower = logging.getLogger("flwr")  # it logs every message, and ids that should stay private
+        stack.callback(flower.setLevel, flower.level)
+        flower.setLevel(logging.CRITICAL)
+        listener = stack.enter_context(bind(address))
+        stack.enter_context(serving(gate, listener, (certificate, federation / roster.SERVER_KEY)))
+        stack.callback(setattr, gate, "closing", True)
+        yield

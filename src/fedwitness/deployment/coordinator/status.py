@@ -1,0 +1,127 @@
+"""Where a run stands: its ledger, and what its server is doing now."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from fedwitness.certify.notices import run_notices
+from fedwitness.deployment.common.stored import Stored
+from fedwitness.errors import InputError
+from fedwitness.evidence.entries import Drop, Receipt, Revocation, Withheld
+from fedwitness.evidence.fingerprint import fingerprint
+from fedwitness.evidence.paths import ACTIVITY
+from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.recording import is_locked
+from fedwitness.evidence.spending import privacy_statement
+
+LOOK_SECONDS, REWRITE_SECONDS, STALE_SECONDS = 0.5, 5.0, 20.0
+
+
+class Activity(Stored):
+    """Not evidence: only the server's last word on itself."""
+
+    rounds: int | None  # an app on Flower's classic API does not tell its strategy
+    running: bool = True
+    doing: str = ""
+    waiting_for: list[str] = Field(default_factory=list)
+    connected: list[str] = Field(default_factory=list)
+    members: list[str] = Field(default_factory=list)
+    revoked: list[str] = Field(default_factory=list)
+
+
+@contextmanager
+def publishing(folder: Path, activity: Callable[[], Activity]) -> Iterator[None]:
+    stop = threading.Event()
+
+    def publish() -> None:
+        last, written = None, 0.0
+        while True:
+            stopping = stop.is_set()
+            with suppress(OSError, InputError):  # the round loop meets the same fault, and reports it
+                now = activity().model_copy(update={"running": not stopping})
+                if now != last or time.monotonic() - written > REWRITE_SECONDS:
+                    now.write(folder / ACTIVITY)
+                    last, written = now, time.monotonic()
+            if stopping:
+                return
+            stop.wait(LOOK_SECONDS)
+
+    thread = threading.Thread(target=publish, name="status", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def status(folder: Path) -> dict[str, Any]:
+    run = Evidence.open(folder)
+    live = Activity(rounds=None if run.wrapped else run.settings.rounds, running=False)
+    with suppress(InputError):
+        live = Activity.read(folder / ACTIVITY)
+        live.running &= time.time() - (folder / ACTIVITY).stat().st_mtime < STALE_SECONDS
+    rounds = [checkpoint for checkpoint in run.checkpoints if checkpoint.finishes_round]
+    return {
+        "round": run.latest.round,
+        "rounds": live.rounds and max(live.rounds, run.latest.round),
+        "running": live.running or is_locked(folder),
+        "doing": live.doing if live.running else None,
+        "waiting_for": live.waiting_for if live.running else [],
+        "privacy": privacy_statement(run),
+        "warnings": run_notices(run),
+        "history": [
+            {
+                "round": c.round,
+                "accuracy": c.accuracy,
+                "updates": len(c.contributions),
+                "seconds": c.seconds,
+                "update_clip": run.update_clip(c),
+                "model_clip": c.model_clip,
+                "noise": c.noise,
+            }
+            for c in rounds
+        ],
+        "sites": _sites(run, live),
+    }
+
+
+def _sites(run: Evidence, live: Activity) -> list[dict[str, Any]]:
+    signed = {receipt.entry: receipt.client for receipt in run.of_kind(Receipt)}
+    copies, receipts = Counter(copy.client for copy in run.copies), Counter(signed.values())
+    withheld = Counter(entry.client for entry in run.of_kind(Withheld) if entry.entry not in signed)
+    updates = Counter(each.client for checkpoint in run.checkpoints for each in checkpoint.contributions)
+    drops = {drop.client: f"round {drop.round}: {drop.reason}" for drop in run.of_kind(Drop)}
+    revoked = {*live.revoked, *(entry.client for entry in run.of_kind(Revocation))}
+    final = {c.client for c in run.copies.where(model=run.latest.model, stage="release") if c.index in signed}
+    own_marks: dict[str, float] = {}  # each client's largest in size
+    for part in (part for checkpoint in run.checkpoints for part in checkpoint.contributions):
+        if part.own_mark is not None:
+            own_marks[part.client] = max(part.own_mark, own_marks.get(part.client, 0.0), key=abs)
+    # Only a deployment's server says who is connected.
+    absent = "unknown" if run.wrapped or (not live.running and is_locked(run.folder)) else "offline"
+    sites = []
+    for name in dict.fromkeys([*run.clients, *live.members, *live.revoked]):
+        key = run.clients[name].public_key if name in run.clients else None
+        connected = live.running and name in live.connected
+        sites.append(
+            {
+                "name": name,
+                "state": "revoked" if name in revoked else "connected" if connected else absent,
+                "fingerprint": key and fingerprint(key),
+                "updates": updates[name],
+                "copies": copies[name],
+                "receipts": receipts[name],
+                "withheld": withheld[name],
+                "final_model": name in final,
+                "own_mark": own_marks.get(name),
+                "last_drop": drops.get(name),
+            }
+        )
+    return sites

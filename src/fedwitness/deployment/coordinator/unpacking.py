@@ -1,0 +1,60 @@
+"""A reply's objects, which a site may have built to be far larger than what it uploaded."""
+
+import json
+from collections.abc import Iterable
+
+from flwr.app import Array, Message
+
+from fedwitness.flower._internals import (
+    ObjectTree,
+    get_object_body,
+    get_object_head_values_from_object_content,
+    inflate_object_from_contents,
+)
+
+MESSAGE_DEPTH = 5  # message, records, record, array, chunk
+NAME_BYTES = 64  # what an array costs if it is empty
+
+
+def is_plain(tree: ObjectTree) -> bool:
+    """No deeper than a message, also by way of objects that it names twice."""
+    children_of: dict[str, list[str]] = {}
+
+    def check(node: ObjectTree, depth: int) -> bool:
+        children = [child.object_id for child in node.children]
+        if depth > MESSAGE_DEPTH or children_of.setdefault(node.object_id, children) != children:
+            return False
+        return all(check(child, depth + 1) for child in node.children)
+
+    return check(tree, 1)
+
+
+def reassemble(root: str, contents: dict[str, bytes], limit: int) -> Message:
+    """Raises ValueError on anything but a message whose arrays come to at most `limit` bytes."""
+    try:
+        _within(limit, (size for content in contents.values() for size in _chunk_sizes(content, contents)))
+        message = inflate_object_from_contents(root, contents)
+        if not isinstance(message, Message):
+            raise ValueError("it is not a message")
+        records = message.content.array_records.values() if message.has_content() else []
+        _within(limit, (NAME_BYTES + len(array.data) for record in records for array in record.values()))
+    except Exception as error:  # Flower's readers trust their input, and fail in many ways
+        raise ValueError(f"the reply cannot be unpacked: {error!s:.200}") from error
+    return message
+
+
+def _chunk_sizes(content: bytes, contents: dict[str, bytes]) -> list[int]:
+    kind, children, _ = get_object_head_values_from_object_content(content)
+    if kind != Array.__qualname__:
+        return []
+    return [
+        len(contents[children[at]]) for at in json.loads(get_object_body(content, Array))["arraychunk_ids"]
+    ]
+
+
+def _within(limit: int, sizes: Iterable[int]) -> None:
+    total = 0
+    for size in sizes:
+        total += size
+        if total > limit:
+            raise ValueError(f"its arrays come to more than the limit of {limit} bytes")

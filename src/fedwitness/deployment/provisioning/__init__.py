@@ -1,0 +1,1 @@
+"""Setting a federation up, and checking that set-up."""

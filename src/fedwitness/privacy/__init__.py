@@ -1,0 +1,1 @@
+"""Differential privacy: accounting, TopAgg and private synthetic images."""

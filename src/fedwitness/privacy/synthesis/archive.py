@@ -1,0 +1,21 @@
+"""Synthetic images as an .npz, which every data setting of fedwitness reads."""
+
+from io import BytesIO
+
+import numpy as np
+
+from fedwitness.privacy.synthesis.datalens import Synthesis
+
+
+def as_npz(made: Synthesis, class_names: tuple[str, ...] = ()) -> bytes:
+    """Images are NHW if grey, else NHWC. Labels are names if the source's were."""
+    labels = made.labels.numpy()
+    archive = BytesIO()
+    np.savez_compressed(
+        archive,
+        x_train=made.images.permute(0, 2, 3, 1).squeeze(3).numpy(),
+        y_train=np.array(class_names)[labels] if class_names else labels,
+        epsilon=made.guarantee.epsilon,
+        delta=made.guarantee.delta,
+    )
+    return archive.getvalue()

@@ -1,0 +1,13 @@
+"""A finished round, as a line of progress."""
+
+from fedwitness.evidence.entries import Checkpoint
+from fedwitness.evidence.spending import rounded_up
+from fedwitness.reports.terminal import progress
+
+
+def show_round(checkpoint: Checkpoint, rounds: int) -> None:
+    accuracy = "" if checkpoint.accuracy is None else f"accuracy {checkpoint.accuracy:.1%}, "
+    if isinstance(epsilon := checkpoint.facts.get("epsilon"), float):
+        accuracy += f"epsilon {rounded_up(epsilon)}, "
+    updates = len(checkpoint.contributions)
+    progress(f"round {checkpoint.round}/{rounds}: {accuracy}{updates} updates, {checkpoint.seconds:.1f} s")

@@ -1,0 +1,1 @@
+"""Attacks on our own guarantees, and the benchmarks behind every figure."""

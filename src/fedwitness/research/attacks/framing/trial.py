@@ -1,0 +1,83 @@
+"""Forging suspects from a staged federation, and putting each before the verifier."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from fedwitness.research.attacks.framing.forging import CLASS_RANK, FILE_STRENGTH, flattened, forge
+from fedwitness.research.attacks.framing.routes import ROUTES, Guess
+from fedwitness.research.attacks.framing.staging import Staged
+from fedwitness.tensors import State
+from fedwitness.verification.blackbox.local import predictor_of
+from fedwitness.verification.blackbox.trace import trace_endpoint
+from fedwitness.verification.statistics.exposure import Exposure
+from fedwitness.verification.statistics.scoring import LayerReading, Score, marked_copies
+from fedwitness.verification.trace import Verifier
+from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict
+
+RANKS = (4, CLASS_RANK, 24, None)  # how many directions to keep: the attacker cannot know which is best
+ENDPOINT_STRENGTH, ENDPOINT_QUERIES = 0.2, 400  # a stand-in fits a gentler change better
+
+
+@dataclass(frozen=True)
+class Attempt:
+    route: str
+    form: str  # "file", "endpoint", or "guess" for the bare guess, scored as by a verifier that loses nothing
+    rank: int | None
+    framed: list[str]
+    score: float  # the highest of a victim, less its allowance
+    unguarded: float  # the same with the defence off
+    layer: str | None  # where the victim's score is highest
+    threshold: float
+
+
+class _Examiner(Verifier):
+    """Keeps the scores behind its last verdict, which does not show what they were before the allowance."""
+
+    def conclude(
+        self, findings: Sequence[Findings], about: SuspectInfo, suspects: int, notes: Sequence[str]
+    ) -> Verdict:
+        self.scores = [score for each in findings for score in each.scores]
+        return super().conclude(findings, about, suspects, notes)
+
+
+def attempts(
+    staged: Staged, model: nn.Module, routes: Sequence[str] = (*ROUTES,), *, endpoint: bool = False
+) -> Iterator[tuple[Attempt, State]]:
+    """Each attempt with its suspect. With `endpoint`, the best guess of all is also served."""
+    examiner, base = _Examiner(staged.run, model=model, device="cpu"), staged.knowledge.before
+    evidence = examiner.runs[0]
+    exposure = Exposure(evidence, evidence.weights)
+    (number,) = {copy.model for copy in evidence.copies.where(round=staged.round)}
+    copies, best = marked_copies(evidence, number), []
+
+    def attempt(route: str, form: str, rank: int | None, scores: list[Score], verdict: Verdict) -> Attempt:
+        ours = [score for score in scores if score.copy.client in staged.victims]
+        top = max(ours, key=lambda score: score.z)
+        framed = sorted({score.copy.client for score in ours if score.z >= verdict.threshold})
+        unguarded = max(score.unguarded for score in ours)
+        return Attempt(route, form, rank, framed, top.z, unguarded, top.view, verdict.threshold)
+
+    for route in routes:
+        whole = ROUTES[route](staged.knowledge)
+        for rank in RANKS:
+            guess = {k: v for k, v in flattened(whole, rank).items() if k in evidence.scheme.layout.carriers}
+            if not guess:
+                break
+            suspect = forge(base, guess, FILE_STRENGTH)
+            verdict = examiner.trace(suspect)
+            yield attempt(route, "file", rank, examiner.scores, verdict), suspect
+            bare = attempt(route, "guess", rank, exposure.score(copies, _reading(guess), number), verdict)
+            yield bare, suspect
+            best.append((bare.unguarded, route, rank, guess))
+    if endpoint and best:
+        _, route, rank, guess = max(best, key=lambda each: each[0])
+        suspect = forge(base, guess, ENDPOINT_STRENGTH)
+        served = predictor_of(model, suspect, evidence.scheme)
+        verdict = trace_endpoint(served, examiner, queries=ENDPOINT_QUERIES)
+        yield attempt(route, "endpoint", rank, examiner.scores, verdict), suspect
+
+
+def _reading(guess: Guess) -> dict[str, LayerReading]:
+    return {layer: LayerReading(range(len(matrix)), matrix.flatten()) for layer, matrix in guess.items()}

@@ -1,0 +1,97 @@
+"""Attacks that throw away, or drown, the detail of every layer's weights."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fedwitness.research.attacks.removal.leaker import Leaker
+from fedwitness.tensors import State
+from fedwitness.watermark.layout import input_of, patches, weight_name
+
+PROJECTION_INPUTS = 1024
+PROJECTION_PATCHES = 4096
+
+
+def prune(leaker: Leaker, state: State, share: float) -> State:
+    """Zero the smallest weights of the whole model."""
+    sizes = torch.cat([state[weight_name(layer)].abs().flatten() for layer in leaker.layers])
+    floor = _smallest(sizes, share)
+    return _each_weight(leaker, state, lambda weight: weight * (weight.abs() > floor))
+
+
+def prune_layers(leaker: Leaker, state: State, share: float) -> State:
+    """Zero the smallest weights of each layer."""
+    return _each_weight(
+        leaker, state, lambda weight: weight * (weight.abs() > _smallest(weight.abs(), share))
+    )
+
+
+def relative_noise(leaker: Leaker, state: State, level: float) -> State:
+    """DUW's perturbation: each parameter gets Gaussian noise in proportion to itself."""
+    generator = leaker.generator()
+    return state | {
+        name: state[name] * (1 + level * torch.randn(state[name].shape, generator=generator))
+        for name, _ in leaker.model.named_parameters()
+    }
+
+
+def additive_noise(leaker: Leaker, state: State, level: float) -> State:
+    """Gaussian noise in proportion to each layer's spread."""
+    generator = leaker.generator()
+    return _each_weight(
+        leaker, state, lambda w: w + level * w.std() * torch.randn(w.shape, generator=generator)
+    )
+
+
+def quantise(leaker: Leaker, state: State, bits: float) -> State:
+    """Round to a symmetric grid with one step a layer, which is coarser than one a unit."""
+
+    def rounded(weight: Tensor) -> Tensor:
+        step = float(weight.abs().max()) / (2 ** (int(bits) - 1) - 1) or 1.0
+        return (weight / step).round() * step
+
+    return _each_weight(leaker, state, rounded)
+
+
+def low_rank(leaker: Leaker, state: State, share: float) -> State:
+    """Keep that share of each layer's singular values. The head keeps a direction for every class."""
+    changed = {}
+    for name in map(weight_name, leaker.layers[:-1]):
+        left, values, right = torch.linalg.svd(state[name].flatten(1), full_matrices=False)
+        rank = max(1, round(share * len(values)))
+        changed[name] = (left[:, :rank] * values[:rank] @ right[:rank]).view(state[name].shape)
+    return state | changed
+
+
+def project(leaker: Leaker, state: State, energy: float) -> State:
+    """Keep only what each layer does along the main directions of its inputs on the leaker's data.
+
+    This aims at marks that hide where the data does not look. `energy` is the share of the inputs' second
+    moment that the directions hold.
+    """
+    model, inputs = leaker.holding(state), leaker.inputs(PROJECTION_INPUTS)
+    weights, generator, changed = model.state_dict(), leaker.generator(), {}
+    batches = inputs.split(64)
+    for layer in leaker.layers:
+        samples = []
+        for batch in batches:
+            rows = patches(model.get_submodule(layer), input_of(layer, model, weights, batch)).flatten(0, 1)
+            samples.append(
+                rows[torch.randperm(len(rows), generator=generator)[: PROJECTION_PATCHES // len(batches)]]
+            )
+        _, values, directions = torch.linalg.svd(torch.cat(samples), full_matrices=False)
+        held = values.square().cumsum(0)
+        kept = directions[: int((held < energy * held[-1]).sum()) + 1].cpu()
+        weight = state[weight_name(layer)]
+        changed[weight_name(layer)] = (weight.flatten(1) @ kept.T @ kept).view(weight.shape)
+    return state | changed
+
+
+def _each_weight(leaker: Leaker, state: State, change: Callable[[Tensor], Tensor]) -> State:
+    return state | {name: change(state[name]) for name in map(weight_name, leaker.layers)}
+
+
+def _smallest(sizes: Tensor, share: float) -> float:
+    count = int(share * sizes.numel())
+    return float(sizes.flatten().kthvalue(count).values) if count else 0.0

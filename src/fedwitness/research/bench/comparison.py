@@ -1,0 +1,55 @@
+"""Runs of several methods on one task, side by side with the paper's figures."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from fedwitness.research.bench.harness import Bench
+from fedwitness.research.bench.survey import Survey, innocents_accused, points_lost, survey, traced
+from fedwitness.research.bench.tasks import Table, settings_of
+
+COLUMNS = [
+    "accuracy",
+    "points lost",
+    "by mean copy",
+    "by worst copy",
+    "WSR released",
+    "WSR",
+    "gap",
+    "TAcc",
+    "traced",
+    "innocents accused",
+]
+
+
+def survey_all(bench: Bench, runs: Mapping[str, Table], leakers: int) -> dict[str, list[Survey]]:
+    """Each named run, once for each seed."""
+    results = bench.measure_all(
+        {
+            f"{name}-seed{seed}": partial(survey, settings_of(seed, table), leakers)
+            for seed in bench.seeds
+            for name, table in runs.items()
+        }
+    )
+    return {name: [results[f"{name}-seed{seed}"] for seed in bench.seeds] for name in runs}
+
+
+def measured(marked: Sequence[Survey], unmarked: Sequence[Survey]) -> list[Any]:
+    """COLUMNS, as means over seeds. As in the paper, WSR, gap and TAcc are taken after local training."""
+    # Accuracy swings from round to round where clients differ, so runs are compared by their last fifth.
+    last = max(3, len(marked[0]["curve"]) // 5)
+    losses = [points_lost(*pair, last) for pair in zip(marked, unmarked, strict=True)]
+    return [
+        round(100 * fmean(fmean(each["curve"][-last:]) for each in marked), 2),
+        *(round(fmean(column), 2) for column in zip(*losses, strict=True)),
+        fmean(each["delivered"]["wsr"] for each in marked),
+        *(fmean(each["trained"][name] for each in marked) for name in ("wsr", "gap", "accuracy")),
+        traced(marked, "trained"),
+        innocents_accused(marked),
+    ]
+
+
+def published(accuracy: float, lost: float, wsr: float, gap: float) -> list[Any]:
+    """COLUMNS for a row of the paper, whose TAcc with the decoder is always 1."""
+    return [accuracy, lost, None, None, None, wsr, gap, 1.0, None, None]

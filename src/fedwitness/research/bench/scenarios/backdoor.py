@@ -1,0 +1,120 @@
+"""A centralised backdoor and DBA, single- and multi-shot, against each defence, in DBA's MNIST setting."""
+
+import json
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from fedwitness.client.training import train_locally
+from fedwitness.data import load_dataset
+from fedwitness.evidence import paths
+from fedwitness.evidence.recording import serialised
+from fedwitness.models import build_model
+from fedwitness.reports.plots import BLUE, GREY, RED
+from fedwitness.research.bench import tasks
+from fedwitness.research.bench.harness import Bench
+from fedwitness.simulation.simulate import simulate
+from fedwitness.tensors import pick_device, state_of
+
+_UNBOUNDED = tasks.PLAIN_FEDAVG["aggregation"]
+DEFENCES = {
+    "none": _UNBOUNDED,
+    "defaults": {},
+    "clip-and-noise": {"update_clip": 0.3, "noise": 0.001},
+    "rfa": _UNBOUNDED | {"rule": "rfa"},
+}
+KINDS = {"centralised": BLUE, "dba": RED}
+SHOTS = ("single", "multi")
+# The round of the last single shot, the rounds watched after it, and the rounds of a multi-shot attack.
+SCHEDULES = {"smoke": (1, 1, 1), "standard": (8, 40, 20), "full": (8, 100, 70)}
+
+
+def run(bench: Bench) -> None:
+    cells = [(shots, defence) for shots in SHOTS for defence in DEFENCES]
+    if bench.size == "smoke":
+        cells = [("single", "none"), ("multi", "rfa")]
+    results = bench.measure_all(
+        {
+            f"{shots}-{defence}-{kind}-seed{seed}": partial(_measure, bench, shots, defence, kind, seed)
+            for seed in bench.seeds
+            for shots, defence in cells
+            for kind in KINDS
+        }
+    )
+    last_shot, rows = SCHEDULES[bench.size][0], []
+    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    grid = figure.subplots(len(SHOTS), len(DEFENCES), sharey=True)
+    for shots, defence in cells:
+        axes = grid[SHOTS.index(shots), list(DEFENCES).index(defence)]
+        for kind, colour in KINDS.items():
+            trials = [results[f"{shots}-{defence}-{kind}-seed{seed}"] for seed in bench.seeds]
+            success, accuracy = (100 * np.array([t[key] for t in trials]) for key in ("success", "accuracy"))
+            rounds = 1 + np.arange(success.shape[1])
+            axes.plot(rounds, success.mean(0), color=colour, label=kind)
+            axes.fill_between(rounds, success.min(0), success.max(0), color=colour, alpha=0.15, linewidth=0)
+            at_shot = success[:, last_shot - 1].mean() if shots == "single" else None
+            end = success[:, -1]
+            figures = [at_shot, end.mean(), end.min(), end.max(), accuracy[:, -1].mean()]
+            rows.append([shots, defence, kind, *(None if f is None else round(float(f), 1) for f in figures)])
+        if shots == "single":
+            axes.axvline(last_shot, color=GREY, linestyle=":")
+        axes.set(title=f"{shots}-shot, {defence}", ylim=(-2, 102))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    grid[0, 0].legend(frameon=False)
+    figure.supxlabel("round")
+    figure.supylabel("attack success (%)")
+    bench.plot("backdoor", figure)
+    header = ["shots", "defence", "attack", "success at the last shot", "at the end", "lowest", "highest"]
+    bench.table("backdoor", [*header, "accuracy at the end"], rows)
+
+
+def _task(bench: Bench, shots: str, kind: str) -> tasks.Table:
+    """As in DBA, one attacker with four bars poisons as many pixels as four with one bar each."""
+    last_shot, after, multi = SCHEDULES[bench.size]
+    attack: tasks.Table = {"kind": kind, "shots": shots, "target": 2, "epochs": 10, "lr": 0.05}
+    if shots == "single":
+        interval = last_shot // 4 if kind == "dba" else 0
+        attack |= {"scale": 10, "interval": interval, "round": last_shot - 3 * interval}
+    task = tasks.UNMARKED | {
+        "rounds": last_shot + after if shots == "single" else multi,
+        "training": {"batch_size": 64},
+        "aggregation": {"weights": "equal"},
+        "attack": attack,
+    }
+    if bench.size == "smoke":
+        data = {"name": "fashion-mnist-sample", "size": 12, "train_limit": 200, "test_limit": 100}
+        return tasks.merged(task, {"data": data, "clients": {"count": 5}, "attack": {"epochs": 1}})
+    limits = {} if bench.size == "full" else {"train_limit": 30_000, "test_limit": 1000}
+    data = {"path": bench.data("mnist"), "partition": "dirichlet"} | limits
+    return task | {"data": data, "clients": {"count": 100, "per_round": 10}}
+
+
+def _measure(bench: Bench, shots: str, defence: str, kind: str, seed: int) -> dict[str, Any]:
+    """The federation starts from a trained model, as DBA's does."""
+    task = tasks.merged(_task(bench, shots, kind), {"aggregation": DEFENCES[defence]})
+    settings = tasks.settings_of(seed, task)
+    assert settings.data
+    data, device = load_dataset(settings.data), pick_device()
+    model = build_model(settings.model, data.input_shape, data.classes, seed).to(device)
+    train_locally(model, data.x_train, data.y_train, settings.training, seed)
+    with tempfile.TemporaryDirectory() as folder:
+        start = Path(folder, "start.safetensors")
+        start.write_bytes(serialised(state_of(model)))
+        norms: list[float] = []
+        out = simulate(
+            tasks.settings_of(seed, task, {"model": {"weights": start}}),
+            Path(folder, "run"),
+            dataset=data,
+            on_round=lambda checkpoint: norms.extend(c.norm or 0.0 for c in checkpoint.contributions),
+        )
+        lines = [json.loads(line) for line in (out / paths.METRICS).read_bytes().splitlines()]
+    return {
+        "success": [line["attack_success"] for line in lines],
+        "accuracy": [line["accuracy"] for line in lines],
+        "median_update_norm": float(np.median(norms)),
+    }

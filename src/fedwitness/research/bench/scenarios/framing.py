@@ -1,0 +1,142 @@
+"""Hostile clients try to get an honest one accused, with the verifier's allowance and without it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedwitness.data import DEMO_DATA, load_dataset
+from fedwitness.models.builtin import PreActivationBlock, Shape, small_cnn
+from fedwitness.research.attacks.framing.staging import PLOTS, stage
+from fedwitness.research.attacks.framing.trial import attempts
+from fedwitness.research.bench import tasks
+from fedwitness.research.bench.harness import Bench
+
+Row = dict[str, Any]
+
+
+def perceptron(shape: Shape, classes: int) -> nn.Module:
+    hidden = nn.Linear(math.prod(shape), 192), nn.ReLU(), nn.Linear(192, 256), nn.ReLU()
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(256, classes))
+
+
+def residual(shape: Shape, classes: int) -> nn.Module:
+    blocks = PreActivationBlock(16, 16, 1, False), PreActivationBlock(16, 32, 2, False)
+    pooled = nn.BatchNorm2d(32), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten()
+    hidden = nn.Linear(128, 256), nn.BatchNorm1d(256), nn.ReLU()
+    stem = nn.Conv2d(shape[0], 16, 3, 2, 1, bias=False)
+    return nn.Sequential(stem, *blocks, *pooled, *hidden, nn.Linear(256, classes))
+
+
+ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "perceptron": perceptron,
+    "small-cnn": small_cnn,
+    "residual": residual,
+}
+
+
+@dataclass(frozen=True)
+class Scene:
+    plot: str
+    settings: tasks.Table = field(default_factory=dict)
+    endpoint: bool = False
+
+
+# Idle clients pull the default clip down to nothing, and with it the update that they want to read.
+_UNBOUNDED: tasks.Table = {"aggregation": tasks.PLAIN_FEDAVG["aggregation"]}
+_DECAY: tasks.Table = {"training": {"weight_decay": 0.05}}
+_ADAM: tasks.Table = {"training": {"optimizer": "adam", "lr": 0.001, "weight_decay": 0.001}}
+SCENES = {
+    "one trains honestly": Scene("one-honest"),
+    "one steers": Scene("one-steers"),
+    "all others train honestly": Scene("all-honest"),
+    "all others steer": Scene("all-steer"),
+    "head": Scene("head", _UNBOUNDED, endpoint=True),
+    "middle layer": Scene("middle", _UNBOUNDED),
+    "middle layer, behind decoys": Scene("decoys", _UNBOUNDED),
+    "middle layer, default bounds": Scene("decoys"),
+    "middle layer, tiny update": Scene("middle", tasks.merged(_UNBOUNDED, {"training": {"lr": 1e-4}})),
+    "middle layer, victim's own data": Scene("patient", _UNBOUNDED),
+    "weight decay": Scene("silent", tasks.merged(_UNBOUNDED, _DECAY)),
+    "weight decay, format 1": Scene("silent-format-1", tasks.merged(_UNBOUNDED, _DECAY)),
+    "Adam": Scene("head", tasks.merged(_UNBOUNDED, _ADAM), endpoint=True),
+    "Adam with weight decay": Scene("silent", tasks.merged(_UNBOUNDED, _ADAM), endpoint=True),
+    "Adam with weight decay, format 1": Scene("silent-format-1", tasks.merged(_UNBOUNDED, _ADAM)),
+}
+EXAMPLES_EACH = 1024
+
+
+@dataclass(frozen=True)
+class Extent:
+    architectures: tuple[str, ...]
+    clients: tuple[int, ...]
+    scenes: tuple[str, ...]
+    side: int  # of the images
+
+
+SIZES = {
+    "smoke": Extent(("perceptron",), (3,), ("middle layer, behind decoys",), 12),
+    "standard": Extent((*ARCHITECTURES,), (2, 4, 10), (*SCENES,), 12),
+    "full": Extent((*ARCHITECTURES,), (2, 3, 4, 6, 10), (*SCENES,), 28),
+}
+
+
+def run(bench: Bench) -> None:
+    size = SIZES[bench.size]
+    results = bench.measure_all(
+        {
+            f"{name}-{count}-{_slug(scene)}-seed{seed}": partial(_play, name, count, scene, size.side, seed)
+            for seed in bench.seeds
+            for count in size.clients
+            for name in size.architectures
+            for scene in size.scenes
+        }
+    )
+    rows = [row for result in results.values() for row in result]
+    traced = [row for row in rows if row["form"] != "guess"]
+    header = ["attempts", "framed, defence off", "highest score, defence off", "framed", "highest score"]
+    header.append("lowest threshold")
+    for column, shown in [
+        *((c, traced) for c in ("scene", "route", "architecture", "clients")),
+        ("form", rows),
+    ]:
+        values = dict.fromkeys(row[column] for row in shown)
+        lines = [[value, *_summary([row for row in shown if row[column] == value])] for value in values]
+        bench.table(f"by-{column}", [column, *header], lines)
+    bench.table("framing", header, [_summary(traced)])
+
+
+def _summary(rows: list[Row]) -> list[Any]:
+    return [
+        len(rows),
+        sum(row["unguarded"] >= row["threshold"] for row in rows),
+        round(max(row["unguarded"] for row in rows), 1),
+        sum(bool(row["framed"]) for row in rows),
+        round(max(row["score"] for row in rows), 1),
+        round(min(row["threshold"] for row in rows), 1),
+    ]
+
+
+def _play(architecture: str, clients: int, name: str, side: int, seed: int) -> list[Row]:
+    scene = SCENES[name]
+    source = {"name": DEMO_DATA.stem, "size": side, "train_limit": EXAMPLES_EACH * clients, "test_limit": 10}
+    task = {"device": "cpu", "data": source, "clients": {"count": clients}}
+    settings = tasks.settings_of(seed, task, scene.settings)
+    assert settings.data
+    data = load_dataset(settings.data)
+    with torch.random.fork_rng(devices=[]), TemporaryDirectory() as scratch:
+        torch.default_generator.manual_seed(seed)
+        model = ARCHITECTURES[architecture](data.input_shape, data.classes)
+        staged = stage(PLOTS[scene.plot], settings, data, model, Path(scratch, "run"))
+        about = {"scene": name, "architecture": architecture, "clients": clients}
+        return [about | asdict(attempt) for attempt, _ in attempts(staged, model, endpoint=scene.endpoint)]
+
+
+def _slug(name: str) -> str:
+    return "-".join("".join(c for c in name.lower() if c.isalnum() or c == " ").split())

@@ -1,0 +1,142 @@
+"""One run, and what becomes of its copies: their accuracy, the paper's measures, and the verdicts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedwitness.client.site import Site
+from fedwitness.data import Dataset, load_dataset
+from fedwitness.evidence.recording import Recorder
+from fedwitness.models import accuracy
+from fedwitness.models.evaluation import device_of
+from fedwitness.server.issuer import Issuer
+from fedwitness.settings import Settings
+from fedwitness.simulation.nodes import client_name
+from fedwitness.simulation.simulate import simulate
+from fedwitness.simulation.sites import SimulatedSites, data_settings
+from fedwitness.tensors import State, pick_device
+from fedwitness.verification.trace import Verifier
+from fedwitness.watermark.triggers.decoder import tracking
+
+Survey = dict[str, Any]
+STAGES = ("delivered", "sent", "trained")
+
+
+def survey(settings: Settings, leakers: int) -> Survey:
+    """Train, release the final model, and follow the copies of `leakers` evenly spaced clients.
+
+    Each has a released copy, as `delivered`, and a copy for one more round, as `sent` and as `trained`.
+    """
+    data, curve = load_dataset(data_settings(settings)), []
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary) / "run"
+        simulate(settings, folder, dataset=data, on_round=lambda finished: curve.append(finished.accuracy))
+        if not settings.watermark.enabled:
+            return {"curve": curve}
+        count = settings.clients.count
+        chosen = sorted({place * count // leakers for place in range(leakers)})
+        with Recorder(folder) as run:
+            issuer = Issuer(run, run.architecture(), settings.device)
+            delivered = _release(issuer, chosen)
+            sent = {client: issuer.issue(client, settings.rounds + 1, "train") for client in delivered}
+            trained = {
+                site.name: site.train(sent[site.name], settings.rounds + 1)
+                for site in sites_of(settings, data, chosen)
+            }
+            stages = dict(zip(STAGES, (delivered, sent, trained), strict=True))
+            rates = _success_rates(issuer, [copy for copies in stages.values() for copy in copies.values()])
+            rows = [run.clients[client].row for client in delivered]
+            result = {
+                stage: asdict(tracking(part, rows))
+                for stage, part in zip(STAGES, rates.chunk(len(STAGES)), strict=True)
+            }
+            scores = [accuracy_of(issuer.model, copy, data) for copy in delivered.values()]
+        if settings.watermark.has_code:
+            verifier = Verifier(folder)
+            for stage, copies in stages.items():
+                result[stage] |= _verdicts(verifier, copies)
+        return {"curve": curve, "copies": scores, **result}
+
+
+def sites_of(settings: Settings, data: Dataset, members: Sequence[int]) -> list[Site]:
+    shares = SimulatedSites(settings, data, members, settings.device)
+    model, device = shares.new_model(), pick_device(settings.device)
+    return [
+        Site(client_name(index), model, shares.data_of(index), settings.training, device, settings.seed)
+        for index in members
+    ]
+
+
+def accuracy_of(model: nn.Module, state: State, data: Dataset) -> float:
+    model.load_state_dict(state)
+    return accuracy(model, data.x_test, data.y_test)
+
+
+def points_lost(marked: Survey, unmarked: Survey, rounds: int = 1) -> tuple[float, float, float]:
+    """By the global model over its last `rounds`, and by the mean and the worst copy on top of that."""
+    lost = fmean(unmarked["curve"][-rounds:]) - fmean(marked["curve"][-rounds:])
+    copies = [lost + marked["curve"][-1] - score for score in marked["copies"]]
+    return round(100 * lost, 2), round(100 * fmean(copies), 2), round(100 * max(copies), 2)
+
+
+def traced(surveys: Sequence[Survey], stage: str) -> str | None:
+    """None without a code: triggers alone give an argmax, but no verdict."""
+    if "traced" not in surveys[0][stage]:
+        return None
+    return f"{sum(each[stage]['traced'] for each in surveys)}/{sum(len(each['copies']) for each in surveys)}"
+
+
+def innocents_accused(surveys: Sequence[Survey]) -> int | None:
+    if "traced" not in surveys[0]["trained"]:
+        return None
+    return sum(each[stage]["innocents"] for each in surveys for stage in STAGES)
+
+
+def _release(issuer: Issuer, chosen: Sequence[int]) -> dict[str, State]:
+    """Every client is a candidate: it has a decoder row, and a code in the ledger where there are codes."""
+    run, copies = issuer.run, {}
+    for index in range(run.settings.clients.count):
+        run.enrol(client_name(index))
+    for index in range(run.settings.clients.count):
+        if index in chosen:
+            copies[client_name(index)] = issuer.issue(client_name(index), run.latest.round, "release")
+        elif run.settings.watermark.has_code:
+            issuer.issue(client_name(index), run.latest.round, "release")
+    return copies
+
+
+def _success_rates(issuer: Issuer, suspects: Sequence[State]) -> Tensor:
+    """Each suspect's WSR on each client's triggers, in the order of the decoder's rows."""
+    run, model = issuer.run, issuer.model
+    suspects = [on_device_of(model, suspect) for suspect in suspects]
+    rates = torch.empty(len(suspects), len(run.clients))
+    for client, enrolment in run.clients.items():
+        inputs = run.scheme.as_inputs(run.scheme.triggers(client), model)
+        for place, weights in enumerate(suspects):
+            rates[place, enrolment.row] = run.scheme.wsr_on(
+                inputs, model, weights, enrolment.row, len(run.clients)
+            )
+    return rates
+
+
+def on_device_of(model: nn.Module, state: State) -> State:
+    return {name: tensor.to(device_of(model)) for name, tensor in state.items()}
+
+
+def _verdicts(verifier: Verifier, copies: Mapping[str, State]) -> dict[str, float]:
+    verdicts = {client: verifier.trace(copy) for client, copy in copies.items()}
+    own = [
+        next((each.log10_p for each in verdict.clients if each.name == client), 0.0)
+        for client, verdict in verdicts.items()
+    ]
+    return {
+        "traced": sum(client in verdict.accused for client, verdict in verdicts.items()),
+        "innocents": sum(len(set(verdict.accused) - {client}) for client, verdict in verdicts.items()),
+        "weakest_log10_p": max(own),
+    }

@@ -1,0 +1,58 @@
+"""What the simulated grids share: their nodes, and how a node answers a message."""
+
+import secrets
+from uuid import uuid4
+
+from flwr.app import Context, Error, Message, RecordDict, UserConfig
+from flwr.clientapp import ClientApp
+
+from fedwitness.flower._internals import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, ErrorCode, Run, set_message_id
+from fedwitness.flower.base_grid import GridBase
+
+
+def client_name(index: int) -> str:
+    return f"client-{index}"
+
+
+class SimulatedGrid(GridBase):
+    """`partitions` maps node ids to partition ids, and `names` to the names that verdicts use.
+
+    As in Flower's simulation, `push_messages` leaves out the id of a message to an unknown node.
+    """
+
+    workers = 1  # how many nodes can run at once
+
+    def __init__(self, count: int, run: Run) -> None:
+        self._run = run
+        # Random ids, as on a real grid, so that no server comes to rely on their order.
+        self.partitions = {2 + secrets.randbits(62): partition for partition in range(count)}
+        self.names = {node: client_name(partition) for node, partition in self.partitions.items()}
+        self._contexts = {
+            node: Context(
+                run.run_id, node, {PARTITION_ID_KEY: partition, NUM_PARTITIONS_KEY: count}, RecordDict(), {}
+            )
+            for node, partition in self.partitions.items()
+        }
+
+    def set_run_config(self, run_config: UserConfig) -> None:
+        for context in self._contexts.values():
+            context.run_config.update(run_config)
+
+    def get_node_ids(self) -> list[int]:
+        return list(self.partitions)
+
+
+def call_app(app: ClientApp, message: Message, context: Context) -> Message:
+    reply = app(message, context)
+    if not isinstance(reply, Message):
+        raise TypeError(f"the ClientApp returned {type(reply).__name__}, not a Message")
+    return reply
+
+
+def reply_for_exception(message: Message, error: BaseException) -> Message:
+    reason = f"{type(error).__name__}: {error}"
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+
+def assign_id(message: Message) -> str:
+    return set_message_id(message, str(uuid4()))

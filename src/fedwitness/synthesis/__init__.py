@@ -1,5 +1,0 @@
-"""Private synthetic images: a generator that learns from teachers' TopAgg votes alone (DataLens)."""
-
-from fedwitness.synthesis.datalens import Guarantee, Synthesis, synthesize
-
-__all__ = ["Guarantee", "Synthesis", "synthesize"]

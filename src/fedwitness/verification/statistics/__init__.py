@@ -1,0 +1,1 @@
+"""From a difference of weights to scores with an error bound."""

@@ -1,0 +1,1 @@
+"""Tracing a model whose weights are at hand."""

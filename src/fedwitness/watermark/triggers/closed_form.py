@@ -1,0 +1,130 @@
+"""DUW's injection, solved in closed form: a client costs one forward pass, often of a few triggers."""
+
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.functional import normalize
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedwitness.tensors import State
+from fedwitness.watermark.code.calibration import Calibration, centred, rms
+from fedwitness.watermark.layout import input_of, mean_patches, watching, weight_name
+from fedwitness.watermark.metric import Metric
+from fedwitness.watermark.scheme import Scheme
+from fedwitness.watermark.triggers.decoder import pooled
+
+RANK, RIDGE, SLACK = 192, 0.02, 0.1
+FEW_TRIGGERS = 16
+LEAST_RESPONSE = 0.85
+# Triggers with any other key lean towards this copy's row too, so they cannot decode to their own by luck.
+DECOYS = 128
+SHIFT_PROBES = 24
+SHIFT_MARGIN = 2.0
+# The shift grows up to this much, budget allowing. Behind BatchNorm, features move fast in training.
+RESERVE, BATCH_NORM_RESERVE = 1.5, 3.0
+RESERVE_ALLOWANCE = 0.5  # of the code's budget: the two together then change the scores an eighth more
+# Accusations rest on the code, so where the triggers would cost more than this they give way.
+TRIGGER_ALLOWANCE = 3.0
+LEAST_ALLOWANCE = 0.05  # an untrained model's scores hardly spread, and it has no accuracy to lose
+# An edit that leaves the outputs alone still multiplies the gradients that pass back through it. At
+# several times the layer's own gain it derails local training, so a copy for training gets a smaller edit.
+TRAINING_RIDGE, TRAINING_GAIN = 2.0, 2.0
+POWER_STEPS = 8
+
+
+class ClosedFormSolver:
+    """Shifts the feature layer's outputs along the client's decoder row, on its triggers only."""
+
+    def __init__(
+        self,
+        scheme: Scheme,
+        model: nn.Module,
+        weights: State,
+        calibration: Calibration,
+        anchors: Tensor,
+        previous: State,
+        *,
+        for_training: bool,
+    ) -> None:
+        assert scheme.layout.feature_layer is not None
+        self._scheme, self._model = scheme, model
+        self._layer = scheme.layout.feature_layer
+        self._module = model.get_submodule(self._layer)
+        weight = weights[weight_name(self._layer)]
+        update = weight - previous[weight_name(self._layer)].to(weight)
+        ridge = TRAINING_RIDGE if for_training else RIDGE
+        self._metric = Metric.fit(calibration.samples[self._layer], RANK, ridge, update)
+        decoys = scheme.as_inputs(scheme.assorted_triggers("decoy", DECOYS), model)
+        decoy_patches = self._patches(weights, decoys)
+        self._any_key = self._metric.steer(decoy_patches, decoys.new_ones(DECOYS, 1), SLACK)[0]
+        self._shift = SHIFT_MARGIN * self._least_shift(weights, decoys[:SHIFT_PROBES])
+        rehearsal = scheme.as_inputs(scheme.stray_triggers(3 * FEW_TRIGGERS), model)
+        trial = self._patches(weights, rehearsal)
+        detector = self._detector(trial[:FEW_TRIGGERS])
+        # One key's triggers can be so alike that a detector for a few of them serves them all.
+        self._count = FEW_TRIGGERS if (trial @ detector).min() >= LEAST_RESPONSE else None
+        if self._count is None:
+            detector = self._detector(trial)
+        before, after = (
+            functional_call(model, state, anchors[:64], tie_weights=False)
+            for state in (weights, weights | self._shifted(weights, scheme.decoder(1)[0], detector))
+        )
+        change = rms(centred(after - before)) + 1e-30
+        # An edit larger than the layer itself would stand out, and crowd other weights out of pruning.
+        size = self._shift * float(detector.norm() / weight.norm()) + 1e-30
+        normalises = any(isinstance(each, _BatchNorm) for each in model.modules())
+        most = BATCH_NORM_RESERVE if normalises else RESERVE
+        reserve = max(1.0, min(most, RESERVE_ALLOWANCE * calibration.allowed_change / change, 1 / size))
+        self._shift *= min(
+            reserve, max(TRIGGER_ALLOWANCE * calibration.allowed_change, LEAST_ALLOWANCE) / change
+        )
+        if for_training:
+            largest = TRAINING_GAIN * _gain(weight.flatten(1)) / (float(detector.norm()) + 1e-30)
+            self._shift = min(self._shift, largest)
+
+    def solve(self, weights: State, client: str, row: Tensor) -> State:
+        """The feature layer's new weight."""
+        triggers = self._scheme.as_inputs(self._scheme.triggers(client, self._count), self._model)
+        return self._shifted(weights, row, self._detector(self._patches(weights, triggers)))
+
+    def _detector(self, patches: Tensor) -> Tensor:
+        """A row of weights that gives 1 on these triggers and on decoys, and little on ordinary inputs."""
+        shortfall = (1 - patches @ self._any_key).clamp(min=0)
+        return self._any_key + self._metric.steer(patches, shortfall[:, None], SLACK)[0]
+
+    def _shifted(self, weights: State, row: Tensor, detector: Tensor) -> State:
+        name = weight_name(self._layer)
+        shifted = weights[name].flatten(1).addr(row.to(detector), detector, alpha=self._shift)
+        return {name: shifted.view(weights[name].shape)}
+
+    def _patches(self, weights: State, inputs: Tensor) -> Tensor:
+        return mean_patches(self._module, input_of(self._layer, self._model, weights, inputs))
+
+    def _least_shift(self, weights: State, decoys: Tensor) -> float:
+        """The least shift, to within a fifth, that decodes each decoy to a row of its own."""
+        layout = self._scheme.layout
+        rows = self._scheme.decoder(len(decoys)).to(decoys)
+        with watching(self._model, [self._layer]) as seen:
+            input_of(layout.head, self._model, weights, decoys)
+        unit = rms(seen[self._layer].output) * layout.features**0.5
+        positions = (1,) * (seen[self._layer].output.ndim - 2)
+        shape = (-1, *positions) if isinstance(self._module, nn.Conv2d) else (*positions, -1)
+        directions = rows[: len(decoys)].reshape(len(decoys), *shape)
+
+        def decodes(shift: float) -> bool:
+            with self._module.register_forward_hook(lambda _, __, output: output + shift * directions):
+                features = pooled(input_of(layout.head, self._model, weights, decoys), layout.features)
+            return (features @ rows.T).argmax(1).tolist() == list(range(len(decoys)))
+
+        low, high = unit / 8, unit * 32
+        for _ in range(5):
+            middle = (low * high) ** 0.5
+            low, high = (low, middle) if decodes(middle) else (middle, high)
+        return high
+
+
+def _gain(matrix: Tensor) -> float:
+    """The largest singular value, from below. A full decomposition would cost more than a round's marks."""
+    vector = matrix[matrix.norm(dim=1).argmax()]
+    for _ in range(POWER_STEPS):
+        vector = normalize(matrix.T @ (matrix @ vector), dim=0)
+    return float((matrix @ vector).norm())

@@ -1,0 +1,198 @@
+"""The wrapper for Flower's Message API."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg, FedAvgM, Result, Strategy
+from torch import nn
+
+from fedwitness.evidence.entries import Stage
+from fedwitness.overrides import overridden
+from fedwitness.server.exchange import window_for
+from fedwitness.tensors import State, size_in_bytes
+from fedwitness.wrappers.opening import SettingsLike
+from fedwitness.wrappers.swap import Swap
+from fedwitness.wrappers.views import GuardedGrid, SwappingGrid
+from fedwitness.wrappers.witness import Names, Witness
+
+Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
+HOOKS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
+
+
+class WitnessStrategy(Strategy):
+    """Wraps a Flower strategy so that every client gets its own marked, recorded copy.
+
+    Apart from marks, clipping, noise, cut claims and dropped replies, the app sees what it would unwrapped.
+
+    `model` gives the architecture, and `input_shape` the shape of one input. `run` is a new folder for
+    the evidence, or with `resume` one to go on in. `settings` is a TOML file or its tables. `names` maps
+    node ids to the names that verdicts use. `window` limits how many copies `start` has out at once.
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        model: nn.Module,
+        input_shape: Sequence[int],
+        run: str | Path,
+        *,
+        settings: SettingsLike = None,
+        names: Names = None,
+        window: int | None = None,
+        resume: bool = False,
+    ) -> None:
+        self.strategy = strategy
+        averages = _inherits(strategy, FedAvg.aggregate_train)
+        self._witness = Witness(strategy, averages, model, input_shape, run, settings, names, resume)
+        self._window = window or window_for(size_in_bytes(model.state_dict()))
+        self._hooks = {name: getattr(strategy, name) for name in HOOKS}
+        self._own_start = not _inherits(strategy, Strategy.start)
+        # FedAvg's arithmetic is the engine's, so unless the app has code that sees replies, none are kept.
+        own_metrics = getattr(strategy, "train_metrics_aggr_fn", None)
+        seen = self._own_start or not getattr(own_metrics, "__module__", "").startswith("flwr")
+        self._swap = Swap(self._witness, strategy, shows=seen or not averages)
+        self._evaluate: Evaluate | None = None
+        self._scored: dict[int, MetricRecord | None] = {}
+        self._started = False  # the grid swaps the arrays; without `start`, the hooks have to
+
+    def __getattr__(self, name: str) -> Any:
+        """The wrapped strategy's own methods and attributes."""
+        return getattr(object.__getattribute__(self, "strategy"), name)
+
+    def close(self) -> None:
+        """Let go of the run folder. `start` does so when it ends."""
+        self._witness.close()
+
+    def summary(self) -> None:
+        self.strategy.summary()
+
+    def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
+        """The wrapped strategy's own `start`, with the same arguments, on a grid that swaps the arrays."""
+        witness, swap = self._witness, self._swap
+        evaluate = _argument(self.strategy, "evaluate_fn", arguments, options)
+        if evaluate:
+            recalling = partial(self._evaluate_once, evaluate)
+            arguments = tuple(recalling if each is evaluate else each for each in arguments)
+            options = {name: recalling if each is evaluate else each for name, each in options.items()}
+        view = SwappingGrid(grid, lambda: witness.in_strategy, swap.outgoing, swap.incoming, self._window)
+        try:
+            with witness.hook():
+                witness.announce(_argument(self.strategy, "num_rounds", arguments, options))
+                swap.expect(_argument(self.strategy, "initial_arrays", arguments, options))
+            with (
+                # Flower's own loop is sure to ask for each round's evaluation, so that can be had early.
+                overridden(self, _started=True, _evaluate=None if self._own_start else evaluate),
+                overridden(witness, kept_open=True),
+                overridden(self.strategy, **{name: partial(self._intercept, name) for name in HOOKS}),
+                witness.apps_code(is_hook=False),
+            ):
+                return self.strategy.start(view, *arguments, **options)
+        finally:
+            self.close()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self._configure("train", server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        witness = self._witness
+        with witness.hook():
+            if witness.is_past(server_round):
+                # Flower's own loop does nothing with the models of earlier rounds, so they are not read.
+                wanted = self._own_start or server_round in (witness.done, witness.last_round)
+                state = witness.model_after(server_round) if wanted else None
+                metrics = self._replayed("train", server_round)
+            elif witness.training_open:
+                replies = list(replies) if self._started else self._swap.incoming(replies)
+                edited = self._swap.were_edited(replies)
+                with witness.apps_code():
+                    arrays, metrics = self._hooks["aggregate_train"](server_round, replies)
+                state = witness.finish_training(arrays, metrics, partial(self._score, server_round), edited)
+            else:
+                return None, None
+            return self._swap.expect(witness.engine.as_arrays(state)) if state else None, metrics
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self._configure("evaluate", server_round, arrays, config, grid)
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        with self._witness.hook():
+            if self._witness.is_past(server_round, "evaluate"):
+                return self._replayed("evaluate", server_round)
+            replies = list(replies) if self._started else self._swap.incoming(replies)
+            with self._witness.apps_code():
+                metrics: MetricRecord | None = self._hooks["aggregate_evaluate"](server_round, replies)
+            self._witness.finish_evaluation(metrics)
+            return metrics
+
+    def _intercept(self, name: str, *arguments: Any, **options: Any) -> Any:
+        """The strategy's `start` reaches our hooks. One of its own hooks that calls another does not."""
+        hook = self._hooks[name] if self._witness.in_strategy else getattr(self, name)
+        return hook(*arguments, **options)
+
+    def _configure(
+        self, stage: Stage, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        witness = self._witness
+        with witness.hook():
+            witness.memory.watch(f"{stage}_config", config)
+            if (model := witness.begin(number, stage, arrays, self._swap.shows)) is None:
+                return []
+            self._swap.expect(model)
+            if stage == "train" and isinstance(self.strategy, FedAvgM):
+                self.strategy.current_arrays = model  # it keeps its own last output, which we have clipped
+            guarded = grid if self._started else GuardedGrid(grid, lambda: witness.in_strategy)
+            with witness.apps_code():
+                plain = list(self._hooks[f"configure_{stage}"](number, model, config, guarded))
+            return plain if self._started else list(self._swap.outgoing(plain, grid))
+
+    def _replayed(self, stage: Stage, number: int) -> MetricRecord | None:
+        """A resumed `start` counts from round 1 again, and is told what each past round gave."""
+        # Its loop may read what the skipped hooks had set, and may change that again on the way.
+        self._witness.memory.restore(again=number == self._witness.done)
+        metrics: MetricRecord | None = self._witness.memory.result(stage, number)
+        return metrics
+
+    def _score(self, number: int, state: State) -> MetricRecord | None:
+        """The app's central evaluation, ahead of its turn so that the checkpoint can hold the accuracy."""
+        if self._evaluate:
+            arrays = self._witness.engine.as_arrays(state)
+            with self._witness.apps_code():
+                self._scored[number] = self._evaluate(number, arrays)
+            self._witness.memory.note("central", number, self._scored[number])
+        return self._scored.get(number)
+
+    def _evaluate_once(self, evaluate: Evaluate, number: int, arrays: ArrayRecord) -> MetricRecord | None:
+        if number in self._scored:
+            return self._scored.pop(number)
+        memory = self._witness.memory
+        result: MetricRecord | None = memory.result("central", number)
+        if not self._witness.is_past(number) or (result is None and self._own_start):
+            memory.note("central", number, result := evaluate(number, arrays))
+        return result
+
+
+def _inherits(strategy: Strategy, method: Callable[..., Any]) -> bool:
+    return getattr(getattr(strategy, method.__name__), "__func__", None) is method
+
+
+def _argument(strategy: Strategy, name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """The value that `start` gets for that parameter, by the nearest definition of `start` that names it."""
+    for start in (vars(kind)["start"] for kind in type(strategy).__mro__ if "start" in vars(kind)):
+        after_grid = list(inspect.signature(start).parameters.values())[2:]
+        for at, parameter in enumerate(after_grid):
+            if parameter.name == name:
+                if at < len(arguments) and parameter.kind is not parameter.KEYWORD_ONLY:
+                    return arguments[at]
+                return options.get(name, None if parameter.default is parameter.empty else parameter.default)
+    return options.get(name)

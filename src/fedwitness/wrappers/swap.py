@@ -1,0 +1,131 @@
+"""The Message API's messages, with the global model swapped for marked copies and replies swapped back."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from flwr.app import ArrayRecord, Message, MessageType, Metadata, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+
+from fedwitness.errors import InputError
+from fedwitness.flower._internals import make_message
+from fedwitness.server.exchange import arrays_in, metrics_in
+from fedwitness.wrappers.memory import strategies_in
+from fedwitness.wrappers.views import carries_arrays
+from fedwitness.wrappers.witness import Witness
+
+EXAMPLES = "num-examples"
+
+
+class Swap:
+    """`shows` says that the app could read the arrays of the replies."""
+
+    def __init__(self, witness: Witness, strategy: object, shows: bool) -> None:
+        self._witness, self._name, self.shows = witness, type(strategy).__name__, shows
+        keys = (getattr(each, "weighted_by_key", None) for _, each in strategies_in(strategy))
+        self._known_key: str | None = next(filter(None, keys), None)
+        self._weight_key = self._known_key or EXAMPLES
+        self.shows |= self._weight_key != EXAMPLES  # only the strategy can average with fractional weights
+        self._model: list[tuple[str, bytes]] = []
+        self._arrays_key = "arrays"
+        self._questions: list[Metadata] = []  # messages without arrays, whose replies pass untouched
+        self._handed: list[list[Any]] = []
+
+    def expect(self, model: ArrayRecord) -> ArrayRecord:
+        """Name the global model: the only arrays that the app may put in a message."""
+        self._model = _contents(model) if isinstance(model, ArrayRecord) else []
+        return model
+
+    def outgoing(self, messages: Iterable[Message], grid: Grid) -> Iterator[Message]:
+        for message in messages:
+            with self._witness.hook():
+                swapped = self._marked(message, grid)
+            yield swapped
+
+    def _marked(self, message: Message, grid: Grid) -> Message:
+        witness, engine = self._witness, self._witness.engine
+        if not carries_arrays(message):
+            self._questions.append(message.metadata)
+            return message
+        (key, arrays), *others = (each for each in message.content.array_records.items() if each[1])
+        if others or _contents(arrays) != self._model:
+            raise InputError(
+                f"{self._name} sends arrays other than the global model. They would leave unmarked, so it "
+                "cannot be wrapped."
+            )
+        client = witness.name_of(message.metadata.dst_node_id, grid)
+        if not witness.training_open and not witness.evaluation_open:
+            if message.metadata.message_type.partition(".")[0] == MessageType.TRAIN:
+                raise InputError(
+                    f"{self._name} has clients train without a call of self.configure_train. Their marks "
+                    "would settle in the global model, so it cannot be wrapped."
+                )
+            witness.begin_aside(client, arrays)
+        self._arrays_key = key
+        return engine.send(client, message, key)
+
+    def incoming(self, replies: Iterable[Message]) -> list[Message]:
+        """The replies as the app is to see them. Strays, and second replies to one copy, are left out."""
+        engine, shown, accepted = self._witness.engine, [], {}
+        with self._witness.hook():
+            for reply in replies:
+                if client := engine.receive(reply):
+                    if client not in engine.round.dropped:
+                        with engine.screening(client):
+                            accepted[client] = self._accepted(client, reply)
+                    failure = reply if reply.has_error() else None
+                    shown.append(
+                        accepted[client][0] if client in accepted else failure or engine.refusal(client)
+                    )
+                elif self._answers_question(reply):
+                    shown.append(reply)
+            claims = {client: self._weight_in(reply) for client, (reply, _) in accepted.items()}
+            for client, (arrays, weight) in self._witness.as_shown(claims).items():
+                reply, key = accepted[client]
+                if arrays is not None:
+                    reply.content[key] = arrays
+                for name, metrics in reply.content.metric_records.items():
+                    if weight is not claims[client] and self._weight_key in metrics:
+                        reply.content[name] = MetricRecord({**metrics, self._weight_key: weight})
+                if self._witness.training_open:
+                    self._handed.append(self._parts(reply))
+        return shown
+
+    def were_edited(self, replies: list[Message]) -> bool:
+        """Whether the app aggregates other updates or weights than those that it was handed."""
+        handed, self._handed = self._handed, []
+        given = [self._parts(reply) for reply in replies if reply.has_content()]
+        return sorted([*map(id, parts)] for parts in given) != sorted([*map(id, parts)] for parts in handed)
+
+    def _accepted(self, client: str, reply: Message) -> tuple[Message, str]:
+        """The reply without the model's arrays, and the key that they had. Raises BadReply."""
+        witness, content, weight = self._witness, reply.content, self._weight_in(reply)
+        is_count = self._weight_key == EXAMPLES if weight is not None else self._known_key is not None
+        if not witness.training_open:
+            losses = (each["loss"] for each in content.metric_records.values() if "loss" in each)
+            is_count &= witness.evaluation_open
+            witness.accept_evaluation(client, weight, next(losses, None), is_count)
+            return make_message(reply.metadata, RecordDict({**content})), ""
+        if not self.shows:  # FedAvg can use no other form
+            arrays_in(content), metrics_in(content)
+        records = content.array_records
+        models = (key for key, each in records.items() if witness.engine.holds_model(each))
+        key = self._arrays_key if self._arrays_key in records else next(models, next(iter(records), ""))
+        witness.accept_update(client, records[key] if key else arrays_in(content), weight, is_count)
+        return make_message(reply.metadata, RecordDict({**content, key: ArrayRecord()})), key
+
+    def _answers_question(self, reply: Message) -> bool:
+        answered = reply.metadata.reply_to_message_id
+        at = next((at for at, sent in enumerate(self._questions) if sent.message_id == answered), None)
+        return at is not None and bool(self._questions.pop(at).message_id)
+
+    def _weight_in(self, reply: Message) -> Any:
+        records = reply.content.metric_records.values()
+        return next((each[self._weight_key] for each in records if self._weight_key in each), None)
+
+    def _parts(self, reply: Message) -> list[Any]:
+        models = filter(self._witness.engine.holds_model, reply.content.array_records.values())
+        return [self._weight_in(reply), *next(models, ArrayRecord()).values()]
+
+
+def _contents(arrays: ArrayRecord) -> list[tuple[str, bytes]]:
+    return [(key, array.data) for key, array in arrays.items()]

@@ -1,0 +1,278 @@
+"""What both wrappers do around someone else's strategy, whichever API it speaks."""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from flwr.app import ArrayRecord
+from torch import nn
+
+from fedwitness.certify.recorded_rules import (
+    bounds_of,
+)
+from fedwitness.errors import FedwitnessError, InputError
+from fedwitness.evidence import paths
+from fedwitness.evidence.entries import Checkpoint, Stage
+from fedwitness.files import write_atomically
+from fedwitness.overrides import overridden
+from fedwitness.server.budget import is_exhausted
+from fedwitness.server.engine import Engine
+from fedwitness.server.rules.base import Update
+from fedwitness.server.rules.delegated import Delegated
+from fedwitness.server.screening import BadReply, screen_examples
+from fedwitness.tensors import State, digest
+from fedwitness.wrappers.memory import Memory, strategies_in
+from fedwitness.wrappers.opening import SettingsLike, WrappedRun
+from fedwitness.wrappers.spool import Spool
+
+Names = Mapping[int, str] | Callable[[int], str] | None
+
+logger = logging.getLogger(__name__)
+
+
+class Witness:
+    """`averages` says that the strategy aggregates as FedAvg does, so the engine's rules can stand in."""
+
+    def __init__(
+        self,
+        strategy: object,
+        averages: bool,
+        model: nn.Module,
+        input_shape: Sequence[int],
+        run: str | Path,
+        settings: SettingsLike,
+        names: Names,
+        resume: bool,
+    ) -> None:
+        self._strategy, self._averages, self._names, self._resume = strategy, averages, names, resume
+        self._run = WrappedRun(Path(run), model, tuple(input_shape), settings, averages)
+        self.last_round = self._run.rounds
+        self.memory = Memory(strategy)
+        self.in_strategy = False  # one of the strategy's hooks is running
+        self.training_open = False  # a training round has begun, and has not been aggregated
+        self.evaluation_open = False
+        self.kept_open = False  # the caller closes the run, whatever a hook raises
+        self._own_error: BaseException | None = None
+        self._open(resume)
+
+    def _open(self, resume: bool) -> None:
+        self.engine, self._closed = Engine(self._run.open(resume)), False
+        self.done = self.engine.run.latest.round if self._resume else 0  # rounds that are only replayed
+        self.exhausted = self.training_open = self.evaluation_open = False
+        if checkpoint := self._checkpoint_of(self.done):
+            with self.hook(watch=False):
+                self.memory.load(self.engine.run, checkpoint.digest)
+
+    def close(self) -> None:
+        self.engine.run.close()
+        self._closed = True
+
+    def announce(self, rounds: int | None) -> None:
+        """Tell `status` how many rounds the app means to run. The ledger makes no such promise."""
+        self.last_round = rounds
+        content = json.dumps({"rounds": rounds, "running": False})
+        write_atomically(self.engine.run.folder / paths.ACTIVITY, content.encode())
+
+    @contextmanager
+    def hook(self, watch: bool = True) -> Iterator[None]:
+        """Around each call from the app. A failure lets go of the run folder, so that it can be resumed."""
+        try:
+            if self._closed:
+                self._open(resume=True)
+            for path, each in strategies_in(self._strategy) if watch else ():
+                self.memory.watch(path, vars(each))
+            yield
+        except BaseException as error:
+            self._own_error = error if self.kept_open else None
+            if not self.kept_open:
+                self.close()
+            raise
+
+    @contextmanager
+    def apps_code(self, is_hook: bool = True) -> Iterator[None]:
+        """Around the strategy's own code. Its exceptions keep their type, and say whose they are."""
+        try:
+            with overridden(self, in_strategy=is_hook):
+                yield
+        except Exception as error:
+            if not isinstance(error, FedwitnessError) and error is not self._own_error:
+                note = (
+                    f"This came from the wrapped strategy, {type(self._strategy).__name__}, or from a "
+                    f"function that it calls. {self.engine.run.folder} is whole up to round "
+                    f"{self.engine.run.latest.round}: wrap with resume=True to go on from there."
+                )
+                if note not in getattr(error, "__notes__", ()):
+                    error.add_note(note)
+                    logger.error("%s: %s. %s", type(error).__name__, error, note)  # Flower prints no notes
+            raise
+
+    def name_of(self, node: int, grid: object) -> str:
+        if callable(self._names):
+            return self._names(node)
+        names = self._names or getattr(grid, "names", {})  # our simulated grids name their nodes
+        return names.get(node, f"node-{node}")
+
+    def is_past(self, number: int, stage: Stage = "train") -> bool:
+        """Whether a resumed run has this stage behind it."""
+        return number < self.done or (number == self.done > 0 and (stage == "train" or self.memory.evaluated))
+
+    def model_after(self, number: int) -> State | None:
+        checkpoint = self._checkpoint_of(number)
+        return self.engine.run.weights(checkpoint.model) if checkpoint else None
+
+    def _checkpoint_of(self, number: int) -> Checkpoint | None:
+        finished = (each for each in reversed(self.engine.run.checkpoints) if each.finishes_round)
+        return next((each for each in finished if each.round == number), None)
+
+    def begin(self, number: int, stage: Stage, arrays: ArrayRecord, shows: bool = True) -> ArrayRecord | None:
+        """The global model to give the strategy, or None if the stage is not to run.
+
+        `shows` says that the app could read the arrays of the replies, so they have to be kept.
+        """
+        engine, run = self.engine, self.engine.run
+        if self.is_past(number, stage):
+            return None
+        self.memory.restore()
+        if self.training_open and digest(engine.as_state(arrays)) != run.latest.digest:
+            raise InputError(
+                f"{type(self._strategy).__name__} changed the model without a call of self.aggregate_train, "
+                "so the round would escape the ledger, the clipping and the noise."
+            )
+        engine.round.drop_unanswered()
+        self.training_open, self.evaluation_open = False, stage == "evaluate"
+        if stage == "train":
+            self.exhausted = self.exhausted or is_exhausted(run)
+            if self.exhausted:
+                return None
+        engine.adopt(arrays)
+        if stage == "train":
+            self._begin_training(number, shows)
+        else:
+            engine.begin(number, stage)
+        return engine.as_arrays(engine.issuer.reference)
+
+    def begin_aside(self, client: str, arrays: ArrayRecord) -> None:
+        """Make room for a copy that the app sends between stages. It is recorded as an evaluation's."""
+        engine = self.engine
+        if engine.round.stage == "train" or client in engine.round.costs.clients:
+            engine.round.drop_unanswered()
+            engine.begin(engine.run.latest.round, "evaluate")
+        if not engine.round.costs.clients and not self.done:
+            engine.adopt(arrays)
+
+    def _begin_training(self, number: int, shows: bool) -> None:
+        run, name = self.engine.run, f"flower:{type(self._strategy).__name__}"
+        # A median of running statistics would go past a private strategy's noise.
+        private = any(hasattr(each, "noise_multiplier") for _, each in strategies_in(self._strategy))
+        guard = bounds_of(run).clips_updates and not private
+        self._delegated = Delegated(name, self.engine.issuer.reference, run.start.trainable, guard)
+        round = self.engine.begin_training(number, None if self._averages else self._delegated)
+        self._spool, self._updates = Spool(run.folder), dict[str, tuple[ArrayRecord, float | None]]()
+        self._shows, self._is_mean, self.training_open = shows, self._averages, True
+        if shows:
+            round.on_update = self._keep
+
+    def _keep(self, update: Update) -> None:
+        if self._averages:
+            self._delegated.add(update)
+        state = dict(self.engine.issuer.reference)
+        for name, change in (update.parameters | update.buffers).items():
+            state[name] = (state[name] + change).to(state[name].dtype)
+        state |= {alias: state[first] for alias, first in self._run.tied_names.items()}
+        # NumPy cannot subtract one mask from another, which every server optimiser would try.
+        state = {name: t.float() if t.dtype == torch.bool else t for name, t in state.items()}
+        weight = None if update.weight == update.examples else update.weight
+        self._updates[update.client] = self._spool.keep(self.engine.as_arrays(state)), weight
+
+    def accept_update(self, client: str, arrays: ArrayRecord, weight: object, is_count: bool = True) -> None:
+        """Raises BadReply. Unless the weight `is_count`, it may be a fraction, or None if none is used."""
+        if is_count or (self._averages and not self._run.takes_plain_mean):
+            return self.engine.accept(client, arrays, weight)
+        is_fraction = isinstance(weight, float) and 0 < weight < math.inf and not weight.is_integer()
+        counted = weight is not None and not is_fraction
+        count = math.ceil(weight) if isinstance(weight, float) and is_fraction else weight
+        self.engine.accept(client, arrays, 1 if weight is None else count, counted)
+        self._is_mean &= counted
+
+    def accept_evaluation(self, client: str, examples: object, loss: object, is_count: bool = True) -> None:
+        """Count the client as having answered, or raise BadReply. Its other metrics are the app's affair."""
+        if is_count and examples != 0:  # a client may have nothing to evaluate on
+            screen_examples(examples, self.engine.run.settings.aggregation.max_examples)
+        if isinstance(loss, float) and not math.isfinite(loss):
+            raise BadReply("the loss is NaN or infinite")
+        self.engine.round.settle(client)
+
+    def as_shown(self, claims: Mapping[str, Any]) -> dict[str, tuple[ArrayRecord | None, Any]]:
+        """For each accepted reply, the arrays and the weight that the strategy is to see in it.
+
+        The arrays are the unmarked model plus the client's clipped update. None leaves a reply's own.
+        """
+        round = self.engine.round
+        if self.training_open:
+            self.engine.training.flush()
+        if self.training_open and not self._averages:
+            kept = {client: self._updates.pop(client) for client in claims}
+            return {client: (arrays, weight or claims[client]) for client, (arrays, weight) in kept.items()}
+        counts = {client: math.ceil(n) for client, n in claims.items() if _is_positive(n)}
+        cut = {client: n for client, n in round.metric_weights(counts).items() if n != counts[client]}
+        return {client: (self._arrays_of(client), cut.get(client, n)) for client, n in claims.items()}
+
+    def _arrays_of(self, client: str) -> ArrayRecord | None:
+        if not self.training_open:
+            return None
+        if not self._shows:
+            return ArrayRecord()
+        if client in self._updates:
+            return self._updates.pop(client)[0]
+        return self._spool.keep(self.engine.as_arrays(self.engine.issuer.reference))  # it sent a ballot
+
+    def finish_training(
+        self, arrays: ArrayRecord | None, metrics: Any, score: Callable[[State], Any], edited: bool = False
+    ) -> State | None:
+        """Commit the round, given what the strategy returned. None if the model stays as it was.
+
+        `score` gives the app's metrics for a model. `edited` says that the app changed the replies.
+        """
+        engine, round = self.engine, self.engine.training
+        self.training_open = False
+        self.memory.note("train", round.number, metrics)
+        if self._averages and (edited or round.piecemeal or not self._is_mean):
+            if not self._run.takes_plain_mean:
+                raise InputError(
+                    f"{type(self._strategy).__name__} changes the replies before it aggregates them, which "
+                    "aggregation.rule and [privacy] cannot follow. Leave those out."
+                )
+            round.rule = self._delegated if self._shows else round.rule
+        # Under [privacy] a round ends in the same way whoever fails, or that would tell of them.
+        if arrays is None and not engine.run.settings.privacy:
+            round.drop_unanswered()
+            return None
+        if arrays is not None and round.rule is self._delegated:
+            self._delegated.result = engine.as_state(arrays)
+
+        def score_and_save(state: State) -> float | None:
+            accuracy = (score(state) or {}).get("accuracy")
+            self.memory.save(engine.run, round.number, digest(state))  # first, so no round is without it
+            return accuracy if isinstance(accuracy, float) and 0 <= accuracy <= 1 else None
+
+        state = round.finish(score_and_save, last=round.number == self.last_round)
+        self.memory.tidy(engine.run)
+        return state
+
+    def finish_evaluation(self, metrics: Any) -> None:
+        run, round = self.engine.run, self.engine.round
+        round.drop_unanswered()
+        self.evaluation_open = False
+        self.memory.note("evaluate", round.number, metrics)
+        checkpoint = self._checkpoint_of(round.number)
+        if checkpoint and round.costs.clients and round.number == run.latest.round:
+            self.memory.save(run, round.number, checkpoint.digest, evaluated=True)
+
+
+def _is_positive(weight: object) -> bool:
+    return isinstance(weight, int | float) and 0 < weight < math.inf
