@@ -27,6 +27,12 @@ def network():
     return nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 3))
 
 
+def traceable():
+    """With weights enough that a copy scores far above the threshold, whatever the run's keys."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 48), nn.ReLU(), nn.Linear(48, 48), nn.ReLU(), nn.Linear(48, 3))
+
+
 def parameters_of(model, raw=False):
     return encoded([tensor.numpy() for tensor in model.state_dict().values()], raw)
 

@@ -109,6 +109,20 @@ def test_a_schedule_written_into_the_config_lasts(tmp_path):
     assert [received[number, "train", 0]["config"]["lr"] for number in (1, 2, 3)] == [0.05, 0.025, 0.0125]
 
 
+def test_the_central_evaluation_keeps_its_turn_where_the_app_could_tell(tmp_path):
+    class Watches(FedAvg):
+        def aggregate_evaluate(self, server_round, replies):
+            self.seen.append(len(self.app.evaluated))
+
+    def strategy(app):
+        made = Watches()
+        made.app, made.seen = app, []
+        return made
+
+    *_, seen = compare("message", strategy, tmp_path)
+    assert seen == [1, 2, 3]
+
+
 def test_further_records_and_failures_reach_the_strategy(tmp_path):
     extras = {"notes": ConfigRecord({"text": "x"}), "control": ArrayRecord({"c": torch.ones(2)})}
     *_, seen = compare("message", lambda _: ReadsReplies(), tmp_path, extras=extras, down=FAILING)

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 import torch
-from flower.apps import ALL_OFF, CLIENTS, SHAPE, App, flat, network, parameters_of
+from flower.apps import ALL_OFF, CLIENTS, SHAPE, App, flat, network, parameters_of, traceable
 from flower.shipped import make
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -160,7 +160,7 @@ def test_running_statistics_do_not_go_past_a_private_strategys_noise(tmp_path):
 
 class Masked(nn.Sequential):
     def __init__(self, mask):
-        super().__init__(*network())
+        super().__init__(*traceable())
         self.register_buffer("mask", mask)
 
 
@@ -181,7 +181,7 @@ def test_a_constant_buffer_stays_constant_and_its_model_traces(api, mask, tmp_pa
     leak = release(run, "client-1", tmp_path / "leak.safetensors", model=app.model)
     assert list(trace(leak, run).accused) == list(trace(load_file(leak), run).accused) == ["client-1"]
     with pytest.raises(InputError, match="NaN or infinity"):
-        trace(load_file(leak) | {"2.bias": torch.zeros(3).log()}, run)
+        trace(load_file(leak) | {"4.bias": torch.zeros(3).log()}, run)
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,14 @@
 
 import json
 import random
+import shutil
 from collections import defaultdict, deque
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from flower.apps import ALL_OFF, CLIENTS, SHAPE, App, assert_same, network
+from flower.apps import ALL_OFF, CLIENTS, SHAPE, App, assert_same, traceable
 from flower.shipped import make
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import NeighboringRelation, PrivacyConfig, RdpAccountant, SamplingMethod
@@ -109,6 +110,33 @@ def test_the_apps_own_state_and_schedule_go_on(kind, hook, tmp_path):
     assert_same(result, expected)
 
 
+def test_a_replay_shows_an_own_loop_the_attributes_that_the_skipped_hooks_set(tmp_path):
+    class Counts(OwnLoop):
+        def aggregate_train(self, server_round, replies):
+            self.replied = len(replies)
+            return super().aggregate_train(server_round, replies)
+
+        def start(self, grid, initial_arrays, num_rounds, train_config, evaluate_fn):
+            def logging(number, arrays):
+                assert self.replied == CLIENTS
+                return evaluate_fn(number, arrays)
+
+            return super().start(grid, initial_arrays, num_rounds, train_config, logging)
+
+    expected, result, _ = interrupted("message", lambda _: Counts(), tmp_path, "configure_train")
+    assert_same(result, expected)
+
+
+def test_a_wrapped_run_of_format_1_goes_on(tmp_path, caplog):
+    """The first release made this run. If the test fails, mend the code, never the fixture."""
+    stored = shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "stored")
+    run, app = stored / "run", App(model=traceable())
+    app.run("message", FedAdam(), run, 2, {"aggregation": {"update_clip": "off"}}, resume=True)
+    assert {number for number, stage, _ in app.received if stage == "train"} == {2}
+    assert "momentum starts afresh" in caplog.text and Evidence.open(run).latest.round == 2
+    assert list(trace(stored / "leak.safetensors", run).accused) == ["client-1"]
+
+
 def test_flowers_privacy_accountant_forgets_no_release(tmp_path):
     config = PrivacyConfig(
         1e-5, CLIENTS, NeighboringRelation.ADD_OR_REMOVE_ONE, SamplingMethod.NO_AMPLIFICATION
@@ -133,11 +161,11 @@ def test_a_changed_argument_counts_and_what_cannot_be_restored_is_named(tmp_path
 def test_a_finished_run_sends_nothing_more_and_old_copies_trace_after_a_longer_one(api, tmp_path):
     run, leak, results = tmp_path / "run", tmp_path / "leak.safetensors", []
     for rounds in (1, 1, 2):
-        app = App()
+        app = App(model=traceable())
         results.append(app.run(api, make(api, "FedAvg", app), run, rounds, MARKED, resume=True))
         assert len(app.received) == (0 if len(results) == 2 else 2 * CLIENTS)
         if len(results) == 1:
-            release(run, "client-1", leak, model=network())
+            release(run, "client-1", leak, model=app.model)
     assert_same(results[1]["arrays"], results[0]["arrays"])
     assert list(trace(leak, run).accused) == ["client-1"]
 

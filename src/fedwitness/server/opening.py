@@ -72,6 +72,8 @@ def _refuse_changes(
     before, now = (
         _flat(each.model_dump(include=applied, exclude=FREE_TO_CHANGE)) for each in (run.settings, settings)
     )
+    if run.start.format == 1 and now.get("aggregation.liars") == 0:
+        before["aggregation.liars"] = 0  # format 1 has no such setting, and cuts no claim
     changed = [key for key in sorted(before | now) if before.get(key) != now.get(key)]
     if changed:
         lines = "".join(f"\n  {key}: was {before.get(key)!r}, is {now.get(key)!r}" for key in changed)

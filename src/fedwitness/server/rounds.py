@@ -32,7 +32,7 @@ from fedwitness.watermark.layout import weight_name
 MAX_REASON_LENGTH = 300  # an exception's first lines; a client must not be able to swell the ledger
 PIECEMEAL = (
     "the app pulls its replies a few at a time, so each update is clipped and weighed against only those "
-    "that came before it. An early attacker escapes both. Use send_and_receive, or set "
+    "that came before it. An early attacker can escape both. Use send_and_receive, or set "
     "aggregation.update_clip and aggregation.sizes."
 )
 

@@ -58,6 +58,9 @@ class Memory:
         with suppress(*UNSTORABLE):
             self._results[f"{kind} {number}"] = unpack(pack(result, tensors), tensors)
 
+    def has(self, kind: str, number: int) -> bool:
+        return f"{kind} {number}" in self._results
+
     def result(self, kind: str, number: int) -> Any:
         return self._results.get(f"{kind} {number}")
 

@@ -15,6 +15,7 @@ from fedwitness.evidence.entries import Stage
 from fedwitness.overrides import overridden
 from fedwitness.server.exchange import window_for
 from fedwitness.tensors import State, size_in_bytes
+from fedwitness.wrappers.memory import strategies_in
 from fedwitness.wrappers.opening import SettingsLike
 from fedwitness.wrappers.swap import Swap
 from fedwitness.wrappers.views import GuardedGrid, SwappingGrid
@@ -22,6 +23,7 @@ from fedwitness.wrappers.witness import Names, Witness
 
 Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 HOOKS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
+EVALUATION_CODE = ("configure_evaluate", "aggregate_evaluate", "evaluate_metrics_aggr_fn")
 
 
 class WitnessStrategy(Strategy):
@@ -53,9 +55,11 @@ class WitnessStrategy(Strategy):
         self._hooks = {name: getattr(strategy, name) for name in HOOKS}
         self._own_start = not _inherits(strategy, Strategy.start)
         # FedAvg's arithmetic is the engine's, so unless the app has code that sees replies, none are kept.
-        own_metrics = getattr(strategy, "train_metrics_aggr_fn", None)
-        seen = self._own_start or not getattr(own_metrics, "__module__", "").startswith("flwr")
-        self._swap = Swap(self._witness, strategy, shows=seen or not averages)
+        shows = self._own_start or not averages or _has_own_code(strategy, "train_metrics_aggr_fn")
+        self._swap = Swap(self._witness, strategy, shows)
+        # A checkpoint can hold its accuracy only if `evaluate_fn` runs before the clients' evaluation.
+        # That is done only where no code of the app's would notice the order.
+        self._scores_early = not self._own_start and not _has_own_code(strategy, *EVALUATION_CODE)
         self._evaluate: Evaluate | None = None
         self._scored: dict[int, MetricRecord | None] = {}
         self._started = False  # the grid swaps the arrays; without `start`, the hooks have to
@@ -85,8 +89,7 @@ class WitnessStrategy(Strategy):
                 witness.announce(_argument(self.strategy, "num_rounds", arguments, options))
                 swap.expect(_argument(self.strategy, "initial_arrays", arguments, options))
             with (
-                # Flower's own loop is sure to ask for each round's evaluation, so that can be had early.
-                overridden(self, _started=True, _evaluate=None if self._own_start else evaluate),
+                overridden(self, _started=True, _evaluate=evaluate if self._scores_early else None),
                 overridden(witness, kept_open=True),
                 overridden(self.strategy, **{name: partial(self._intercept, name) for name in HOOKS}),
                 witness.apps_code(is_hook=False),
@@ -175,15 +178,23 @@ class WitnessStrategy(Strategy):
     def _evaluate_once(self, evaluate: Evaluate, number: int, arrays: ArrayRecord) -> MetricRecord | None:
         if number in self._scored:
             return self._scored.pop(number)
-        memory = self._witness.memory
+        witness, memory = self._witness, self._witness.memory
+        # In a replay, Flower's own loop holds the right model only in the last round.
+        missed = not memory.has("central", number) and (self._own_start or number == witness.done)
         result: MetricRecord | None = memory.result("central", number)
-        if not self._witness.is_past(number) or (result is None and self._own_start):
+        if missed or not witness.is_past(number):
             memory.note("central", number, result := evaluate(number, arrays))
         return result
 
 
 def _inherits(strategy: Strategy, method: Callable[..., Any]) -> bool:
     return getattr(getattr(strategy, method.__name__), "__func__", None) is method
+
+
+def _has_own_code(strategy: Strategy, *names: str) -> bool:
+    """Whether the app, not Flower, wrote one of these functions of the strategy or of one inside it."""
+    functions = (getattr(each, name, None) for _, each in strategies_in(strategy) for name in names)
+    return any(each and not (getattr(each, "__module__", "") or "").startswith("flwr.") for each in functions)
 
 
 def _argument(strategy: Strategy, name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
