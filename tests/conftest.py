@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+os.environ.update(HF_HUB_OFFLINE="1")  # bitsandbytes and PEFT would otherwise ask the hub for files
 
 import pytest
 import torch

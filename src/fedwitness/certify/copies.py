@@ -41,7 +41,7 @@ def open_copies(files: Copies, runs: list[Evidence]) -> dict[Evidence, GivenCopy
 
 def _identify(path: Path, runs: list[Evidence]) -> tuple[Evidence, GivenCopy]:
     template = runs[0].weights(runs[0].latest.model)
-    state = next(iter(load_suspect(path, template).states.values()))
+    state = load_suspect(path, template).whole_model(f"Certifying {path}")
     weights = {name: state[name].to(tensor.dtype) for name, tensor in template.items()}
     fingerprint = digest(weights)
     for run in runs:

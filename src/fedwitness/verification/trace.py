@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from fedwitness.errors import InputError
 from fedwitness.evidence.groups import run_folders
 from fedwitness.evidence.reading import Evidence
-from fedwitness.tensors import digest, pick_device
-from fedwitness.verification.loading import Suspect, load_suspect
-from fedwitness.verification.loading.assembly import non_finite
+from fedwitness.tensors import pick_device
+from fedwitness.verification.loading import Suspect, load_suspect, suspect_from_tensors
 from fedwitness.verification.statistics.scoring import threshold
 from fedwitness.verification.verdict import (
     DEFAULT_ERROR_BOUND,
@@ -55,13 +54,14 @@ class Verifier:
         loaded = self._load(suspect)
         tests = max(1, sum(search.tests for search in self._searches)) * len(loaded.states) * suspects
         findings = [
-            search.search(state, threshold(tests, self.error_bound), all_rounds)
+            search.search(dict(state), threshold(tests, self.error_bound), all_rounds)
             for state in loaded.states.values()
             for search in self._searches
         ]
         name = "a state_dict" if isinstance(suspect, Mapping) else str(suspect)
         notes = [
             *loaded.notes,
+            *(["unmerged adapters were not scored"] if any(loaded.adapters.values()) else []),
             *([f"WSR was not measured: {self._why_no_model}"] if self._why_no_model else []),
         ]
         return self.conclude(findings, SuspectInfo(name, loaded.sha256, loaded.form), suspects, notes)
@@ -73,7 +73,7 @@ class Verifier:
 
     def wsr(self, suspect: SuspectLike) -> dict[str, float]:
         """The paper's watermark success rate, for every client. It ranks them, and accuses nobody."""
-        state = next(iter(self._load(suspect).states.values()))
+        state = dict(next(iter(self._load(suspect).states.values())))
         return {
             name: rate
             for search in self._searches
@@ -82,14 +82,9 @@ class Verifier:
 
     def _load(self, suspect: SuspectLike) -> Suspect:
         template = self._searches[0].template
-        if not isinstance(suspect, Mapping):
-            return load_suspect(Path(suspect), template)
-        if missing := [name for name in template if name not in suspect]:
-            raise InputError(f"The suspect lacks the tensors {', '.join(missing)}.")
-        state = {name: suspect[name].detach().cpu() for name in template}
-        if broken := non_finite(state, template):
-            raise InputError(f"The suspect holds NaN or infinity, in {broken[0]}.")
-        return Suspect({"": state}, digest(state), "tensors in memory", ())
+        if isinstance(suspect, Mapping):
+            return suspect_from_tensors(suspect, template)
+        return load_suspect(Path(suspect), template)
 
     def _architecture(self, given: nn.Module | None, trusted: bool) -> tuple[nn.Module | None, str]:
         evidence = self.runs[0]

@@ -1,3 +1,4 @@
+import copy
 from collections import OrderedDict
 
 import pytest
@@ -55,3 +56,28 @@ def leaked(build):
 @pytest.fixture(scope="package")
 def inputs():
     return torch.rand(16, 1, 8, 8, generator=torch.Generator().manual_seed(2))
+
+
+LANGUAGE_MODELS = {
+    "llama": {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2},
+    "gpt2": {"n_embd": 32, "n_head": 4, "n_positions": 16, "bos_token_id": 0, "eos_token_id": 0},
+}
+
+
+@pytest.fixture
+def language_model():
+    """Makes a tiny Hugging Face model, and a template that is near it but not equal to it."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def language_model(kind, **options):
+        torch.manual_seed(0)
+        settings = LANGUAGE_MODELS[kind] | {"vocab_size": 48, "num_hidden_layers": 2} | options
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings)).eval()
+        for parameter in model.parameters():
+            parameter.data += 0.02 * torch.randn_like(parameter)
+        template = copy.deepcopy(model).state_dict()
+        for parameter in model.parameters():
+            parameter.data += 0.005 * torch.randn_like(parameter)
+        return model, template
+
+    return language_model

@@ -11,7 +11,7 @@ from fedwitness.verification.loading import load_suspect
 
 
 def only_state(path, template):
-    (state,) = load_suspect(path, template).states.values()
+    (state,) = map(dict, load_suspect(path, template).states.values())
     assert list(state) == list(template)
     assert [t.dtype for t in state.values()] == [t.dtype for t in template.values()]
     return state

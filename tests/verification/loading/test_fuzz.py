@@ -1,4 +1,4 @@
-"""Whatever happens to a file's bytes, the result is a whole, finite model or an `InputError`."""
+"""Whatever happens to a file's bytes, the result is finite tensors of the model or an `InputError`."""
 
 import io
 import random
@@ -47,13 +47,13 @@ def test_damaged_files(form, leaked, template, inputs, tmp_path):
         damage = damaged_within if content.startswith(b"PK") and trial % 4 else damaged
         path.write_bytes(damage(content, chance))
         try:
-            states = load_suspect(path, template).states
+            states = [dict(state) for state in load_suspect(path, template).states.values()]
         except InputError as error:
             assert str(error).isprintable()
             refusals += 1
             continue
         assert states
-        for state in states.values():
-            assert list(state) == list(template)
+        for state in states:
+            assert state.keys() <= template.keys()
             assert all(tensor.isfinite().all() for tensor in state.values())
     assert refusals > TRIALS // 6

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from leak_forms import FORMS, arrays_of, savez
+from leak_forms import FORMS, savez
 from torch import nn
 
 from fedwitness.errors import InputError
@@ -26,7 +26,7 @@ def path(tmp_path):
 def refused(path, template):
     def refused(cause, suspect=path):
         with pytest.raises(InputError) as error:
-            load_suspect(suspect, template)
+            [dict(state) for state in load_suspect(suspect, template).states.values()]
         message = str(error.value).replace(str(suspect), "")
         assert cause in message
         return message
@@ -71,35 +71,14 @@ def test_non_finite_weights(value, leaked, path, refused):
     refused("non-finite values (NaN or infinity) in fc.weight")
 
 
-@pytest.mark.parametrize("gone", ["head.", "conv3.bias", "bn1.", "bn2.", "bn3.running_var", "conv1."])
-def test_missing_tensors_are_named(gone, leaked, path, refused):
-    torch.save({name: t for name, t in leaked.state_dict().items() if not name.startswith(gone)}, path)
-    assert gone in refused("lacks")
-
-
-def test_a_list_that_stops_early(leaked, path, refused):
-    savez(path, arrays_of(leaked)[:-2])
-    refused("head.weight, head.bias")
-
-
 def test_another_architecture(path, refused):
     torch.save(nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 10)).state_dict(), path)
     refused("different architecture")
 
 
 def test_integers_without_a_scale(template, path, refused):
-    torch.save(template | {"fc.weight": template["fc.weight"].mul(100).char()}, path)
-    refused("fc.weight holds integers")
-
-
-def test_a_layer_whose_tensors_disagree(template, path, refused):
-    torch.save(template | {"fc.bias": torch.zeros(7)}, path)
-    refused("disagree about its width")
-
-
-def test_a_missing_shard(leaked, inputs, path, refused):
-    (FORMS["shards"](leaked, inputs, path) / "model-00002-of-00003.safetensors").unlink()
-    refused("'model-00002-of-00003.safetensors' beside it, which is missing")
+    torch.save({name: t.mul(100).char() if t.ndim > 1 else t for name, t in template.items()}, path)
+    refused("hold integers")
 
 
 def test_a_folder_of_several_checkpoints(template, path, refused):

@@ -107,7 +107,7 @@ def _open(target: str | Endpoint | Predict | Path, verifier: Verifier) -> tuple[
     if isinstance(target, Path):
         assert verifier.model is not None
         suspect = load_suspect(target, evidence.weights(evidence.latest.model))
-        predict = predictor_of(verifier.model, next(iter(suspect.states.values())), scheme)
+        predict = predictor_of(verifier.model, suspect.whole_model("Querying a file"), scheme)
         return predict, SuspectInfo(str(target), suspect.sha256, f"{suspect.form}, read through its answers")
     if isinstance(target, str | Endpoint):
         endpoint = Endpoint(target) if isinstance(target, str) else target

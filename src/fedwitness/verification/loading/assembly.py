@@ -1,136 +1,172 @@
-"""Put paired layers together into a whole state, or say what stands in the way."""
+"""Put paired layers together into a model, or into as much of one as they make."""
 
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from fedwitness.errors import InputError
-from fedwitness.tensors import State
 from fedwitness.verification.loading.blueprint import Blueprint
-from fedwitness.verification.loading.layers import Layer, dotted, outline, quantiles, relative_gap
+from fedwitness.verification.loading.layers import (
+    Layer,
+    alone,
+    dotted,
+    outline,
+    quantiles,
+    relative_gap,
+    value_distance,
+)
 from fedwitness.verification.loading.pairing import Pairs
+from fedwitness.verification.loading.stored import Stored, Tensors
 from fedwitness.verification.loading.tree import listed
 
 BATCH_NORM_EPS = 1e-5  # torch's default; a state_dict does not record it
+_CLEARLY_NEARER = 2  # times: a BatchNorm counts as fused unless the values plainly say that it is not
 
 
-@dataclass
-class Copy:
-    """One attempt to read the model out of the tensors under `prefix`."""
+@dataclass(eq=False)
+class Placement:
+    """One attempt to read the run's model out of the file's tensors under `prefix`."""
 
     prefix: str
-    tensors: State = field(default_factory=dict)  # by the run's names
-    sources: set[str] = field(default_factory=set)  # the file's names for them
-    missing: list[str] = field(default_factory=list)
+    blueprint: Blueprint
+    pairs: Pairs = field(default_factory=dict)
+    tensors: Tensors = field(default_factory=dict)  # by the blueprint's names
+    sources: set[str] = field(default_factory=set)  # the file's names for them, and for those left out
+    left_out: dict[str, str] = field(default_factory=dict)  # why a tensor that the file has was not taken
     notes: list[str] = field(default_factory=list)
     undecided: list[str] = field(default_factory=list)  # the file's layers that might be the missing ones
 
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.blueprint.required if name not in self.tensors]
 
-def assemble(prefix: str, pairs: Pairs, blueprint: Blueprint) -> Copy:
-    copy = Copy(prefix)
+    @property
+    def matrices(self) -> list[str]:
+        return [name for name in self.blueprint.matrices if name in self.tensors]
+
+    @property
+    def resized(self) -> list[str]:
+        ours = self.blueprint.required
+        return [
+            name for name in ours if name in self.tensors and self.tensors[name].shape != ours[name].shape
+        ]
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        """For comparing attempts: the matrices placed, those of the run's own shape, and all tensors."""
+        return len(self.matrices), len(set(self.matrices) - set(self.resized)), len(self.tensors)
+
+    def resembles_ours(self) -> bool:
+        """Whether any matrix has values like the run's. Reads tensors until it finds one."""
+        return any(
+            value_distance(self.blueprint.matrices[name], alone(name, self.tensors[name])) < math.inf
+            for name in sorted(self.matrices, key=lambda name: self.tensors[name].size)
+        )
+
+    def leave_out(self, name: str, reason: str) -> None:
+        """Drop a tensor. A weight takes its bias with it."""
+        self.left_out[name] = reason
+        self.tensors.pop(name, None)
+        layer, _, leaf = name.rpartition(".")
+        if leaf == "weight":
+            self.tensors.pop(dotted(layer, "bias"), None)
+
+
+def assemble(prefix: str, pairs: Pairs, blueprint: Blueprint, *, may_be_fused: bool = True) -> Placement:
+    placement = Placement(prefix, blueprint, pairs)
     for ours, theirs in pairs.items():
         for leaf, tensor in theirs.tensors.items():
-            name = dotted(ours.name, leaf)
-            if name in blueprint.tensors and _fits(tensor, blueprint.tensors[name]):
-                copy.tensors[name] = tensor
-                copy.sources.add(dotted(theirs.name, leaf))
+            if (name := dotted(ours.name, leaf)) in blueprint.tensors:
+                placement.tensors[name] = tensor
+                placement.sources.add(dotted(theirs.name, leaf))
+    for name, tensor in list(placement.tensors.items()):
+        if reason := _misfit(name, tensor, blueprint.tensors[name]):
+            placement.leave_out(name, reason)
+    _check_input_widths(placement)
+    for layer in pairs:
+        _check_output_widths(placement, layer)
     fused = [
         norm.name
         for norm, feeder in blueprint.feeders.items()
-        if feeder in pairs and _undo_fusion(copy, norm, feeder, pairs)
+        if feeder in pairs and (may_be_fused or norm in pairs) and _undo_fusion(placement, norm, feeder)
     ]
     if fused:
-        copy.notes.append(f"restored fused BatchNorm layers as identities: {listed(fused, 4)}")
-    for name in blueprint.required:
-        if name not in copy.tensors:
-            if twin := next(
-                (other for other in blueprint.twins.get(name, ()) if other in copy.tensors), None
-            ):
-                copy.tensors[name] = copy.tensors[twin]
-                copy.notes.append("restored tied weights that were stored once")
-            else:
-                copy.missing.append(name)
-    return copy
+        placement.notes.append(f"restored fused BatchNorm layers as identities: {listed(fused, 4)}")
+    for name in placement.missing:
+        twin = next((other for other in blueprint.twins.get(name, ()) if other in placement.tensors), None)
+        if twin and name not in placement.left_out:
+            placement.tensors[name] = placement.tensors[twin]
+            placement.notes.append("restored tied weights that were stored once")
+    return placement
 
 
-def _fits(tensor: Tensor, ours: Tensor) -> bool:
-    return outline(tensor) == outline(ours) if ours.is_floating_point() else tensor.numel() == ours.numel()
+def _misfit(name: str, tensor: Stored, ours: Stored) -> str | None:
+    if not ours.dtype.is_floating_point:
+        return None if tensor.size == ours.size else "another size"
+    is_conv1d = ours.ndim == 3 and name.rpartition(".")[2] == "weight"
+    if outline(tensor) != outline(ours) or (is_conv1d and tensor.shape[2] != ours.shape[2]):
+        return "another kind of layer"
+    return None if tensor.dtype.is_floating_point else "integers with no scale"
 
 
-def _undo_fusion(copy: Copy, norm: Layer, feeder: Layer, pairs: Pairs) -> bool:
+def _check_input_widths(placement: Placement) -> None:
+    """Removing or adding units changes two layers. So a lone change of input width marks a new layer."""
+    ours, theirs = placement.blueprint.required, placement.tensors
+    other_rows = {name for name in placement.matrices if theirs[name].shape[0] != ours[name].shape[0]}
+    for name in placement.matrices:
+        unexplained = name == placement.blueprint.input_weight or not other_rows - {name}
+        if unexplained and theirs[name].shape[1] != ours[name].shape[1]:
+            placement.leave_out(name, "another input width")
+
+
+def _check_output_widths(placement: Placement, layer: Layer) -> None:
+    """Widths may differ from the run's, but a layer's vectors must have a value for each of its units."""
+    leaves = ("weight", "bias", "running_mean", "running_var")
+    names = [name for leaf in leaves if (name := dotted(layer.name, leaf)) in placement.tensors]
+    ours, theirs = placement.blueprint.tensors, placement.tensors
+    for name in names[1:]:
+        # The units run along a weight's first axis or, in a transposed layer, its second.
+        axes = [axis for axis, size in enumerate(ours[names[0]].shape[:2]) if (size,) == ours[name].shape]
+        if axes and not any(theirs[name].shape == theirs[names[0]].shape[axis : axis + 1] for axis in axes):
+            placement.leave_out(name, "not as wide as the rest of its layer")
+
+
+def _undo_fusion(placement: Placement, norm: Layer, feeder: Layer) -> bool:
     """Give an absent BatchNorm back as an identity, if the layer before it has taken it in."""
-    theirs = pairs[feeder]
-    bias = theirs.tensors.get("bias")
-    if bias is None or bias.ndim != 1 or dotted(feeder.name, "weight") not in copy.tensors:
+    theirs, tensors = placement.pairs[feeder], placement.tensors
+    bias, weight = theirs.tensors.get("bias"), tensors.get(dotted(feeder.name, "weight"))
+    if bias is None or weight is None or bias.shape != weight.shape[:1]:
         return False
     has_own_bias = "bias" in feeder.tensors
-    if norm in pairs:
+    if norm in placement.pairs:
         mean_name = dotted(norm.name, "running_mean")
-        if not has_own_bias and mean_name in copy.tensors and copy.tensors[mean_name].shape == bias.shape:
-            copy.tensors[mean_name] = copy.tensors[mean_name].float() - bias.float()
-            copy.sources.add(dotted(theirs.name, "bias"))
+        if not has_own_bias and mean_name in tensors and tensors[mean_name].shape == bias.shape:
+            tensors[mean_name] = tensors[mean_name].mapped(lambda mean: mean - bias.values())
+            placement.sources.add(dotted(theirs.name, "bias"))
         return False
-    if _looks_unfused(theirs, feeder, norm):
+    if has_own_bias and _looks_unfused(theirs, feeder, norm):
         return False
-    ones, zeros = torch.ones(len(bias)), torch.zeros(len(bias))
-    identity = {"weight": ones, "bias": zeros, "running_mean": zeros, "running_var": ones - BATCH_NORM_EPS}
+    ones, zeros = Stored.of(torch.ones(bias.shape)), Stored.of(torch.zeros(bias.shape))
+    variance = ones.mapped(lambda ones: ones - BATCH_NORM_EPS)
+    identity = {"weight": ones, "bias": zeros, "running_mean": zeros, "running_var": variance}
     if not has_own_bias:
-        identity |= {"bias": bias} if "bias" in norm.tensors else {"running_mean": -bias.float()}
-    copy.tensors |= {dotted(norm.name, leaf): identity[leaf] for leaf in norm.tensors if leaf in identity}
-    copy.sources.add(dotted(theirs.name, "bias"))
+        identity |= {"bias": bias} if "bias" in norm.tensors else {"running_mean": bias.mapped(torch.neg)}
+    tensors |= {dotted(norm.name, leaf): identity[leaf] for leaf in norm.tensors if leaf in identity}
+    placement.sources.add(dotted(theirs.name, "bias"))
     return True
 
 
 def _looks_unfused(theirs: Layer, feeder: Layer, norm: Layer) -> bool:
     """Whether the BatchNorm was simply left out. Where a layer had a bias anyway, only its values tell."""
-    if "bias" not in feeder.tensors:
-        return False
-    weight, bias = feeder.tensors["weight"].float(), feeder.tensors["bias"].float()
-    scale = norm.tensors.get("weight", 1) / (norm.tensors["running_var"].float() + BATCH_NORM_EPS).sqrt()
-    fused_bias = (bias - norm.tensors["running_mean"]) * scale + norm.tensors.get("bias", 0)
+    weight, bias = feeder.tensors["weight"].values(), feeder.tensors["bias"].values()
+    statistics = {leaf: tensor.values() for leaf, tensor in norm.tensors.items()}
+    scale = statistics.get("weight", 1) / (statistics["running_var"] + BATCH_NORM_EPS).sqrt()
+    fused_bias = (bias - statistics["running_mean"]) * scale + statistics.get("bias", 0)
 
     def profile(weight: Tensor, bias: Tensor) -> Tensor:
-        return torch.stack([quantiles(weight.float().flatten(1).norm(dim=1)), quantiles(bias)])
+        return torch.stack([quantiles(weight.flatten(1).norm(dim=1)), quantiles(bias)])
 
-    seen = profile(theirs.tensors["weight"], theirs.tensors["bias"])
+    seen = profile(theirs.tensors["weight"].values(), theirs.tensors["bias"].values())
     fused = profile(weight.flatten(1) * scale[:, None], fused_bias)
-    return 2 * relative_gap(seen, profile(weight, bias)) < relative_gap(seen, fused)
-
-
-def non_finite(state: Mapping[str, Tensor], template: Mapping[str, Tensor]) -> list[str]:
-    """The tensors with NaN or infinity, apart from constants that have them by design, as masks do."""
-    return [
-        name for name, ours in template.items() if not state[name].isfinite().all() and ours.isfinite().all()
-    ]
-
-
-def finished_state(copy: Copy, blueprint: Blueprint) -> State:
-    """The whole copy in the template's order, as finite float32 that shares no memory with the file."""
-    state = {}
-    for name, ours in blueprint.tensors.items():
-        tensor = copy.tensors.get(name, ours)
-        if not ours.is_floating_point():  # FedAvg makes counters fractional
-            tensor = tensor.double().nan_to_num(0, 0, 0).round().reshape(ours.shape)
-        elif not tensor.is_floating_point():
-            raise InputError(
-                f"{name} holds integers, and the file has no scale that turns them into weights."
-            )
-        dtype = torch.float32 if ours.is_floating_point() else ours.dtype
-        state[name] = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    if broken := non_finite(state, blueprint.required):
-        raise InputError(f"it has non-finite values (NaN or infinity) in {listed(broken)}.")
-    for layer in blueprint.layers:
-        _check_widths(layer, state)
-    return state
-
-
-def _check_widths(layer: Layer, state: State) -> None:
-    """Widths may differ from the run's, but the tensors of one layer must agree with each other."""
-    per_unit = [leaf for leaf in ("weight", "bias", "running_mean", "running_var") if leaf in layer.tensors]
-    names = [dotted(layer.name, leaf) for leaf in per_unit]
-    agree_in_ours = len({layer.tensors[leaf].shape[:1] for leaf in per_unit}) == 1
-    if agree_in_ours and len({state[name].shape[:1] for name in names}) > 1:
-        shapes = ", ".join(f"{name} {tuple(state[name].shape)}" for name in names)
-        raise InputError(f"the tensors of one layer disagree about its width: {shapes}.")
+    return _CLEARLY_NEARER * relative_gap(seen, profile(weight, bias)) < relative_gap(seen, fused)

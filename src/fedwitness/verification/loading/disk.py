@@ -1,4 +1,4 @@
-"""Read the files of a suspect once each, so that the digest is of the very bytes that were parsed."""
+"""Read the files of a suspect in parts, so that the digest is of the very bytes that are scored."""
 
 import hashlib
 import os
@@ -7,7 +7,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fedwitness.errors import InputError
+from fedwitness.verification.loading.blobs import Blob
 from fedwitness.verification.loading.limits import Budget
+
+# A read is checked in whole blocks. This size is hashed in 0.2 ms, and needs 1 MB of notes for each GB.
+BLOCK = 256 * 1024
 
 
 def open_regular(path: Path) -> BinaryIO:
@@ -22,11 +26,68 @@ def open_regular(path: Path) -> BinaryIO:
 
 def inside(folder: Path, name: str) -> Path:
     """A file of a suspect's folder. A way out could pass off one of the auditor's own files as the leak."""
-    path = folder / name
-    if ".." in Path(name).parts or not path.resolve().is_relative_to(folder.resolve()):
+    path, home = folder / name, folder.resolve()
+    target = path.resolve()
+    if ".." in Path(name).parts or not (
+        target.is_relative_to(home) or (path.is_symlink() and target.parent == _cache_blobs(home))
+    ):
         advice = " It is a link: if you trust it, copy the folder with `cp -rL`." if path.is_symlink() else ""
         raise InputError(f"it refers to {name[:200]!r}, which lies outside its folder.{advice}")
     return path
+
+
+def _cache_blobs(folder: Path) -> Path | None:
+    """In Hugging Face's download cache, the files of models--X/snapshots/Y are links into models--X/blobs."""
+    for parent in folder.parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
+            return parent.parent / "blobs"  # left unresolved, so that it cannot itself be a link out
+    return None
+
+
+class _HashedFile:
+    """A file that is hashed once, keeping the hash's state between blocks. A block that is read later must
+    lead from the state before it to the state after it, so a file that has changed is never scored."""
+
+    def __init__(self, path: Path, budget: Budget) -> None:
+        self._path = path.resolve()
+        self._states = [hashlib.sha256()]
+        self._last_block = (-1, b"")  # small tensors share a block
+        with open_regular(path) as file:
+            self.size = os.fstat(file.fileno()).st_size
+            budget.file_bytes.spend(self.size)
+            for start in range(0, self.size, BLOCK):
+                self._states.append(self._states[-1].copy())
+                self._states[-1].update(self._read_block(file, start))
+        self.sha256 = self._states[-1].hexdigest()
+
+    def fetch(self, start: int, stop: int) -> bytearray:
+        result = bytearray(stop - start)
+        with open_regular(self._path) as file:
+            for first in range(start - start % BLOCK, stop, BLOCK):
+                low, high = max(start, first), min(stop, first + BLOCK)
+                block = memoryview(self._checked_block(file, first))
+                result[low - start : high - start] = block[low - first : high - first]
+        return result
+
+    def _checked_block(self, file: BinaryIO, start: int) -> bytes:
+        last_start, block = self._last_block
+        if last_start != start:
+            block, state = self._read_block(file, start), self._states[start // BLOCK].copy()
+            state.update(block)
+            if state.digest() != self._states[start // BLOCK + 1].digest():
+                raise self._changed()
+            self._last_block = (start, block)
+        return block
+
+    def _read_block(self, file: BinaryIO, start: int) -> bytes:
+        size = min(BLOCK, self.size - start)
+        block = os.pread(file.fileno(), size, start)
+        if len(block) < size:
+            raise self._changed()
+        return block
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self._path.name!r} changed while it was being read. Trace a copy of it.")
 
 
 class Folder:
@@ -35,29 +96,29 @@ class Folder:
     def __init__(self, path: Path, budget: Budget) -> None:
         self.path = path
         self._budget = budget
-        self._contents: dict[str, bytes] = {}
+        self._files: dict[str, _HashedFile] = {}
 
-    def read(self, name: str) -> bytes:
+    def open(self, name: str) -> Blob:
         """A file that the user named, which may be a link to anywhere."""
-        if name not in self._contents:
-            with open_regular(self.path / name) as file:
-                size = os.fstat(file.fileno()).st_size
-                self._budget.file_bytes.spend(size)
-                self._contents[name] = file.read(size)
-        return self._contents[name]
+        if name not in self._files:
+            self._files[name] = _HashedFile(self.path / name, self._budget)
+        return Blob(self._files[name].fetch, self._files[name].size)
 
-    def read_named_by_suspect(self, name: str) -> bytes:
-        if not inside(self.path, name).exists():
+    def has(self, name: str) -> bool:
+        return name in self._files or inside(self.path, name).exists()
+
+    def open_named_by_suspect(self, name: str) -> Blob:
+        if not self.has(name):
             raise InputError(f"it needs the file {name[:200]!r} beside it, which is missing.")
-        return self.read(name)
+        return self.open(name)
 
     @property
     def files_read(self) -> list[str]:
-        return sorted(self._contents)
+        return sorted(self._files)
 
     def digest(self) -> str:
         """SHA-256 of the one file read or, for several, of what `sha256sum` prints for them in name order."""
-        digests = {name: hashlib.sha256(self._contents[name]).hexdigest() for name in self.files_read}
+        digests = {name: self._files[name].sha256 for name in self.files_read}
         if len(digests) == 1:
             return digests.popitem()[1]
         listing = "".join(f"{digest}  {name}\n" for name, digest in digests.items())

@@ -1,27 +1,38 @@
 """Turn the several tensors that pruning, quantisation or a parametrisation leaves back into one weight."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedwitness.errors import InputError
-from fedwitness.tensors import State
-from fedwitness.verification.loading.arrays import dequantise
+from fedwitness.verification.loading.quantised import dequantised
+from fedwitness.verification.loading.stored import Stored, Tensors
 
+_WEIGHT_NORM_NAMES = [
+    (re.compile(r"parametrizations\.(\w+)\.original0$"), r"\1_g"),
+    (re.compile(r"parametrizations\.(\w+)\.original1$"), r"\1_v"),
+]
 _RENAMES = [
     (re.compile(r"(_packed_params\.)+(0|_packed_weight)$"), "weight"),
     (re.compile(r"(_packed_params\.)+1$"), "bias"),
-    (re.compile(r"parametrizations\.(\w+)\.original0$"), r"\1_g"),
-    (re.compile(r"parametrizations\.(\w+)\.(original1|0\._v)$"), r"\1_v"),
-    (re.compile(r"parametrizations\.(\w+)\.0\._u$"), r"\1_u"),
+    (re.compile(r"_packed_weight_(ih|hh)\.0$"), r"weight_\1"),
+    (re.compile(r"_packed_weight_(ih|hh)\.1$"), r"bias_\1"),
+    (re.compile(r"parametrizations\.(\w+)\.0\.(_u|_v)$"), r"\1\2"),
     (re.compile(r"parametrizations\.(\w+)\.0\.mask$"), r"\1_mask"),
     (re.compile(r"parametrizations\.(\w+)\.original$"), r"\1_orig"),
     (re.compile(r"(weight)\._data$"), r"\1"),
+    (re.compile(r"(?<![^.])_(\w+)_qdata$"), r"\1"),  # torchao, flattened for safetensors
+    (re.compile(r"(?<![^.])_(weight_(scale|zero_point))$"), r"\1"),
 ]
-_SCALES = ("{name}_scale", "{name}.scale", "{name}._scale", "{name}_scales", "{layer}scale", "{layer}scales")
+# Modules that hold several matrices are split, so that every layer is one weight and one bias.
+_SPLITS = [
+    (re.compile(r"(?<![^.])(weight|bias)_((ih|hh|hr)(_l[0-9]+(_reverse)?)?)$"), r"\2.\1"),
+    (re.compile(r"(?<![^.])((in|q|k|v)_proj)_(weight|bias)$"), r"\1.\3"),
+]
+_QUANTISED_CELL = re.compile(r"_all_weight_values\.([0-9]{1,6})\.param\.(\w+)$")
 _OBSERVER = re.compile(r"(^|\.)(activation_post_process\w*|weight_fake_quant)\.")
 
 
@@ -29,97 +40,141 @@ def _masked(weight: Tensor, mask: Tensor) -> Tensor:
     return weight * mask.expand_as(weight)
 
 
-def _weight_normed(length: Tensor, direction: Tensor) -> Tensor:
-    length = length.expand_as(direction) if length.ndim != direction.ndim and length.ndim else length
-    norm = direction.square().sum_to_size(length.shape).sqrt()
-    return direction * (length / norm)
+def _weight_normed(direction: Tensor, length: Tensor) -> Tensor:
+    return direction * (length / direction.square().sum_to_size(length.shape).sqrt())
 
 
 def _spectrally_normed(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    return weight / torch.dot(left, torch.mv(weight.flatten(1), right))
+    rows = weight if len(weight) == len(left) else weight.transpose(0, 1)  # a transposed convolution's
+    return weight / torch.dot(left, torch.mv(rows.flatten(1), right))
 
 
 class _Recipe(NamedTuple):
-    suffixes: tuple[str, ...]
+    suffixes: tuple[str, ...]  # the tensor with the first has the weight's shape
     combine: Callable[..., Tensor]
     note: str
 
 
+_WEIGHT_NORM = _Recipe(("_v", "_g"), _weight_normed, "undid weight normalisation")
 _RECIPES = (
     _Recipe(("_orig", "_mask"), _masked, "applied prune masks"),
     _Recipe(("", "_mask"), _masked, "applied prune masks"),
-    _Recipe(("_g", "_v"), _weight_normed, "undid weight normalisation"),
+    _WEIGHT_NORM,
     _Recipe(("_orig", "_u", "_v"), _spectrally_normed, "undid spectral normalisation"),
 )
 
 
-def plain_weights(tensors: State, template: Mapping[str, Tensor]) -> tuple[State, list[str]]:
+class PlainName(NamedTuple):
+    """Where one of the template's tensors is found among the plain weights."""
+
+    name: str
+    factor: int | None  # under weight normalisation, 0 for the direction and 1 for the length
+
+
+def plain_template(template: Tensors) -> tuple[Tensors, dict[str, PlainName]]:
+    """The template in the form that `plain_weights` gives a suspect, and the way back to its own names."""
+    renamed = {name: _substituted(name, _WEIGHT_NORM_NAMES) for name in template}
+    plain = _combined({renamed[name]: tensor for name, tensor in template.items()}, _WEIGHT_NORM, (), [])
+    way_back = {
+        own: PlainName(_substituted(name, _SPLITS), None)
+        if name in plain
+        else PlainName(_substituted(name[:-2], _SPLITS), _WEIGHT_NORM.suffixes.index(name[-2:]))
+        for own, name in renamed.items()
+    }
+    return {_substituted(name, _SPLITS): tensor for name, tensor in plain.items()}, way_back
+
+
+def plain_weights(tensors: Tensors, template: Tensors) -> tuple[Tensors, list[str]]:
     """The tensors with each encoded weight decoded in its place, and notes on what was undone.
 
-    An encoding that the run's own model uses is left as it is.
+    `template` comes from `plain_template`. An encoding that it still uses is left as it is.
     """
     own_leaves = {name.rpartition(".")[2] for name in template}
     tensors = {
-        _renamed(name, own_leaves): tensor for name, tensor in tensors.items() if not _OBSERVER.search(name)
+        _renamed(name, own_leaves, template): tensor
+        for name, tensor in tensors.items()
+        if not _OBSERVER.search(name)
     }
     notes: list[str] = []
-    tensors = _dequantised(tensors, notes)
+    tensors = dequantised(tensors, notes)
     for recipe in _RECIPES:
         tensors = _combined(tensors, recipe, own_leaves, notes)
-    return tensors, notes
+    return {_substituted(name, _SPLITS): tensor for name, tensor in tensors.items()}, notes
 
 
-def _renamed(name: str, own_leaves: set[str]) -> str:
-    if name.rpartition(".")[2] not in own_leaves:
-        for pattern, replacement in _RENAMES:
-            name = pattern.sub(replacement, name)
+def weight_norm_factor(weight: Stored, factor: int, own_shape: tuple[int, ...]) -> Stored:
+    """The direction (0) or length (1) that gives `weight`, for a template whose length has `own_shape`."""
+    ones = [size == 1 for size in own_shape]
+    shape = tuple(1 if one else size for one, size in zip(ones, weight.shape, strict=False))
+    if weight.factors and weight.factors[1].shape == shape:
+        return weight.factors[factor]
+
+    def length(values: Tensor) -> Tensor:
+        return values.square().sum_to_size(shape).sqrt()
+
+    if factor:
+        return weight.mapped(length, shape)
+    return weight.mapped(lambda values: values.where(length(values) > 0, 1))  # a zero has no direction
+
+
+def _substituted(name: str, rules: list[tuple[re.Pattern[str], str]]) -> str:
+    for pattern, replacement in rules:
+        name = pattern.sub(replacement, name)
     return name
 
 
-def _first_present(names: Iterable[str], tensors: State) -> str | None:
-    return next((name for name in names if name in tensors), None)
-
-
-def _dequantised(tensors: State, notes: list[str]) -> State:
-    result = dict(tensors)
-    for name, tensor in tensors.items():
-        narrow = tensor.dtype.itemsize == 1 or tensor.dtype in (torch.int16, torch.int32)
-        if not narrow or tensor.dtype == torch.bool or name.endswith(("zero_point", "zero_points", "_mask")):
-            continue
-        layer, dot, leaf = name.rpartition(".")
-        patterns = _SCALES if leaf == "weight" else _SCALES[:4]
-        scale = _first_present(
-            (pattern.format(name=name, layer=layer + dot) for pattern in patterns), tensors
+def _renamed(name: str, own_leaves: set[str], template: Tensors) -> str:
+    name = _substituted(name, _WEIGHT_NORM_NAMES)
+    if name.rpartition(".")[2] not in own_leaves or "_packed_" in name:
+        name = _substituted(name, _RENAMES)
+    if cell := _QUANTISED_CELL.search(name):
+        # Quantising numbers the directions of all layers in one row. Only the template says if there are two.
+        module = f".{name[: cell.start()]}"
+        two_ways = any(
+            module.endswith(f".{own.removesuffix('ih_l0_reverse.weight')}")
+            for own in template
+            if own.endswith("ih_l0_reverse.weight")
         )
-        if scale is None:
-            continue
-        stem = scale[: scale.rindex("scale")]
-        zero_point = _first_present((stem + end for end in ("zero_point", "zero_points", "zp")), tensors)
-        result[name] = dequantise(tensor, tensors[scale], tensors[zero_point] if zero_point else None)
-        for used in (scale, zero_point or scale):
-            result.pop(used, None)
-        notes.append("applied float8 scales" if tensor.is_floating_point() else "dequantised integer weights")
-    return result
+        layer, backwards = divmod(int(cell[1]), 1 + two_ways)
+        return f"{module[1:]}{cell[2]}_l{layer}{'_reverse' * backwards}"
+    return name
 
 
-def _combined(tensors: State, recipe: _Recipe, own_leaves: set[str], notes: list[str]) -> State:
-    first, *others = recipe.suffixes
-    result: State = {}
+def _combined(tensors: Tensors, recipe: _Recipe, own_leaves: Collection[str], notes: list[str]) -> Tensors:
+    result: Tensors = {}
     used: set[str] = set()
     for name, tensor in tensors.items():
-        base = name.removesuffix(first)
-        parts = [base + suffix for suffix in others]
+        base = name.removesuffix(recipe.suffixes[0])
+        names = [base + suffix for suffix in recipe.suffixes]
         if (
-            name.endswith(first)
-            and all(part in tensors for part in parts)
-            and parts[0].rpartition(".")[2] not in own_leaves
+            name == names[0]
+            and all(part in tensors for part in names)
+            and not all(part.rpartition(".")[2] in own_leaves for part in names)
+            and (recipe is not _WEIGHT_NORM or _is_length_of(tensors[names[1]], tensor))
         ):
-            try:
-                result[base] = recipe.combine(tensor.float(), *(tensors[part].float() for part in parts))
-            except (RuntimeError, IndexError):
-                raise InputError(f"{name} does not fit {' and '.join(parts)}.") from None
-            used.update(parts)
+            result[base] = _decoded(recipe, {part: tensors[part] for part in names})
+            used.update(names[1:])
             notes.append(recipe.note)
         else:
             result.setdefault(name, tensor)
     return {name: tensor for name, tensor in result.items() if name not in used}
+
+
+def _is_length_of(length: Stored, direction: Stored) -> bool:
+    """Tells weight normalisation from two unrelated parameters whose names end in _g and _v."""
+    sizes = zip(length.shape, direction.shape, strict=False)
+    fits = length.ndim in (0, direction.ndim) and all(size in (1, whole) for size, whole in sizes)
+    return fits and sum(size > 1 for size in length.shape) <= 1 and length.size < direction.size
+
+
+def _decoded(recipe: _Recipe, parts: Tensors) -> Stored:
+    (name, first), *others = parts.items()
+
+    def read() -> Tensor:
+        values = [part.values() for part in parts.values()]
+        try:
+            return recipe.combine(*values)
+        except (RuntimeError, IndexError, TypeError):
+            raise InputError(f"{name} does not fit {' and '.join(other for other, _ in others)}.") from None
+
+    return Stored(first.shape, first.dtype, read, tuple(parts.values()) if recipe is _WEIGHT_NORM else ())

@@ -1,36 +1,47 @@
 """Tensors grouped by the module that owns them, and measures of how alike two such layers are."""
 
 import math
-from collections.abc import Mapping
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from fedwitness.tensors import State
+from fedwitness.verification.loading.stored import Stored, Tensors
 
 COUNTER = "num_batches_tracked"
-_SKETCH_ROWS, _SKETCH_COLUMNS = 32, 256
-_QUANTILES, _SAMPLE = 33, 2**16
+_SKETCH_ROWS, _SKETCH_COLUMNS = 32, 256  # with 8,192 values, unrelated layers correlate by about 0.01
+_QUANTILES = 33  # enough to follow a distribution's shape; odd, so that the median is one of them
+_SAMPLE = 2**16  # values to take the quantiles from, which settles them to about 1%
+# A correlation counts if it is four standard deviations from chance. It must reach the first figure anyway,
+# as unrelated trained layers share some structure, and need not pass the second, which rounding allows.
+_SIGMAS, _LEAST_ALIKE, _SURELY_ALIKE = 4, 0.5, 0.98
+_RESIZING_COST = 0.1  # small, so that a change of width only decides between layers of like spread
+_CONSTANT_TABLE = re.compile(r"mask|bias$")  # attention masks, which GPT-2 calls `bias`
 
 
 def dotted(*parts: str) -> str:
     return ".".join(filter(None, parts))
 
 
-def outline(tensor: Tensor) -> tuple[int, ...]:
-    """What no change of width alters: the number of dimensions and a convolution's kernel size."""
+def outline(tensor: Stored) -> tuple[int, ...]:
+    """What no change of width alters: the number of dimensions and a 2-D or 3-D convolution's kernel size."""
     return (tensor.ndim, *(tensor.shape[2:] if tensor.ndim > 3 else ()))
+
+
+def is_matrix(name: str, tensor: Stored) -> bool:
+    """Whether this is the weight of a linear, convolutional, recurrent or embedding layer, or the like."""
+    return tensor.ndim > 1 and not _CONSTANT_TABLE.search(name.rpartition(".")[2])
 
 
 @dataclass(eq=False)
 class Layer:
     name: str
-    tensors: State  # by the last part of their names
+    tensors: Tensors  # by the last part of their names
 
     @cached_property
-    def core(self) -> State:
+    def core(self) -> Tensors:
         """The tensors that tell what sort of layer this is. A bias may come and go, so it does not."""
         leaves = sorted(self.tensors.keys() - {"bias", COUNTER}) or sorted(self.tensors)
         return {leaf: self.tensors[leaf] for leaf in leaves}
@@ -41,7 +52,7 @@ class Layer:
 
     @cached_property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(tuple(tensor.shape) for tensor in self.core.values())
+        return tuple(tensor.shape for tensor in self.core.values())
 
     @property
     def is_batch_norm(self) -> bool:
@@ -55,7 +66,7 @@ class Layer:
     def sketch(self) -> Tensor:
         """A unit vector from a corner of each tensor. Rows are normalised, so fusing leaves it unchanged."""
         parts = []
-        for tensor in self.core.values():
+        for tensor in (stored.read() for stored in self.core.values()):
             if tensor.ndim > 1:
                 rows = tensor[:_SKETCH_ROWS].flatten(1)[:, :_SKETCH_COLUMNS].double()
             else:
@@ -66,11 +77,16 @@ class Layer:
 
     @cached_property
     def quantiles(self) -> Tensor:
-        return torch.stack([quantiles(tensor) for tensor in self.core.values()])
+        return torch.stack([quantiles(tensor.read()) for tensor in self.core.values()])
 
 
-def layers_of(tensors: Mapping[str, Tensor]) -> list[Layer]:
-    grouped: dict[str, State] = {}
+def alone(name: str, tensor: Stored) -> Layer:
+    """One tensor as a layer, so that it can be compared with another."""
+    return Layer(name, {"": tensor})
+
+
+def layers_of(tensors: Tensors) -> list[Layer]:
+    grouped: dict[str, Tensors] = {}
     for name, tensor in tensors.items():
         layer, _, leaf = name.rpartition(".")
         grouped.setdefault(layer, {})[leaf] = tensor
@@ -86,7 +102,8 @@ def quantiles(tensor: Tensor) -> Tensor:
 
 def relative_gap(first: Tensor, second: Tensor) -> float:
     """Between 0 and 1: how far apart two sets of quantiles are."""
-    return float(((first - second).abs().sum(-1) / (first.abs() + second.abs()).sum(-1).add(1e-30)).mean())
+    total = (first.abs() + second.abs()).sum(-1).clamp(min=torch.finfo(first.dtype).tiny)
+    return float(((first - second).abs().sum(-1) / total).mean())
 
 
 def value_distance(first: Layer, second: Layer) -> float:
@@ -94,7 +111,7 @@ def value_distance(first: Layer, second: Layer) -> float:
     if first.shapes != second.shapes:
         return math.inf
     correlation = float(first.sketch @ second.sketch)
-    chance = min(0.98, max(0.5, 4 / math.sqrt(len(first.sketch))))
+    chance = min(_SURELY_ALIKE, max(_LEAST_ALIKE, _SIGMAS / math.sqrt(len(first.sketch))))
     return max(0.0, 1 - correlation) if correlation > chance else math.inf
 
 
@@ -102,4 +119,4 @@ def spread_distance(first: Layer, second: Layer) -> float:
     """A weaker likeness, for layers whose units were reordered, added or removed."""
     sizes = zip(sum(first.shapes, ()), sum(second.shapes, ()), strict=True)
     resizing = sum(abs(math.log(a / b)) for a, b in sizes) / len(first.shapes)
-    return relative_gap(first.quantiles, second.quantiles) + 0.1 * resizing
+    return relative_gap(first.quantiles, second.quantiles) + _RESIZING_COST * resizing

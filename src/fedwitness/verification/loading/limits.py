@@ -1,17 +1,18 @@
 """How much one suspect may make us read, unpack and walk."""
 
-from collections.abc import Mapping
-
-from torch import Tensor
+import psutil
 
 from fedwitness.errors import InputError
+from fedwitness.verification.loading.stored import Tensors
 
 MIB = 2**20
-MAX_BYTES = 8192 * MIB
-MAX_INDEX_BYTES = 16 * MIB  # a shard index or a safetensors header
-MAX_DEPTH = 40
-MAX_NAME = 512
-MAX_DIMENSIONS = 8
+MAX_INDEX_BYTES = 16 * MIB  # of a shard index or a header: at 150 bytes a tensor, 100,000 tensors
+MAX_DEPTH = 40  # pickled models nest about 20 deep, and our walk must stay within Python's recursion limit
+MAX_NAME = 512  # real names stay under 200 characters, with every wrapper's prefix
+MAX_DIMENSIONS = 8  # a Conv3d weight has 5, and a block-sparse one a few more
+# Two copies in float64, each with Adam's two moments, take 12 times the model. The rest is for wider layers.
+_ROOM = 32
+_BASE_BYTES = 64 * MIB  # for what does not shrink with the model, such as a tokeniser or a training log
 
 
 class Allowance:
@@ -29,13 +30,17 @@ class Allowance:
 class Budget:
     """Room for wider layers, float64, optimiser state and further copies, in proportion to the model."""
 
-    def __init__(self, template: Mapping[str, Tensor]) -> None:
-        size = min(MAX_BYTES, 64 * MIB + 32 * 4 * sum(tensor.numel() for tensor in template.values()))
+    def __init__(self, template: Tensors) -> None:
+        size = _BASE_BYTES + _ROOM * 4 * sum(tensor.size for tensor in template.values())
         self.file_bytes = Allowance(size, "bytes on disk")
-        self.unpacked_bytes = Allowance(size, "bytes after decompression")
+        # Parsing a format that cannot be read in parts holds its bytes up to three times over.
+        memory = min(size, psutil.virtual_memory().total // 4)
+        self.held_bytes = Allowance(memory, "bytes in memory, after decompression")
         self.values = Allowance(size // 4, "tensor values")
-        self.tensors = Allowance(10_000 + 32 * len(template), "tensors")
-        self.fields = Allowance(1_000_000 + 2_000 * len(template), "pickle instructions or ONNX fields")
+        # In these three, the fixed part is for a trainer's own objects, and costs a few seconds at most.
+        self.tensors = Allowance(10_000 + _ROOM * len(template), "tensors")
+        # A pickled tensor takes about 30 instructions and 8 containers, and its module as many again.
+        self.fields = Allowance(1_000_000 + 2_000 * len(template), "pickle instructions or header fields")
         self.visits = Allowance(
             250_000 + 500 * len(template), "containers and objects, counting shared ones at each use"
         )

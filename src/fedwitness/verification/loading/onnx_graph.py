@@ -12,9 +12,13 @@ from torch import Tensor
 
 from fedwitness.errors import InputError
 from fedwitness.tensors import State
-from fedwitness.verification.loading.arrays import checked_shape, dequantise
+from fedwitness.verification.loading.arrays import checked_shape
+from fedwitness.verification.loading.blobs import Blob
+from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.disk import Folder
 from fedwitness.verification.loading.limits import MAX_DEPTH, MAX_NAME, Budget
+from fedwitness.verification.loading.quantised import dequantise
+from fedwitness.verification.loading.stored import Stored
 from fedwitness.verification.loading.tree import Contents, flatten
 
 # For each operator, the positions among its inputs of the weight, its scale, its zero point and the bias.
@@ -39,10 +43,12 @@ _PER_CHANNEL = {
 _BEFORE_BIAS = ("Cast", "QuantizeLinear", "DequantizeLinear")
 
 
-def read_onnx(content: bytes, folder: Folder, budget: Budget) -> Contents:
+def read_onnx(file: Blob, folder: Folder, budget: Budget, blueprint: Blueprint) -> Contents:
+    budget.held_bytes.spend(file.size)
+    content = bytes(file.read())
     _count_fields(io.BytesIO(content), len(content), onnx.ModelProto.DESCRIPTOR, budget, 0)
     graph = _Graph(onnx.load_model_from_string(content).graph, folder, budget)
-    contents = flatten(graph.weights(), "ONNX model", budget)
+    contents = flatten({name: Stored.of(t) for name, t in graph.weights().items()}, "ONNX model", budget)
     if graph.saw_quantised:
         contents.notes.append("dequantised integer weights")
     return contents
@@ -139,11 +145,11 @@ class _Graph:
             return None
         if proto.data_location == proto.EXTERNAL:
             where = {entry.key: entry.value for entry in proto.external_data}
-            data = self._folder.read_named_by_suspect(where["location"])
+            data = self._folder.open_named_by_suspect(where["location"])
             start = int(where.get("offset", 0))
-            part = data[start : start + int(where.get("length", len(data)))]
-            self._budget.unpacked_bytes.spend(len(part))
-            proto.raw_data, proto.data_location = part, proto.DEFAULT
+            part = data.part(start, int(where.get("length", data.size - start)))
+            self._budget.held_bytes.spend(part.size)
+            proto.raw_data, proto.data_location = bytes(part.read()), proto.DEFAULT
         array = numpy_helper.to_array(proto)
         if array.dtype.kind in "iu" and array.dtype.itemsize > 1:
             return torch.from_numpy(array.astype(np.int64))

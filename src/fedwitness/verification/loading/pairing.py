@@ -16,6 +16,11 @@ from fedwitness.verification.loading.tree import natural_key
 
 Pairs = dict[Layer, Layer]  # the run's layer -> the suspect's
 _Item = TypeVar("_Item")
+_MARGIN = 2  # how many times farther every rival must be: layers that are alike by chance are about as far
+# Reordering units leaves a layer's spread as it was, but for the 1% that a mark or rounding moves it. Spread
+# is weak evidence, so it overrules the file's order only when it is that close, and by a wider margin.
+_SAME_SPREAD, _SPREAD_MARGIN = 0.02, 3
+_TIE = 1e-9  # added to every distance, so that two exact matches count as rivals
 
 
 def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[Hashable, list[_Item]]:
@@ -35,13 +40,13 @@ def pair_layers(ours: list[Layer], theirs: list[Layer], *, ordered: bool) -> Pai
     theirs_by_kind = grouped(theirs, lambda layer: layer.kind)
     for kind, members in grouped(ours, lambda layer: layer.kind).items():
         pool = _Pool(members, theirs_by_kind[kind], pairs)
-        pool.take_nearest(value_distance, margin=2)
+        pool.take_nearest(value_distance, _MARGIN)
         for part in pool.split_by_shape():
-            part.take_nearest(spread_distance, margin=3, within=0.02)
+            part.take_nearest(spread_distance, _SPREAD_MARGIN, within=_SAME_SPREAD)
             part.take_in_order(ordered)
-            part.take_nearest(_name_distance, margin=2)
-            if len(part.ours) <= len(part.theirs):  # otherwise some are missing, and a guess would hide which
-                part.take_nearest(spread_distance, margin=2)
+            part.take_nearest(_name_distance, _MARGIN)
+            if len(part.ours) <= len(part.theirs):  # if the file lacks layers, a guess would hide which ones
+                part.take_nearest(spread_distance, _MARGIN)
     return pairs
 
 
@@ -71,7 +76,7 @@ class _Pool:
         """Pair layers that are each other's nearest, with every rival `margin` times as far away."""
         if not (self.ours and self.theirs):
             return
-        distances = np.array([[distance(a, b) for b in self.theirs] for a in self.ours]) + 1e-9
+        distances = np.array([[distance(a, b) for b in self.theirs] for a in self.ours]) + _TIE
         taken: Pairs = {}
         progress = True
         while progress:

@@ -8,6 +8,7 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
+from fedwitness.verification.loading.blobs import Blob
 from fedwitness.verification.loading.limits import Budget
 
 
@@ -20,7 +21,7 @@ class Global:
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Call:
+class InertObject:
     """What would have been an object: how to make it, and what was then put into it."""
 
     target: Any
@@ -39,7 +40,13 @@ class Reference:
     """A persistent id. Whoever knows the file's layout fills in the bytes that it stands for."""
 
     id: Any
-    data: bytes | None = None
+    data: Blob | None = None
+
+
+class ObjectKey(str):
+    """Stands for a dictionary key that is neither text nor a number, and keeps it without hashing it."""
+
+    original: Any
 
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
@@ -68,7 +75,7 @@ class _Machine:
     def step(self, opcode: str, argument: Any) -> None:
         stack = self.stack
         if opcode in _PUTS:
-            if not 0 <= argument < 2**32:
+            if not 0 <= argument < 2**32:  # the binary protocols store it in four bytes
                 raise ValueError("memo index out of range")
             self._memo[argument] = stack[-1]
         elif opcode in _GETS:
@@ -105,10 +112,10 @@ class _Machine:
                 stack.append(self._pop_marked())
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = self._pop(1) if opcode == "APPEND" else self._pop_marked()
-                (stack[-1].items if isinstance(stack[-1], Call) else stack[-1]).extend(items)
+                (stack[-1].items if isinstance(stack[-1], InertObject) else stack[-1]).extend(items)
             case "SETITEM" | "SETITEMS":
                 items = self._pop(2) if opcode == "SETITEM" else self._pop_marked()
-                entries = stack[-1].entries if isinstance(stack[-1], Call) else stack[-1]
+                entries = stack[-1].entries if isinstance(stack[-1], InertObject) else stack[-1]
                 for key, value in zip(items[::2], items[1::2], strict=True):
                     entries[key_text(key, len(entries))] = value
             case "GLOBAL":
@@ -119,12 +126,12 @@ class _Machine:
                     raise ValueError("a class name is not text")
                 stack.append(Global(module, name))
             case "REDUCE" | "NEWOBJ":
-                stack.append(Call(*self._pop(2)))
+                stack.append(InertObject(*self._pop(2)))
             case "NEWOBJ_EX":
-                stack.append(Call(*self._pop(3)[:2]))
+                stack.append(InertObject(*self._pop(3)[:2]))
             case "OBJ":
                 target, *args = self._pop_marked()
-                stack.append(Call(target, args))
+                stack.append(InertObject(target, args))
             case "BUILD":
                 state = stack.pop()
                 stack[-1].state = state
@@ -149,4 +156,8 @@ class _Machine:
 def key_text(key: Any, position: int) -> str:
     if isinstance(key, str):
         return key
-    return str(key) if isinstance(key, int) and key.bit_length() < 64 else f"#{position}"
+    if isinstance(key, int) and key.bit_length() < 64:  # printing a huge integer takes quadratic time
+        return str(key)
+    text = ObjectKey(f"#{position}")
+    text.original = key
+    return text

@@ -1,18 +1,22 @@
 """Choose which of the copies in a file to trace, or explain why there is none."""
 
-import math
 import re
+from dataclasses import dataclass, field
 
 import torch
 
 from fedwitness.errors import InputError
-from fedwitness.tensors import State
-from fedwitness.verification.loading.assembly import Copy, finished_state
+from fedwitness.verification.loading.adapter_config import AdapterConfig
+from fedwitness.verification.loading.adapters import Adapter, LowRank
+from fedwitness.verification.loading.assembly import Placement
 from fedwitness.verification.loading.blueprint import Blueprint
-from fedwitness.verification.loading.layers import Layer, dotted, value_distance
+from fedwitness.verification.loading.search import Search
+from fedwitness.verification.loading.state import SuspectState, explained
+from fedwitness.verification.loading.stored import Tensors
 from fedwitness.verification.loading.tree import listed
 
-MAX_STATES = 4
+MAX_STATES = 4  # a model, its average, a teacher and a best-so-far; each one more takes a whole search
+_NAMED_IN_NOTE = 20  # missing tensors: all those of a new head, without a page for a missing shard
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|shadow|averaged?|teacher)(?![a-z])", re.IGNORECASE)
 _MOMENTS = re.compile(
     r"(?<![a-z])(optim\w*|opt|exp_avg|moment\w*|velocity|grad\w*|variates?|[mv]|[mn]u)(?![a-z])",
@@ -20,104 +24,140 @@ _MOMENTS = re.compile(
 )
 
 
-def select_states(
-    copies: list[Copy], tensors: State, blueprint: Blueprint
-) -> tuple[dict[str, State], list[str]]:
-    """The whole, distinct models by label, the main one first, and notes on how they were read."""
-    whole = [copy for copy in copies if not copy.missing and _takes_our_input(copy, blueprint)]
-    likeness = {id(copy): _likeness(copy, blueprint) for copy in whole}
-    whole = [copy for copy in whole if likeness[id(copy)] or not _MOMENTS.search(copy.prefix)]
-    if not whole:
-        raise InputError(_why_none(copies, tensors, blueprint))
-    # Copies that resemble the run's model come first, so that decoys cannot crowd them out.
-    whole.sort(key=lambda copy: (not likeness[id(copy)], bool(_AVERAGED.search(copy.prefix))))
-    states: dict[str, State] = {}
-    notes: list[str] = []
-    errors = []
-    for copy in whole:
-        label = copy.prefix or "model"
-        label += " (2)" * (label in states)
-        if len(states) == MAX_STATES:
-            notes.append(f"left out further copies: only {MAX_STATES} are read")
+@dataclass
+class Selection:
+    states: dict[str, SuspectState] = field(default_factory=dict)
+    adapters: dict[str, dict[str, LowRank]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def select(
+    search: Search,
+    adapters: list[Adapter],
+    config: AdapterConfig,
+    tensors: Tensors,
+    blueprint: Blueprint,
+    source: str,
+) -> Selection:
+    """The distinct models, each with its adapter, by label and the main one first."""
+    placements = [each for each in search.found if not _MOMENTS.search(each.prefix) or each.resembles_ours()]
+    if len(placements) > 1:
+        # Copies that resemble the run's model come first, so that decoys cannot crowd them out.
+        placements.sort(
+            key=lambda each: (
+                not each.resembles_ours(),
+                -len(each.matrices),
+                bool(_AVERAGED.search(each.prefix)),
+            )
+        )
+    candidates = _with_adapters(placements, adapters, search, blueprint)
+    if not candidates:
+        raise InputError(_why_none(search, tensors, blueprint))
+    chosen, errors = Selection(), []
+    for placement, adapter in candidates:
+        if len(chosen.states) == MAX_STATES:
+            chosen.notes.append(f"left out further copies: only {MAX_STATES} are read")
             break
+        label, state = _label(placement, adapter, chosen), SuspectState(placement, source)
         try:
-            state = finished_state(copy, blueprint)
+            with explained(source):
+                changes = adapter.read(config, blueprint) if adapter else {}
+            if len(candidates) > 1:  # a damaged decoy must not stop the real copy from being scored later
+                for name in state:
+                    state[name]
         except InputError as error:
             errors.append(error)
-            notes.append(f"left out the copy under {label}: {error}".rstrip("."))
+            cause = str(error).partition(f"{source}: ")[2].rstrip(".")
+            chosen.notes.append(f"left out the copy under {label}: {cause}")
             continue
-        if not any(all(torch.equal(state[name], other[name]) for name in state) for other in states.values()):
-            states[label] = state
-            notes += _notes_on(copy, blueprint)
-    if not states:
+        if not any(_is_within(state, changes, chosen.states[k], chosen.adapters[k]) for k in chosen.states):
+            chosen.states[label], chosen.adapters[label] = state, changes
+            chosen.notes += _notes_on(placement, adapter, f" in {label}" * (len(candidates) > 1))
+    if not chosen.states:
         raise errors[0]
-    used = {name for copy in whole for name in copy.sources}
+    used = {name for placement, _ in candidates for name in placement.sources}
     if spare := [name for name, t in tensors.items() if t.ndim > 1 and name not in used and "weight" in name]:
-        notes.append(f"ignored weights that are no part of a whole copy: {listed(spare, 4)}")
-    return states, notes
+        chosen.notes.append(f"ignored weights that have no place in the run's model: {listed(spare, 4)}")
+    return chosen
 
 
-def _takes_our_input(copy: Copy, blueprint: Blueprint) -> bool:
-    """Any width may change but the input's. This keeps part of another network from passing for ours."""
-    layer = blueprint.input_layer
-    weight = copy.tensors.get(dotted(layer.name, "weight")) if layer else None
-    return layer is None or weight is None or weight.shape[1] == layer.tensors["weight"].shape[1]
+def _with_adapters(
+    placements: list[Placement], adapters: list[Adapter], search: Search, blueprint: Blueprint
+) -> list[tuple[Placement, Adapter | None]]:
+    """A copy appears once for each of its adapters: a file does not say which of several was in use."""
+    candidates: list[tuple[Placement, Adapter | None]] = []
+    for placement in placements:
+        own = [adapter for adapter in adapters if adapter.prefix == placement.prefix]
+        candidates += [(placement, adapter) for adapter in own] or [(placement, None)]
+    for adapter in adapters:
+        if not any(adapter.prefix == placement.prefix for placement in placements):
+            # An adapter that fits vouches for a head that was trained and saved with it.
+            beside = (each for each in search.doubtful if each.prefix == adapter.prefix and not each.resized)
+            candidates.append((next(beside, Placement(adapter.prefix, blueprint)), adapter))
+    return candidates
 
 
-def _likeness(copy: Copy, blueprint: Blueprint) -> bool:
-    return any(
-        value_distance(
-            layer, Layer("", {leaf: copy.tensors[dotted(layer.name, leaf)] for leaf in layer.tensors})
-        )
-        < math.inf
-        for layer in blueprint.matrices
-    )
+def _label(placement: Placement, adapter: Adapter | None, chosen: Selection) -> str:
+    label = placement.prefix or "model"
+    if label in chosen.states and adapter:
+        label = f"{label} ({adapter.name})"
+    return f"{label} ({len(chosen.states) + 1})" if label in chosen.states else label
 
 
-def _notes_on(copy: Copy, blueprint: Blueprint) -> list[str]:
-    notes = [f"removed the prefix {copy.prefix}."] if copy.prefix else []
-    dtypes = {copy.tensors[name].dtype for name in blueprint.required} - {torch.float32}
-    if dtypes:
+def _is_within(
+    state: SuspectState, changes: dict[str, LowRank], other: SuspectState, other_changes: dict[str, LowRank]
+) -> bool:
+    """Whether a copy only repeats another, or a part of it."""
+    return all(
+        name in other_changes and all(map(torch.equal, change, other_changes[name]))
+        for name, change in changes.items()
+    ) and all(name in other and torch.equal(state[name], other[name]) for name in state)
+
+
+def _notes_on(placement: Placement, adapter: Adapter | None, where: str) -> list[str]:
+    blueprint = placement.blueprint
+    own = blueprint.own_names
+    notes = [f"removed the prefix {placement.prefix}."] if placement.prefix else []
+    dtypes = {tensor.dtype for name, tensor in placement.tensors.items() if name in blueprint.required}
+    if others := sorted(str(dtype).removeprefix("torch.") for dtype in dtypes - {torch.float32}):
+        notes.append(f"converted from {listed(others)}")
+    if placement.resized:
         notes.append(
-            f"converted from {listed(sorted(str(dtype).removeprefix('torch.') for dtype in dtypes))}"
+            f"kept widths that differ from the run's: {listed(map(own.__getitem__, placement.resized), 4)}"
         )
-    if resized := [
-        name for name, ours in blueprint.required.items() if copy.tensors[name].shape != ours.shape
+    notes += placement.notes
+    if adapter:
+        notes += [f"read low-rank adapters on {len(adapter.factors)} of the model's layers", *adapter.notes]
+    if left_out := [
+        f"{own[name]} ({why})" for name, why in placement.left_out.items() if name in blueprint.required
     ]:
-        notes.append(f"kept widths that differ from the run's: {listed(resized, 4)}")
-    return notes + copy.notes
+        notes.append(f"left out{where}, and not scored: {listed(left_out, _NAMED_IN_NOTE)}")
+    absent = [name for name in placement.missing if name not in placement.left_out]
+    if adapter and 2 * len(placement.matrices) <= len(blueprint.matrices) and absent:
+        return [*notes, "the base model's weights are not in the file"]
+    if matrices := [own[name] for name in absent if name in blueprint.matrices]:
+        count = f"{len(matrices)} of the model's {len(blueprint.matrices)} weight layers"
+        notes.append(f"missing{where}, and not scored, are {count}: {listed(matrices, _NAMED_IN_NOTE)}")
+    if vectors := [own[name] for name in absent if name not in blueprint.matrices]:
+        notes.append(f"biases, normalisation or constants that are missing{where}: {listed(vectors, 4)}")
+    if placement.undecided and matrices:
+        notes.append(f"could not tell which layers these are: {listed(placement.undecided, 4)}")
+    return notes
 
 
-def _why_none(copies: list[Copy], tensors: State, blueprint: Blueprint) -> str:
+def _why_none(search: Search, tensors: Tensors, blueprint: Blueprint) -> str:
     if not tensors:
         return "it holds no tensors, so it is not a model."
-    fitting = [copy for copy in copies if _takes_our_input(copy, blueprint)]
-    if any(not copy.missing for copy in fitting):
+    if search.found:
         return "it holds an optimiser's state or gradients, not a model."
-    best = min(fitting, key=lambda copy: (len(copy.missing), not copy.undecided), default=None)
-    if (
-        best is not None
-        and best.undecided
-        and len(best.undecided) <= len(best.missing) < len(blueprint.required)
-    ):
-        return (
-            f"its tensors were renamed, and neither shapes, order nor values settle which of "
-            f"{listed(best.undecided)} stand for the missing {listed(best.missing)}."
-        )
-    if best is not None and _mostly_ours(best, blueprint):
-        count = f"{len(best.missing)} of the model's {len(blueprint.required)} tensors"
-        return f"it lacks {count}: {listed(best.missing, 20)}. Part of a model is never scored."
-    theirs = [f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items() if tensor.ndim > 1]
-    ours = [f"{name} {tuple(tensor.shape)}" for name, tensor in blueprint.required.items() if tensor.ndim > 1]
+    for attempt in search.doubtful:
+        unscaled = [name for name in attempt.left_out if attempt.left_out[name].startswith("integers")]
+        if unscaled and not attempt.matrices:
+            return f"{listed(unscaled, 4)} hold integers, and it has no scales to turn them into weights."
+    theirs = [f"{name} {tensor.shape}" for name, tensor in tensors.items() if tensor.ndim > 1]
+    ours = [f"{blueprint.own_names[name]} {blueprint.required[name].shape}" for name in blueprint.matrices]
     return (
         f"it is a different architecture, or not a model. The run's model has {listed(ours, 3)}; "
         f"the file has {listed(theirs, 3) or 'no weight matrices'}. "
         "A model of another architecture can be traced only through its predictions."
     )
-
-
-def _mostly_ours(copy: Copy, blueprint: Blueprint) -> bool:
-    """Whether what was found looks like a part of our model rather than like another model."""
-    found = [name for name in blueprint.required if name in copy.tensors]
-    same = sum(copy.tensors[name].shape == blueprint.required[name].shape for name in found)
-    return 2 * same > len(found) or 4 * len(found) >= 3 * len(blueprint.required)

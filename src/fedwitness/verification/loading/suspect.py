@@ -1,22 +1,27 @@
-"""From a path to whole models."""
+"""From a path, or from tensors in memory, to the copies of the run's model that it holds."""
 
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from fedwitness.errors import InputError
 from fedwitness.tensors import State
 from fedwitness.verification.loading import shards
+from fedwitness.verification.loading.adapter_config import AdapterConfig, read_adapter_config, unknown_scale
+from fedwitness.verification.loading.adapters import LowRank, take_adapters
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.disk import Folder
 from fedwitness.verification.loading.encodings import plain_weights
 from fedwitness.verification.loading.formats import read_contents
+from fedwitness.verification.loading.in_memory import contents_of
 from fedwitness.verification.loading.limits import Budget
-from fedwitness.verification.loading.search import find_copies
-from fedwitness.verification.loading.selection import select_states
+from fedwitness.verification.loading.orientation import oriented
+from fedwitness.verification.loading.search import Search
+from fedwitness.verification.loading.selection import Selection, select
+from fedwitness.verification.loading.state import SuspectState, explained
 from fedwitness.verification.loading.tree import Contents, listed, printable
 
 
@@ -24,57 +29,84 @@ from fedwitness.verification.loading.tree import Contents, listed, printable
 class Suspect:
     """What a suspect file holds. Labels and notes quote the file, so treat them as untrusted text."""
 
-    states: dict[str, State]  # each whole copy of the model by label, the main one first
+    states: dict[str, SuspectState]  # each copy of the model, whole or in part, by label; the main one first
+    # For every label, the unmerged adapters of that copy, by the template's name of the weight they change.
+    adapters: dict[str, dict[str, LowRank]]
     sha256: str  # of the file; for several files, of the `sha256sum` listing that the notes name
     form: str
-    notes: tuple[str, ...]  # what was undone to get the states
+    notes: tuple[str, ...]  # what was undone to get the states, and what they lack
+
+    def whole_model(self, purpose: str) -> State:
+        """The main copy, read into memory, for a caller that must run it. `purpose` starts the refusal."""
+        label, state = next(iter(self.states.items()))
+        if self.adapters[label]:
+            raise InputError(f"{purpose} needs a merged model, and the file holds unmerged adapters.")
+        if state.missing:
+            raise InputError(f"{purpose} needs the whole model, and the file lacks {listed(state.missing)}.")
+        return dict(state)
 
 
 def load_suspect(path: Path, template: Mapping[str, Tensor]) -> Suspect:
     """Read a checkpoint, a shard index or a folder as data, and find the model that `template` describes.
 
-    `template` is the state_dict of the run's unmarked model. Each state has exactly its names, with floating
-    tensors as finite float32 on the CPU, but keeps the suspect's own widths. Raises `InputError`, and nothing
-    else, unless a whole model is found.
+    `template` is the state_dict of the run's unmarked model, with any adapters merged. It may be lazy. The
+    states hold what could be placed, and go on reading from the file. Raises `InputError` if the file is
+    bad, or holds neither a weight matrix of the model nor an adapter for one.
     """
     blueprint = Blueprint(template)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return _load(shards.checkpoint_in(path) if path.is_dir() else path, blueprint)
-    except InputError as error:
-        raise InputError(f"Cannot use {path}: {error}") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except Exception as error:  # the parsers underneath fail in every possible way on damaged bytes
-        detail = printable(f"{type(error).__name__}: {error}".partition("\n")[0][:160])
-        raise InputError(f"Cannot use {path}: it is truncated or damaged ({detail}).") from error
+    with explained(str(path)):
+        file = shards.checkpoint_in(path) if path.is_dir() else path
+        try:
+            suspect = _load(file, [], blueprint, str(path))
+        except InputError:
+            if not (larger := shards.set_around(file)):
+                raise
+            return _load(*larger, blueprint, str(path))
+        if any(state.missing for state in suspect.states.values()) and (larger := shards.set_around(file)):
+            try:
+                return _load(*larger, blueprint, str(path))
+            except InputError as error:  # the named file can be scored without the others
+                cause = str(error).removeprefix(f"Cannot use {path}: ").rstrip(".")
+                return replace(suspect, notes=(*suspect.notes, f"did not read the other shards: {cause}"))
+        return suspect
 
 
-def _load(path: Path, blueprint: Blueprint) -> Suspect:
-    budget = Budget(blueprint.tensors)
+def suspect_from_tensors(tensors: Mapping[str, Any], template: Mapping[str, Tensor]) -> Suspect:
+    """Place a state_dict that is in memory, as `load_suspect` places a file's. The digest is its tensors'."""
+    blueprint, source = Blueprint(template), "the state_dict"
+    with explained(source):
+        contents, sha256 = contents_of(tensors, Budget(blueprint.own))
+        chosen = _place(contents, blueprint, source, lambda _: unknown_scale("a state_dict does not say"))
+    return Suspect(chosen.states, chosen.adapters, sha256, contents.form, tuple(dict.fromkeys(chosen.notes)))
+
+
+def _load(path: Path, parts: list[str], blueprint: Blueprint, source: str) -> Suspect:
+    """Read the file `path`, or else `parts`, which are the shards that it is one of."""
+    budget = Budget(blueprint.own)
     folder = Folder(path.parent, budget)
-    content = folder.read(path.name)
-    if names := shards.shards_listed(content):
-        return _suspect(shards.read_shards(names, folder, budget), folder, blueprint)
-    contents = read_contents(content, folder, budget)
-    try:
-        return _suspect(contents, folder, blueprint)
-    except InputError:  # it may be one shard of several
-        if index := shards.index_naming(path):
-            return _load(index, blueprint)
-        if not (names := shards.numbered_siblings(path.name)):
-            raise
-    budget = Budget(blueprint.tensors)
-    folder = Folder(path.parent, budget)
-    return _suspect(shards.read_shards(names, folder, budget), folder, blueprint)
-
-
-def _suspect(contents: Contents, folder: Folder, blueprint: Blueprint) -> Suspect:
-    tensors, decoding_notes = plain_weights(contents.tensors, blueprint.tensors)
-    copies = find_copies(tensors, blueprint, ordered=contents.ordered)
-    states, placing_notes = select_states(copies, tensors, blueprint)
-    notes = [*contents.notes, *decoding_notes, *placing_notes]
+    with explained(source):
+        if parts := parts or shards.shards_listed(folder.open(path.name)):
+            contents = shards.read_shards(parts, folder, budget, blueprint)
+        else:
+            contents = read_contents(folder.open(path.name), folder, budget, blueprint)
+        chosen = _place(
+            contents, blueprint, source, lambda layers: read_adapter_config(folder, budget, layers)
+        )
     if len(folder.files_read) > 1:
         names = listed(map(printable, folder.files_read))
-        notes.append(f"the digest is the SHA-256 of the sha256sum listing of {names}")
-    return Suspect(states, folder.digest(), contents.form, tuple(dict.fromkeys(notes)))
+        chosen.notes.append(f"the digest is the SHA-256 of the sha256sum listing of {names}")
+    notes = tuple(dict.fromkeys(chosen.notes))
+    return Suspect(chosen.states, chosen.adapters, folder.digest(), contents.form, notes)
+
+
+def _place(
+    contents: Contents, blueprint: Blueprint, source: str, config_for: Callable[[int], AdapterConfig]
+) -> Selection:
+    tensors, adapters, adapter_notes = take_adapters(contents.tensors, blueprint)
+    tensors, decoding_notes = plain_weights(tensors, blueprint.tensors)
+    tensors = oriented(tensors, blueprint)
+    search = Search(tensors, blueprint, ordered=contents.ordered)
+    config = config_for(sum(len(adapter.factors) for adapter in adapters)) if adapters else AdapterConfig()
+    chosen = select(search, adapters, config, tensors, blueprint, source)
+    chosen.notes = [*contents.notes, *decoding_notes, *chosen.notes, *adapter_notes, *config.notes]
+    return chosen

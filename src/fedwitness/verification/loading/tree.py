@@ -5,26 +5,29 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from fedwitness.errors import InputError
-from fedwitness.tensors import State
 from fedwitness.verification.loading.arrays import NPY_MAGIC, Decoder, read_npy
+from fedwitness.verification.loading.blobs import Blob
 from fedwitness.verification.loading.limits import MAX_DEPTH, MAX_NAME, Budget
-from fedwitness.verification.loading.pickles import Call, key_text
+from fedwitness.verification.loading.pickles import InertObject, key_text
+from fedwitness.verification.loading.stored import Stored, Tensors
 
 _Children = Iterator[tuple[str, Any]]
-_WORTH_A_VISIT = (Tensor, Call, dict, list, tuple, bytes)
+_WORTH_A_VISIT = (Stored, InertObject, dict, list, tuple, bytes)
+# Where torch's quantised modules keep their weights, which are neither parameters nor buffers.
+_PACKED_ATTRIBUTES = ("_packed_params", "_packed_weight", "_packed_weight_ih", "_packed_weight_hh", "param")
+_CLASS_NAME = 60  # characters of it to quote in a note: enough for any real one
 
 
 @dataclass
 class Contents:
     """The tensors of a file, before anything is known about the model that they belong to."""
 
-    tensors: State
+    tensors: Tensors
     form: str
     ordered: bool = True  # whether the file keeps the order in which its tensors were saved
     notes: list[str] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict)  # a GGUF file's settings
 
 
 def natural_key(name: str) -> list[tuple[int, str]]:
@@ -53,26 +56,26 @@ def printable(text: str) -> str:
 
 class _Walk:
     def __init__(self, budget: Budget) -> None:
-        self.tensors: State = {}
+        self.tensors: Tensors = {}
         self.foreign: set[str] = set()
         self.decoder = Decoder(budget)
         self._budget = budget
         self._ancestors: set[int] = set()
-        self._finished: dict[int, Call] = {}  # keeping the object stops its id from being used again
+        self._finished: dict[int, InertObject] = {}  # holds each object, so that its id stays its own
 
     def visit(self, node: Any, path: tuple[str, ...], *, in_object: bool) -> None:
-        if isinstance(node, Call):
+        if isinstance(node, InertObject):
             node = self.decoder.decode(node)
         if isinstance(node, bytes):  # Flower keeps each array as the bytes of an .npy file
-            node = read_npy(node, self._budget) if node.startswith(NPY_MAGIC) else None
+            node = read_npy(Blob.of(node), self._budget) if node.startswith(NPY_MAGIC) else None
             self.visit(node, path, in_object=in_object)
-        elif isinstance(node, Tensor):
+        elif isinstance(node, Stored):
             self._keep(node, path)
         elif isinstance(node, _WORTH_A_VISIT):
             self._enter(node, path, in_object=in_object or _is_foreign(node))
 
     def _enter(self, node: Any, path: tuple[str, ...], *, in_object: bool) -> None:
-        # Trainers and configuration objects point back at their owners, so there a loop is no fault.
+        # A loop is normal inside a Python object: trainers and configurations point back at their owners.
         if id(node) in self._ancestors or len(self._ancestors) >= MAX_DEPTH:
             if in_object:
                 return
@@ -90,11 +93,11 @@ class _Walk:
         self._ancestors.remove(id(node))
         if _is_foreign(node):
             if node.name:
-                self.foreign.add(printable(node.name[:60]))
+                self.foreign.add(printable(node.name[:_CLASS_NAME]))
             if not _is_module(node.state):  # a layer may be used twice; other objects are read once
                 self._finished[id(node)] = node
 
-    def _keep(self, tensor: Tensor, path: tuple[str, ...]) -> None:
+    def _keep(self, tensor: Stored, path: tuple[str, ...]) -> None:
         self._budget.tensors.spend()
         if sum(map(len, path)) > MAX_NAME:
             raise InputError(f"it has a tensor name longer than {MAX_NAME} characters.")
@@ -107,7 +110,7 @@ class _Walk:
 
 
 def _is_foreign(node: Any) -> bool:
-    return isinstance(node, Call) and node.name != "OrderedDict"
+    return isinstance(node, InertObject) and node.name != "OrderedDict"
 
 
 def _is_module(attributes: Any) -> bool:
@@ -115,19 +118,19 @@ def _is_module(attributes: Any) -> bool:
 
 
 def _children(node: Any) -> _Children:
-    if isinstance(node, Call):
+    if isinstance(node, InertObject):
         yield from _object_children(node)
     elif _is_module(node):
         for registry in ("_parameters", "_buffers", "_modules"):
             yield "", node.get(registry)
-        yield "_packed_params", node.get("_packed_params")
+        yield from ((name, node.get(name)) for name in _PACKED_ATTRIBUTES)
     elif isinstance(node, dict):
         yield from node.items()
     else:
         yield from ((str(position), item) for position, item in enumerate(node))
 
 
-def _object_children(call: Call) -> _Children:
+def _object_children(call: InertObject) -> _Children:
     yield from call.entries.items()
     yield from _children(call.items)
     match call.name, call.args, call.state:
@@ -137,6 +140,8 @@ def _object_children(call: Call) -> _Children:
             pass
         case "ScriptObject", _, [[weight, bias], str()]:  # a quantised linear layer's packed parameters
             yield from (("0", weight), ("1", bias))
+        case "ScriptObject", _, [[str(), _, _, _, [from_input, from_state]], str()]:  # a recurrent layer's
+            yield from (("_packed_weight_ih", from_input), ("_packed_weight_hh", from_state))
         case _, _, [int(), int(), _, _, _, _, bool(), _, int(), str(), weight, bias, _, _, _]:
             yield from (("weight", weight), ("bias", bias))  # a quantised convolution
         case _:

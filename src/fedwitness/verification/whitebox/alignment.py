@@ -66,10 +66,12 @@ class LayerAlignment:
 
 
 def align(suspect: State, reference: State, layers: Sequence[str]) -> dict[str, LayerAlignment]:
-    """`layers` are in the order in which they run. One whose shape fits no arrangement is left out."""
+    """`layers` are in the order in which they run. One that is missing or cannot fit is left out."""
     aligned: dict[str, LayerAlignment] = {}
     earlier: list[Match] = []
     for position, layer in enumerate(layers):
+        if weight_name(layer) not in suspect:
+            continue
         ours, theirs = reference[weight_name(layer)].float(), _tamed(suspect[weight_name(layer)])
         if ours.shape[2:] != theirs.shape[2:] or ours.ndim != theirs.ndim or not theirs.numel():
             continue

@@ -111,6 +111,10 @@ class WhiteBoxSearch:
         alignment = self.locate(suspect)[0] if alignment is None else alignment
         if model is None or layer is None or layer not in alignment:
             return {}
+        if any(
+            name.rpartition(".")[0] != self._layout.head for name in self.template.keys() - suspect.keys()
+        ):
+            return {}  # the model would run with its own weights in place of the missing ones
         like = next(model.parameters())
         weights = {name: t.to(like) if t.is_floating_point() else t for name, t in suspect.items()}
         units, rows = alignment[layer].rows, scheme.decoder(len(self.evidence.clients))
@@ -154,7 +158,7 @@ class WhiteBoxSearch:
         return scores, len(waiting)
 
     def _despiked(self, suspect: State) -> State:
-        if self._layout.feature_layer is None:
+        if self._layout.feature_layer is None or weight_name(self._layout.feature_layer) not in suspect:
             return suspect
         name = weight_name(self._layout.feature_layer)
         return suspect | {name: without_spike(suspect[name])}
@@ -181,6 +185,8 @@ class WhiteBoxSearch:
 
     def _identical(self, suspect: State) -> tuple[list[int], list[str]]:
         """The ledger indices of the copies that the suspect is, bit for bit, and a note on it."""
+        if self.template.keys() - suspect.keys():
+            return [], []
         found = digest({name: suspect[name].to(like.dtype) for name, like in self.template.items()})
         if models := self.evidence.checkpoints.where(digest=found):
             return [], [f"the suspect is, bit for bit, the unmarked model of round {models[0].round}"]

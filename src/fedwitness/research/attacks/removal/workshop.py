@@ -24,7 +24,7 @@ class Workshop:
 
     def load(self, paths: Sequence[Path]) -> list[State]:
         template = self.leaker.holding(self.leaker.model.state_dict()).cpu().state_dict()
-        return [next(iter(load_suspect(path, template).states.values())) for path in paths]
+        return [load_suspect(path, template).whole_model(f"Attacking {path}") for path in paths]
 
     def score(self, state: State) -> float | None:
         """Accuracy on the test split, if there is one. Also checks that the model runs at these widths."""

@@ -1,0 +1,106 @@
+"""A suspect's model as a mapping that decodes each tensor when it is asked for."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from fedwitness.errors import FedwitnessError, InputError
+from fedwitness.verification.loading.assembly import Placement
+from fedwitness.verification.loading.encodings import weight_norm_factor
+from fedwitness.verification.loading.stored import Tensors
+from fedwitness.verification.loading.tree import printable
+
+_DETAIL = 160  # characters of a library's own message: two lines of a terminal
+
+
+@contextmanager
+def explained(source: str) -> Iterator[None]:
+    """Turn whatever goes wrong in reading `source` into an `InputError` that names it and the cause."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except _Explained:
+        raise
+    except InputError as error:
+        raise _Explained(f"Cannot use {source}: {error}") from None
+    except FedwitnessError:  # a lazy template reads the run's evidence, which may fail its own check
+        raise
+    except OSError as error:
+        raise _Explained(f"Cannot read {source}: {error.strerror or error}.") from None
+    except MemoryError:
+        raise _Explained(
+            f"Cannot use {source}: a part of it does not fit in this machine's memory."
+        ) from None
+    except Exception as error:  # the parsers underneath fail in every possible way on damaged bytes
+        detail = printable(f"{type(error).__name__}: {error}".partition("\n")[0][:_DETAIL])
+        raise _Explained(f"Cannot use {source}: it is truncated or damaged ({detail}).") from error
+
+
+class _Explained(InputError):
+    """Already names the suspect."""
+
+
+class SuspectState(Mapping[str, Tensor]):
+    """The tensors that could be placed, under the template's names and in its order.
+
+    Each access reads the file again, and gives a new tensor on the CPU at the suspect's own widths: finite
+    float32, or the template's type for counters and masks. It raises `InputError` if it meets damage.
+    """
+
+    def __init__(self, placement: Placement, source: str) -> None:
+        self._source = source
+        self._ours = ours = placement.blueprint.own
+        self._tensors: Tensors = {}
+        lengths = {
+            plain.name: ours[own].shape
+            for own, plain in placement.blueprint.plain_names.items()
+            if plain.factor
+        }
+        is_whole = not placement.missing
+        for own, (name, factor) in placement.blueprint.plain_names.items():
+            if tensor := placement.tensors.get(name):
+                if factor is not None:
+                    tensor = weight_norm_factor(tensor, factor, lengths[name])
+                self._tensors[own] = tensor
+            elif is_whole:  # exporters drop counters and masks, which hold nothing learnt
+                self._tensors[own] = ours[own]
+
+    def __getitem__(self, name: str) -> Tensor:
+        stored, ours = self._tensors[name], self._ours[name]
+        with explained(self._source):
+            tensor = stored.read()
+            if not ours.dtype.is_floating_point:
+                if tensor.is_floating_point():  # FedAvg makes counters fractional
+                    tensor = tensor.double().nan_to_num(0, 0, 0).round()
+                return tensor.reshape(ours.shape).to(ours.dtype, copy=True)
+            tensor = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            if not _is_finite(tensor) and _is_finite(ours.values()):  # a mask holds infinities by design
+                raise InputError(f"it has non-finite values (NaN or infinity) in {name}.")
+            return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """The shape of `self[name]`, without reading it."""
+        ours = self._ours[name]
+        return self._tensors[name].shape if ours.dtype.is_floating_point else ours.shape
+
+    @property
+    def missing(self) -> list[str]:
+        """The template's tensors that this state lacks."""
+        return [name for name in self._ours if name not in self._tensors]
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """The extremes show any NaN or infinity, and need no second tensor of the same size."""
+    return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
