@@ -10,7 +10,7 @@ import pytest
 from fedwitness.settings import Settings, parse_settings
 from fedwitness.settings.section import Section
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 INDEX = (DOCS / "configuration.md").read_text(encoding="utf-8")
 
 
