@@ -70,6 +70,7 @@ def attack(
     from fedwitness.research.attacks.removal.catalogue import apply_attack, find_attack
     from fedwitness.research.attacks.removal.workshop import open_workshop
     from fedwitness.settings import load_settings
+    from fedwitness.verification.loading.assembly import non_finite
 
     if name != FRAME and (plot or route):
         raise InputError(f"--plot and --route are for the attack {FRAME}.")
@@ -114,7 +115,7 @@ def attack(
             lr=lr,
             optimizer=optimizer and optimizer.value,
         )
-    if not all(tensor.isfinite().all() for tensor in attacked.values()):
+    if non_finite(attacked, states[-1]):
         raise InputError("The attack diverged, so nothing was written. Lower --lr or --strength.")
     after = workshop.score(attacked)
     write_atomically(out, serialised({key: tensor.contiguous() for key, tensor in attacked.items()}))
