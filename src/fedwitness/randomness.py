@@ -8,7 +8,7 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
-_CHUNK = 1 << 16  # keeps the float64 intermediates in cache
+_CHUNK = 1 << 16  # values drawn at once, few enough that their float64 intermediates stay in the cache
 
 
 def gaussian_noise(shape: Sequence[int], sigma: float) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import JsonValue
 
-CURVE_POINTS = 100
+CURVE_POINTS = 100  # enough for a smooth plot, and keeps the JSON small
 LevelName = Literal["feature", "sample", "agent"]
 LEVEL_NAMES: tuple[LevelName, ...] = ("feature", "sample", "agent")
-POISON_RATIOS = np.arange(1001) / 1000
+POISON_RATIOS = np.arange(1001) / 1000  # the ratios that are tried; a result is rounded down to one
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.reading import Evidence
 
-FORMAT = 1
+FORMAT = 1  # of the JSON document, and not of the run folder
 COPY_FIELDS = {"client", "round", "stage", "digest"}
 COPIES_DIFFER = (
     "The answers come from unmarked weights, which no client has. A client's marked copy can answer "
@@ -106,9 +106,14 @@ def certify_run(
 ) -> Certification:
     """Certify one run's model, or the majority vote of several.
 
-    `data` is a file, a folder, or inputs and labels; by default, the test split that the ledger names.
-    `copy` is a marked copy's file, to be certified in place of the unmarked model; one for each run.
-    `model` gives the architecture for a run that was started with a model object.
+    A certificate is `proved` only if the ledger shows that its conditions held. Then, under its
+    `assumptions`, no attack that it `covers` changes a certified prediction, except with a chance of `error`
+    for each example. That is `sampling.alpha` where votes are sampled, plus 1e-12 where an attack could
+    change the level of noise, and otherwise 0. A certificate that is not proved guarantees nothing.
+
+    `data` is a file, a folder, or inputs and labels; by default, the test split that the ledger names. `copy`
+    is a marked copy's file, to be certified in place of the unmarked model; one for each run. `model` gives
+    the architecture for a run that was started with a model object.
     """
     opened = open_runs(runs, public_keys, trust_model_code or model is not None)
     threat = resolve_threat(threat or Threat(), opened)

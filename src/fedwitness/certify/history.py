@@ -29,14 +29,14 @@ def open_to_attack(run: Evidence, threat: Threat) -> list[Checkpoint]:
 
 
 def members(run: Evidence) -> dict[str, str | None]:
-    """Those who could have shaped the model, with their keys: not whoever was only given a release."""
+    """The clients who could have shaped the model, with their keys. A release alone does not count."""
     released = {copy.client for copy in run.copies.where(stage="release")}
     onlookers = {name for name in released if not run.copies.where(client=name, stage="train")}
     return {name: entry.public_key for name, entry in run.clients.items() if name not in onlookers}
 
 
 def is_itemised(rounds: Sequence[Checkpoint]) -> bool:
-    """Whether the ledger has each client's share, norm and count. Some rules have none, or hide them."""
+    """Whether the ledger has each client's share, norm and count. Some rules and private runs lack them."""
     parts = [part for checkpoint in rounds for part in checkpoint.contributions]
     return bool(parts) and all(None not in (part.weight, part.norm, part.examples) for part in parts)
 

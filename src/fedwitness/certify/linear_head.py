@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedwitness.data import as_inputs
 from fedwitness.models.evaluation import BATCH_SIZE, device_of, evaluating
 
-PROBES = 16
+PROBES = 16  # random inputs that show how the model is wired; any small batch would do
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class LinearHead:
             calls, scores = twin._run(probes)
             if len(calls) != 1 or scores is not calls[0][1] or scores.ndim != 2 or scores._version:
                 return False
-            # The same weights may also be used, by name or tied, on the way to the features.
+            # Change the head's weights: if the features change too, an earlier layer shares them.
             for parameter in twin.layer.parameters():
                 parameter.mul_(-2).add_(1)
             return torch.equal(twin.features(probes), calls[0][0])

@@ -44,7 +44,7 @@ def idle_distance(run: Evidence, attacked: int | None, counts: np.ndarray) -> np
         if multiple is None:
             room = np.minimum(room, coupling_bound.headroom(run.update_clip(checkpoint), longest))
             continue
-        # An attacker's vote stands until it next trains.
+        # An attacker's norm counts towards the typical norm until that client next trains.
         standing = len(norm_votes(run, round)) - len(checkpoint.contributions)
         typical = np.maximum(
             _typical(run, round - 1, counts)[0], _typical(run, round, np.minimum(counts, standing))[0]
@@ -68,7 +68,7 @@ def noise_shifts(run: Evidence, attacked: int | None, counts: np.ndarray) -> np.
 
 
 def model_clip_obstacles(run: Evidence, attacked: int | None) -> list[str]:
-    """A model clip that an attack can move is harmless while the recorded models lie inside its least."""
+    """An attack can lower a following model clip. That is harmless if the models fit its lowest value."""
     bounds = bounds_of(run)
     if not bounds.model_clip_follows:
         return []

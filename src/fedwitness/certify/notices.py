@@ -11,7 +11,8 @@ from fedwitness.certify.recorded_rules import (
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.reading import Evidence
 
-# Honest training finds a few hundredths at most on the positive side, and cannot undo more than the mark.
+# The range of `own_mark` that raises no warning. Honest training adds a few hundredths of a mark at most, and
+# cannot undo more than the whole mark.
 HONEST_OWN_MARK = (-1.0, 0.1)
 
 Topic = tuple[str, str]  # a kind of notice, and the client that it is about, if any

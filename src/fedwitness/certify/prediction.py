@@ -37,9 +37,14 @@ def predict(
     device: str = "auto",
     progress: Callable[[str], None] = lambda _: None,
 ) -> list[Prediction]:
-    """`inputs` is a file or folder, or a tensor: uint8 images, or floats as the model takes them.
+    """The answers that the certificates are about, one for each input.
 
-    `copy` is a marked copy's file, which answers in place of the unmarked model; one for each run.
+    For one run, each is the smoothed model's answer or an abstention, and its label, share and reach are
+    wrong with a chance of at most `sampling.alpha`. A linear head's label and reach are exact. For several
+    runs it is their majority vote, which is exact, and `attackers` is None unless their clients are disjoint.
+
+    `inputs` is a file or folder, or a tensor: uint8 images, or floats as the model takes them. `copy` is a
+    marked copy's file, which answers in place of the unmarked model; one for each run.
     """
     opened = open_runs(runs, public_keys, trust_model_code or model is not None)
     shape, names = opened[0].start.input_shape, None

@@ -9,7 +9,7 @@ from fedwitness.errors import InputError
 from fedwitness.settings.section import Section
 
 
-class Choices(Section):
+class Options(Section):
     @classmethod
     def given(cls, **values: Any) -> Self:
         """From command-line options of the same names. None is an option that was not given."""
@@ -21,8 +21,11 @@ class Choices(Section):
             raise InputError(f"{option}{first['msg'].removeprefix('Value error, ')}.") from None
 
 
-class Threat(Choices):
-    """Each size is an upper limit. What is left out comes from the run's [attack] table, if it has one."""
+class Threat(Options):
+    """The attack to certify against. Each size is an upper limit: a certificate covers smaller attacks too.
+
+    What is left out comes from the run's [attack] table, if it has one.
+    """
 
     attackers: int = Field(default=1, ge=1, le=100_000)
     suspects: tuple[str, ...] = ()  # by default, whichever clients would do the most harm
@@ -39,7 +42,12 @@ class Threat(Choices):
         return self
 
 
-class Sampling(Choices):
+class Sampling(Options):
+    """How a model is smoothed: `samples` noisy models vote, with noise `sigma` on each trained weight.
+
+    `alpha` is the chance that what is said of one example is false.
+    """
+
     sigma: float | None = Field(default=None, ge=1e-12, le=1e6)  # by default, see `subject.default_sigma`
     samples: int | None = Field(default=None, ge=10, le=1_000_000)  # by default, see `workload`
     alpha: float = Field(default=0.001, ge=1e-12, le=0.5)

@@ -17,7 +17,7 @@ from fedwitness.randomness import gaussian_noise
 # How much is worked on at once: what stays in a CPU's cache, and what keeps a GPU busy.
 BLOCK_SCORES = {"cpu": 1 << 16, "cuda": 1 << 25}
 BLOCK_INPUT_VALUES = {"cpu": 1 << 15, "cuda": 1 << 23}
-BLOCK_WEIGHTS = 1 << 24
+BLOCK_WEIGHTS = 1 << 24  # noisy weights in memory at once: 64 MiB
 
 
 def count_votes(model: nn.Module, inputs: Tensor, sigma: float, models: int) -> np.ndarray:

@@ -25,8 +25,9 @@ from fedwitness.tensors import State, norm, pick_device
 
 Runs = str | Path | Sequence[str | Path]
 
-CRFL_SIGMA = 0.01
-# The proofs are in exact arithmetic. This many rounding errors of every weight, a round, are set aside.
+CRFL_SIGMA = 0.01  # the paper's smoothing noise
+# The proofs are in exact arithmetic, so this many rounding errors of every weight, for each round, are taken
+# off the reach. It is a chosen margin, not a derived one.
 ROUNDING_ERRORS = 16
 
 
@@ -64,7 +65,7 @@ def default_sigma(run: Evidence) -> float:
 
 @dataclass(eq=False)
 class Subject:
-    """What concerns one model (`head`, `shares`, `reach`) is about the first run."""
+    """The runs and inputs being certified. `head`, `shares` and `reach` are about the first run's model."""
 
     runs: list[Evidence]
     threat: Threat

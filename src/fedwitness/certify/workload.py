@@ -7,10 +7,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedwitness.certify.linear_head import LinearHead
 from fedwitness.models.evaluation import device_of, evaluating
 
-OPERATIONS = {"cpu": 5e11, "cuda": 2e14}
+OPERATIONS = {"cpu": 5e11, "cuda": 2e14}  # a rough guess at what each device does in under a minute
 LEAST_OPERATIONS = 2e6  # an input costs about this much in overhead, however small the model
-SAMPLES, FEW_SAMPLES = 1000, 100
-FEWEST_EXAMPLES = 50
+SAMPLES, FEW_SAMPLES = 1000, 100  # CRFL's number of noisy models, and a tenth for a large network
+FEWEST_EXAMPLES = 50  # a chosen floor, so that an accuracy still means something
 
 
 def default_samples(model: nn.Module, input_shape: tuple[int, ...]) -> int:

@@ -6,7 +6,7 @@ from fedwitness.certify.certification import Certification
 from fedwitness.certify.results import SUMMARY_HEADER, SUMMARY_NOTE, summary_rows
 from fedwitness.reports.terminal import say, say_table
 
-WIDTH = 100
+WIDTH = 100  # columns, as for verdicts
 
 
 def show_certificates(result: Certification) -> None:

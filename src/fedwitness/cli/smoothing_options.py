@@ -29,7 +29,7 @@ Samples = Annotated[
     typer.Option(help="Noisy models. Default: 1000, or 100 for a large network.", rich_help_panel=PANEL),
 ]
 Alpha = Annotated[float, typer.Option(help="Chance of error for each example.", rich_help_panel=PANEL)]
-Bound = Annotated[BoundName, typer.Option(help="How the votes are bounded.", rich_help_panel=PANEL)]
+VoteBound = Annotated[BoundName, typer.Option(help="How the votes are bounded.", rich_help_panel=PANEL)]
 Device = Annotated[DeviceName, typer.Option(help="Where the models run.")]
 PublicKeys = Annotated[
     list[Path] | None,

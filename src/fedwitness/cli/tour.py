@@ -21,6 +21,7 @@ from fedwitness.research.attacks.removal.catalogue import apply_attack
 from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.server.release import release
 from fedwitness.settings import Settings, load_settings
+from fedwitness.settings.task import ModelSettings, TrainingSettings
 from fedwitness.simulation.nodes import client_name
 from fedwitness.simulation.simulate import simulate
 from fedwitness.simulation.sites import data_settings
@@ -67,7 +68,7 @@ def tour(out: Path) -> None:
     show_verdict(verdict)
 
     say("4. Someone else trains the same network on the same images.")
-    innocent = verifier.trace(_unrelated(settings, data, out))
+    innocent = verifier.trace(_unrelated(settings.model, settings.training, settings.seed, data, out))
     say(f"   {headline(innocent)}")
     if verdict.accused != [leaker] or innocent.accused:
         raise FedwitnessError(f"The demo went wrong: {leaker} leaked, and the verdicts above say otherwise.")
@@ -93,9 +94,9 @@ def _leak(settings: Settings, data: Dataset, run: Path, index: int, out: Path) -
     return out / "leaked.pt"
 
 
-def _unrelated(settings: Settings, data: Dataset, out: Path) -> Path:
-    model = build_model(settings.model, data.input_shape, data.classes, settings.seed + 1)
-    train_locally(model, data.x_train, data.y_train, settings.training, settings.seed)
+def _unrelated(kind: ModelSettings, training: TrainingSettings, seed: int, data: Dataset, out: Path) -> Path:
+    model = build_model(kind, data.input_shape, data.classes, seed + 1)
+    train_locally(model, data.x_train, data.y_train, training, seed)
     torch.save(model.state_dict(), out / "unrelated.pt")
     return out / "unrelated.pt"
 

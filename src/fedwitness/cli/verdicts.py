@@ -7,7 +7,7 @@ from fedwitness.reports.terminal import say, say_table
 from fedwitness.verification.explanation import headline, reasons
 from fedwitness.verification.verdict import Verdict
 
-SHOWN_INNOCENTS = 5
+SHOWN_INNOCENTS = 5  # enough to show the gap below the accused
 
 
 def show_verdict(verdict: Verdict) -> None:

@@ -12,7 +12,7 @@ from fedwitness.settings.attack import AttackSettings
 
 # CRFL's four pixels, counted from the bottom right corner.
 FAINT_PIXELS = ((-5, -3), (-4, -4), (-3, -5), (-3, -3))
-SMALLEST_SIDE = 10
+SMALLEST_SIDE = 10  # DBA's bars for MNIST span 10 columns
 
 
 @dataclass(frozen=True)

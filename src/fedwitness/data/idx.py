@@ -13,6 +13,7 @@ from fedwitness.data.labels import from_splits
 from fedwitness.errors import InputError
 
 NAME = re.compile(r"(?!\.)(?P<prefix>.*?)(?P<role>images|labels)[-._]idx\d[-._]\w+(\.gz)?", re.IGNORECASE)
+# By the format's type codes.
 DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 

@@ -9,12 +9,12 @@ from torch.nn.functional import interpolate
 
 from fedwitness.errors import InputError
 
-MAX_CHANNELS = 4
-LUMA = (0.299, 0.587, 0.114)
-ROUNDING_SLACK = 1e-3
+MAX_CHANNELS = 4  # RGBA
+LUMA = (0.299, 0.587, 0.114)  # the weights of ITU-R BT.601, which Pillow uses too
+ROUNDING_SLACK = 1e-3  # how far float pixels may stray from their range by rounding
 # Fractional pixels that peak between 1 and this are more likely normalised than very dark.
 DARKEST_FRACTIONAL_PEAK = 32
-CHUNK_VALUES = 1 << 22
+CHUNK_VALUES = 1 << 22  # converted to float32 at once: 16 MiB
 
 
 def to_tensor(array: np.ndarray, source: str) -> Tensor:

@@ -10,7 +10,7 @@ from fedwitness.data.dataset import Examples
 from fedwitness.data.images import to_tensor
 from fedwitness.errors import InputError
 
-MAX_CLASSES = 100_000
+MAX_CLASSES = 100_000  # a round limit: larger labels are more likely ids than classes
 
 
 def from_splits(splits: Sequence[tuple[np.ndarray, np.ndarray]], source: str) -> Examples:

@@ -18,7 +18,7 @@ from fedwitness.data.npz import read_npz, read_npz_images
 from fedwitness.errors import InputError
 from fedwitness.settings.task import DataSettings
 
-HELD_OUT_SHARE = 0.2
+HELD_OUT_SHARE = 0.2  # the usual 80/20 split
 
 
 def load_dataset(settings: DataSettings) -> Dataset:

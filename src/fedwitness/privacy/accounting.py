@@ -11,9 +11,9 @@ from functools import lru_cache
 
 import numpy as np
 
-_ROOT_TOLERANCE = 1e-12
+_ROOT_TOLERANCE = 1e-12  # of the search for epsilon; twice this is added, to round against the claim
 _SMALLEST_SAMPLED_MULTIPLIER = 0.1  # below it the accountant's exponentials lose their precision
-_LOSS_GRID_POINTS = 10_000
+_LOSS_GRID_POINTS = 10_000  # trades tightness for time: any grid gives a valid bound
 
 
 @lru_cache(maxsize=64)
@@ -57,7 +57,7 @@ def noise_for_budget(epsilon: float, steps: int, delta: float, sampling_rate: fl
 def _sampled_epsilon(noise_multiplier: float, steps: int, delta: float, sampling_rate: float) -> float:
     import dp_accounting
 
-    # Any grid gives an upper bound. One that follows the range of a step's loss keeps the cost level.
+    # The grid scales with the range of one step's privacy loss, so small multipliers take no longer.
     loss_range = 0.5 / noise_multiplier**2 + 10 / noise_multiplier
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=loss_range / _LOSS_GRID_POINTS)
     step = dp_accounting.PoissonSampledDpEvent(sampling_rate, dp_accounting.GaussianDpEvent(noise_multiplier))

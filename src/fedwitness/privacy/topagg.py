@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedwitness.randomness import rounded_noise, uniform_noise
 
-_VOTES_AT_ONCE = 1 << 19
+_VOTES_AT_ONCE = 1 << 19  # only bounds memory
 
 
 class Votes(NamedTuple):

@@ -10,12 +10,8 @@ from markupsafe import Markup
 
 from fedwitness.errors import InputError
 from fedwitness.files import write_atomically
+from fedwitness.reports.terminal import visible
 from fedwitness.reports.units import duration, percent, size
-
-
-def visible(text: str) -> str:
-    """Control codes and direction overrides spelt out, so that a name cannot pass for another."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def _printed(value: object) -> object:

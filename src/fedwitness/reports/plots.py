@@ -11,20 +11,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from fedwitness.reports.page import visible
+from fedwitness.reports.terminal import visible
 
 # Okabe and Ito's colours, which readers with any colour vision can tell apart.
-BLUE, RED, GREEN, AMBER, PINK, SKY = COLOURS = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#e69f00",
-    "#cc79a7",
-    "#56b4e9",
-)
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9")
+BLUE, RED, GREEN, AMBER = COLOURS[:4]
 GREY, INK = "#9aa3ad", "#1c2430"
-WIDTH = 8.0  # inches
-MAX_LABEL_LENGTH = 32
+WIDTH = 8.0  # inches, about the width of a printed page
+MAX_LABEL_LENGTH = 32  # a longer name would crowd the plot out
 
 _STYLE = {
     "svg.fonttype": "none",

@@ -15,7 +15,7 @@ from fedwitness.reports import plots
 from fedwitness.reports.page import write_page
 from fedwitness.reports.run_summary import ACTIVITIES, RunSummary
 
-MAX_NAMED_CLIENTS = 24
+MAX_NAMED_CLIENTS = 24  # more named bars would not be legible
 COLOUR_OF = dict(zip(ACTIVITIES, (plots.RED, plots.BLUE, plots.GREEN, plots.AMBER, "#d3d9df"), strict=True))
 SERVER_ACTIVITIES = [name for name in ACTIVITIES if name != "training"]
 

@@ -11,8 +11,8 @@ from matplotlib.ticker import MaxNLocator
 from fedwitness.reports import plots
 from fedwitness.verification.verdict import Verdict
 
-MAX_BARS = 20
-MAX_NAMED_DOTS = 3
+MAX_BARS = 20  # more would not be legible, so they become dots
+MAX_NAMED_DOTS = 3  # more labels would overlap
 DESCRIPTION = "Each client's score, against the threshold for naming a client"
 THRESHOLD_STYLE: dict[str, Any] = {"color": plots.INK, "linestyle": "--", "linewidth": 1.2}
 

@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.table import Table
 
 
-def _inert(text: str) -> str:
+def visible(text: str) -> str:
+    """Control codes and direction overrides spelt out, so that a name cannot pass for another."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
@@ -26,12 +27,12 @@ def _write(text: str, stream: TextIO) -> None:
 
 def say(text: str = "") -> None:
     """A result, on standard output."""
-    _write(_inert(text), sys.stdout)
+    _write(visible(text), sys.stdout)
 
 
 def progress(text: str) -> None:
     """Progress, a warning or an error, on standard error."""
-    _write(_inert(text), sys.stderr)
+    _write(visible(text), sys.stderr)
 
 
 def say_json(document: object) -> None:
@@ -41,7 +42,7 @@ def say_json(document: object) -> None:
 def say_table(header: list[str], rows: list[list[str]]) -> None:
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(_inert, row))
+        table.add_row(*map(visible, row))
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
     with console.capture() as drawn:
         console.print(table)

@@ -18,8 +18,8 @@ from fedwitness.reports.score_plot import is_compressed, score_plot
 from fedwitness.verification.explanation import BASES, bases_of, grounds, headline, odds, purpose
 from fedwitness.verification.verdict import Verdict
 
-RUNNERS_UP = 5
-SAMPLE_TRIGGERS = 6
+RUNNERS_UP = 5  # enough to show the gap below the accused
+SAMPLE_TRIGGERS = 6  # few, since they are secret
 
 
 def write_trace_report(

@@ -26,18 +26,18 @@ def _one_message(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         raise ValueError(f'must be a positive number, "auto" or "off" (found {value!r:.60})') from None
 
 
-Bound = Annotated[PositiveFloat | Literal["auto", "off"], WrapValidator(_one_message)]
+ClipSetting = Annotated[PositiveFloat | Literal["auto", "off"], WrapValidator(_one_message)]
 
 
 class AggregationSettings(Section):
     rule: Literal["fedavg", "rfa", "median", "trimmed-mean", "krum", "topagg"] = "fedavg"
     weights: Literal["examples", "equal"] = "examples"
     max_examples: PositiveInt = 10_000_000
-    # So many clients together get at most half of a round by their claims. Each more cuts more honest ones.
+    # This many clients together get at most half of a round's weight. Higher values cut more honest claims.
     liars: int = Field(2, ge=0, le=100)
     sizes: dict[str, PositiveInt] = Field(default_factory=dict)  # true example counts, by client name
-    update_clip: Bound = "auto"
-    model_clip: Bound = "auto"  # rho_t = model_clip + model_clip_slope * t, up to model_clip_max
+    update_clip: ClipSetting = "auto"
+    model_clip: ClipSetting = "auto"  # rho_t = model_clip + model_clip_slope * t, up to model_clip_max
     model_clip_slope: NonNegativeFloat | None = None
     model_clip_max: PositiveFloat | None = None
     noise: Annotated[NonNegativeFloat | Literal["auto", "off"], WrapValidator(_one_message)] = "auto"

@@ -15,7 +15,7 @@ class AttackSettings(Section):
     trigger_norm: PositiveFloat = 0.1  # of the faint trigger
     target: NonNegativeInt = 0
     relabel: bool = True
-    poison_ratio: float = Field(0.3125, ge=0, le=1)
+    poison_ratio: float = Field(0.3125, ge=0, le=1)  # DBA's 20 examples in a batch of 64
     shots: Literal["single", "multi"] = "single"
     round: PositiveInt = 1
     interval: NonNegativeInt = 0  # rounds from one attacker's start to the next one's

@@ -14,7 +14,7 @@ PRIVATE_DEFAULTS = {"weights": "equal", "update_clip": 1.0, "model_clip": "off",
 
 
 class PrivacySettings(Section):
-    """`epsilon` alone sets the noise to last for all rounds. With `noise_multiplier`, it is when to stop."""
+    """`epsilon` alone sets noise that lasts all rounds. With `noise_multiplier`, training stops at it."""
 
     epsilon: float | None = Field(None, ge=1e-3, le=1e4)
     delta: float = Field(1e-5, ge=1e-12, lt=1)

@@ -24,7 +24,7 @@ from fedwitness.settings.task import (
 )
 from fedwitness.settings.watermark import WatermarkSettings
 
-MAX_FILE_BYTES = 1 << 20
+MAX_FILE_BYTES = 1 << 20  # far above any real configuration, so that a wrong file is refused early
 
 
 class Settings(Section):
@@ -61,7 +61,10 @@ class Settings(Section):
 
 
 def load_settings(path: str | Path) -> Settings:
-    """Read a TOML configuration. Paths in it are relative to its folder."""
+    """Read a TOML configuration. Paths in it are relative to its folder.
+
+    The result is validated and frozen. Otherwise one InputError lists the mistakes, unknown keys included.
+    """
     path = Path(path)
     try:
         with path.open("rb") as file:

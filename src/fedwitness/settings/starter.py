@@ -43,7 +43,7 @@ NOTES = {
     "deployment.round_timeout": "seconds to wait for a site's reply",
 }
 SIMULATION_ONLY = ("data.partition", "data.alpha", "clients.count", "simulation.")
-SETTING_WIDTH = 31
+SETTING_WIDTH = 31  # the column at which the notes line up, past the usual settings
 
 
 def as_tables(choices: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,11 +18,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from fedwitness.errors import InputError
 from fedwitness.flower._internals import simulated_run
 from fedwitness.settings.task import SimulationSettings
+from fedwitness.signals import uninterrupted
 from fedwitness.simulation.gpu import GIB, free_bytes
 from fedwitness.simulation.placement import Machine, Placement, place
 from fedwitness.simulation.ray_pool import START_SECONDS, RayGrid
 from fedwitness.simulation.ray_session import joined_ray, private_ray
-from fedwitness.simulation.signals import uninterrupted
 from fedwitness.simulation.worker import Worker
 from fedwitness.tensors import pick_device
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from fedwitness.signals import uninterrupted
 from fedwitness.simulation import janitor
-from fedwitness.simulation.signals import uninterrupted
 
 EXIT_SECONDS = 10
 LONGEST_TEMP_FOLDER = 26  # Ray's socket paths must fit in 103 bytes

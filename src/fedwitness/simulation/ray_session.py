@@ -17,9 +17,9 @@ from ray._private.node import Node
 
 from fedwitness.errors import InputError
 from fedwitness.overrides import environment, overridden
+from fedwitness.signals import sigterm_as_exit, uninterrupted
 from fedwitness.simulation.ray_guard import NO_TPU, guarded, skip
 from fedwitness.simulation.ray_home import kill_processes, private_home
-from fedwitness.simulation.signals import sigterm_as_exit, uninterrupted
 
 CONNECT_SECONDS = 5
 DIRECT_MESSAGE_BYTES = 4 << 20  # smaller messages skip the round trips to the object store

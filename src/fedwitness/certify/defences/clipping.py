@@ -13,12 +13,13 @@ from fedwitness.tensors import State, norm
 
 # The "auto" update clip, in typical norms. Honest clients with more data, or other data, go past twice.
 AUTO_UPDATE_MULTIPLE = 3.0
-# The rest are multiples of the starting model's norm, so that they suit models of any size.
+# The next four are multiples of the starting model's norm, so that they suit models of any size. Their
+# values are chosen, not derived: `bench defaults` and `bench aggregation` measure what they cost.
 AUTO_UPDATE_CLIP = 0.5  # only where the clip may not follow the updates
 AUTO_MODEL_CLIP = 3.0
 AUTO_MODEL_CLIP_SLOPE = 0.1
 AUTO_NOISE = 0.005  # the norm of one round's noise; also its most as a share of round 1's typical update
-SMALLEST_SCALE = 4.0  # a model that starts near zero still has to grow
+SMALLEST_SCALE = 4.0  # a chosen floor under that norm, since a model that starts near zero has to grow
 # A client's norm stays a vote for this many rounds, so that a few clients who happen to have a round to
 # themselves do not set its bounds, and a real change still shows within three.
 VOTING_ROUNDS = 5
@@ -81,7 +82,7 @@ class Bounds:
     @classmethod
     def resolve(cls, settings: AggregationSettings, start: State, private: bool = False) -> Self:
         """`start` holds the trainable tensors of the model before round 1."""
-        # A norm tells of a client's data without noise, and a TopAgg ballot has none.
+        # An update's norm would leak from a private run, as it gets no noise. A TopAgg ballot has no norm.
         may_follow = not private and settings.rule != "topagg"
         update_follows, model_follows, noise_follows = (
             may_follow and value == "auto"

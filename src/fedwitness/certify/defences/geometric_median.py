@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fedwitness.tensors import State
 
-SMOOTHING = 1e-5  # a point nearer than this counts as this far, which keeps its weight finite
-TOLERANCE = 1e-7
-MAX_STEPS = 1000
-_CHUNK = 1 << 22  # float64 values in memory at once
+SMOOTHING = 1e-5  # the reference code's floor under distances, which keeps a near point's weight finite
+TOLERANCE = 1e-7  # relative change at which the shares count as settled: about float32's precision
+MAX_STEPS = 1000  # a generous cap, since a step costs only a product with the small Gram matrix
+_CHUNK = 1 << 22  # float64 values in memory at once: 32 MiB
 
 
 def geometric_median(points: Sequence[State], weights: Sequence[float]) -> tuple[State, list[float]]:

@@ -1,4 +1,4 @@
-"""A kind of certificate is a module with `assess(subject)`, which gives None where it has no place."""
+"""A kind of certificate is a module with `assess(subject)`, which gives None if it does not apply."""
 
 from fedwitness.certify.kinds import clipped_update, coupling, crfl, disjoint_groups, privacy
 

@@ -42,7 +42,9 @@ MOVING_NOISE = (
     "An attack on round 1 could change the level of all the noise, and the bound pays for that. A later "
     "--round, or a number for aggregation.noise, certifies more."
 )
-TRIGGER_SIZES = np.r_[0, np.geomspace(1e-6, 1, 5000)]  # as shares of the largest
+# The trigger norms that are tried, as shares of the largest. They lie 0.3% apart, so rounding down to one
+# loses little.
+TRIGGER_SIZES = np.r_[0, np.geomspace(1e-6, 1, 5000)]
 FEATURE_ROUNDING = 1 + 1e-3  # a backbone's outputs differ this little between devices
 
 

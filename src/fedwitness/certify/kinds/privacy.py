@@ -20,7 +20,7 @@ ASSUMPTIONS = [
     "The runs have the same clients and data, and none was picked or left out by its result.",
     "The other clients go on training as they did.",
 ]
-MAX_RUNS = 10_000  # far more than anyone would train
+MAX_RUNS = 10_000  # where the search for enough runs ends: far more than anyone would train
 STEPS_PER_ATTACKER = 2  # privacy counts clients that leave or join: an honest one leaves, an attacker joins
 
 

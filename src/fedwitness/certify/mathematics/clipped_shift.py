@@ -9,7 +9,7 @@ import numpy as np
 def largest_shifts(
     moved: np.ndarray, clipped_norm: float, highest_clips: np.ndarray, reclipping: np.ndarray
 ) -> np.ndarray:
-    """The bound for 0, 1, ... malicious clients, as each array is.
+    """The bound for 0, 1, ... malicious clients. Each array is indexed by that number too.
 
     The `moved` share of the mean loses updates no longer than the recorded `clipped_norm`, and gains ones no
     longer than the highest clip. `reclipping` is what another clip does to the updates that stay.
@@ -54,7 +54,7 @@ class Weights:
         few = min(self.liars, (len(claims) + len(self.sizes) + attackers - 1) // 2)
         if not few or not len(claims):
             return np.inf
-        # A ceiling is safe if honest clients outside the heaviest few outweigh that many claims at it.
+        # A ceiling is safe if the honest clients, without their heaviest `few`, outweigh `few` claims at it.
         rest = claims[: max(0, len(claims) - attackers - few)]
         below = np.searchsorted(rest, claims)
         safe = claims[few * claims <= np.r_[0, rest.cumsum()][below] + (len(rest) - below) * claims]

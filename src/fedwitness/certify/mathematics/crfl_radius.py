@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_ROUNDING = 1e-12
+_ROUNDING = 1e-12  # far more than float64's error, and always taken against the claim
 
 
 def data_lipschitz(rho: float) -> float:

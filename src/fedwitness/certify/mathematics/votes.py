@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from scipy.special import betaincinv, ndtri
 
-ABSTAIN = -1
+ABSTAIN = -1  # no class has this number
 Bound = Literal["clopper-pearson", "hoeffding"]
 
 _ROUNDING = 1e-12  # far more than SciPy's error, and always taken against the claim

@@ -49,7 +49,7 @@ def certify(
     sigma: shared.Sigma = None,
     samples: shared.Samples = None,
     alpha: shared.Alpha = 0.001,
-    bound: shared.Bound = shared.BoundName.clopper_pearson,
+    bound: shared.VoteBound = shared.BoundName.clopper_pearson,
     model: ModelFactory = None,
     public_keys: shared.PublicKeys = None,
     trust_model_code: shared.TrustModelCode = False,

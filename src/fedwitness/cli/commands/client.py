@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.signals import exiting_on_sigterm
 from fedwitness.cli.site_options import Key, Out, ServerAddress
 from fedwitness.errors import InputError
 from fedwitness.reports.terminal import progress, say
+from fedwitness.signals import sigterm_as_exit
 
 
 def client(
@@ -31,7 +31,7 @@ def client(
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise InputError(f"--device is auto, cpu, cuda or cuda:N, not {device}.")
     opened, out = Kit.open(kit, key, address), out or kit / RECEIVED
-    with exiting_on_sigterm():
+    with sigterm_as_exit():
         from fedwitness.deployment.site.participant import Participant
         from fedwitness.deployment.site.running import take_part
 

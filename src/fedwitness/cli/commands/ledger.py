@@ -10,7 +10,7 @@ from fedwitness.cli.options import PublicKey
 from fedwitness.errors import EvidenceError
 from fedwitness.reports.terminal import progress, say, say_json
 
-NOTICEABLE_ENTRIES = 10_000
+NOTICEABLE_ENTRIES = 10_000  # from here the check takes a second or more, so it says that it is working
 
 
 def verify(

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.signals import exiting_on_sigterm
 from fedwitness.reports.terminal import progress, say
+from fedwitness.signals import sigterm_as_exit
 
 
 def server(
@@ -24,7 +24,7 @@ def server(
     from fedwitness.settings import load_settings
 
     settings = load_settings(config)
-    with exiting_on_sigterm():
+    with sigterm_as_exit():
         if control_port:
             from fedwitness.deployment.hosting import host
 

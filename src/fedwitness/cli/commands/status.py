@@ -5,7 +5,7 @@ import typer
 
 from fedwitness.reports.terminal import say, say_json, say_table
 
-ROUNDS_SHOWN = 10
+ROUNDS_SHOWN = 10  # keeps the table on one screen; --json has all
 COUNTS = ["updates", "copies", "receipts", "withheld"]
 
 

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+# A rough prior on pictures, chosen and not derived. It affects their quality, never their privacy.
 KNEE = 5.0  # half-cycles across the image, past which a frequency's expected variance falls
-CHROMA_VARIANCE = 0.1
+CHROMA_VARIANCE = 0.1  # of colour, relative to brightness
 
 
 class Basis:

@@ -17,12 +17,13 @@ from fedwitness.privacy.synthesis.rendering import render
 from fedwitness.privacy.synthesis.teachers import Teachers
 from fedwitness.privacy.topagg import noisy_tally, sensitivity
 
+# Round limits that keep time and memory within reach of one machine.
 MAX_PIXELS = 128 * 128
 MAX_CLASSES = 1000
 MAX_OUTPUT_BYTES = 1 << 31
-MAX_FAKES = 256
-EPSILON_RANGE = (1e-3, 1e4)
-FEWEST_VOTERS_PER_FAKE = 10
+MAX_FAKES = 256  # for each class
+EPSILON_RANGE = (1e-3, 1e4)  # the same as privacy.epsilon takes
+FEWEST_VOTERS_PER_FAKE = 10  # a chosen floor, so that a fake is a mean of several images even without noise
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,12 @@ from fedwitness.privacy.synthesis.query import Answer, Estimate
 from fedwitness.privacy.synthesis.recipe import Recipe
 from fedwitness.randomness import gaussian_noise
 
-FIRST_REACH = 0.3  # a guess at a pixel's distance from mid-grey
-REACH_DRIFT = 0.15  # how much its logarithm is expected to move between queries
-SHARE_DRIFT = 0.25  # how much a fake's voters are expected to, relatively
-FLAT_PIXEL_VARIANCE = 4e-4
+# Tuning, not derived. It affects the images' quality, never their privacy. A class's reach is the typical
+# distance from its images to their nearest fake.
+FIRST_REACH = 0.3  # a first guess at that distance, for each pixel
+REACH_DRIFT = 0.15  # the expected change of the reach's logarithm between queries
+SHARE_DRIFT = 0.25  # the expected relative change of a fake's voters between queries
+FLAT_PIXEL_VARIANCE = 4e-4  # lets a black or white pixel vary a little too
 LONE_FAKE_FORGETTING = 4  # a class's only fake has settled after a step or two
 
 

@@ -84,7 +84,7 @@ class Query:
         pull, presence, length = sums.split(
             [ballot.dimension, ballot.presence_signs, ballot.length_signs], -1
         )
-        # The paper keeps only the thresholded sign. The size is as private, and says how far to move.
+        # The paper keeps only the tally's sign. Its size costs no more privacy, and says how far to move.
         pull = agreed_signs(pull, sigmas_to_count * sigma) * pull.abs()
         return Answer(
             Estimate(pull @ self._rotation.T / ballot.gain, (sigma / ballot.gain) ** 2),

@@ -1,4 +1,7 @@
-"""The method's tuning. It changes what the images are worth, never the privacy they keep."""
+"""The method's tuning. It changes what the images are worth, never the privacy they keep.
+
+The values are tuned on MNIST and Fashion-MNIST: see `bench datalens-tuning`.
+"""
 
 from dataclasses import dataclass
 

@@ -8,8 +8,8 @@ from fedwitness.privacy.synthesis.generator import Generator
 from fedwitness.privacy.synthesis.recipe import Recipe
 from fedwitness.randomness import gaussian_noise, uniform_noise
 
-IMAGES_AT_ONCE = 256
-WARP_KNOTS = 4
+IMAGES_AT_ONCE = 256  # only bounds memory
+WARP_KNOTS = 4  # a side: few, so that the warp is smooth
 
 
 def render(generator: Generator, labels: Tensor, recipe: Recipe) -> Tensor:
@@ -33,6 +33,6 @@ def _warp(images: Tensor, strength: float) -> Tensor:
 
 
 def _grain(images: Tensor, strength: float) -> Tensor:
-    """Votes average texture away, and a model that never met any is thrown by it."""
+    """Add pixel noise. Voting averages texture away, and a model trained without any fails on real images."""
     amount = 2 * strength * uniform_noise([len(images), 1, 1, 1]) * (images * (1 - images)).sqrt()
     return (images + amount * gaussian_noise([len(images), 1, *images.shape[2:]], 1)).clamp(0, 1)

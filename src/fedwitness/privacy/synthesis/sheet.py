@@ -7,9 +7,9 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
 
-COLUMNS, MAX_ROWS = 16, 50
+COLUMNS, MAX_ROWS = 16, 50  # a sheet that is still easy to look over
 TILE_SIDE = 56  # smaller images are enlarged towards this
-GUTTER_GREY = 128
+GUTTER_GREY = 128  # mid-grey shows against both black and white
 
 
 def contact_sheet(images: Tensor, labels: Tensor) -> bytes:

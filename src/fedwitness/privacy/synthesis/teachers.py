@@ -10,8 +10,8 @@ from fedwitness.privacy.synthesis.query import Query
 from fedwitness.privacy.topagg import Votes
 from fedwitness.randomness import uniform_noise
 
-ROWS_AT_ONCE = 2048
-GRID = 2.0**-10
+ROWS_AT_ONCE = 2048  # only bounds memory
+GRID = 2.0**-10  # features are rounded to this, so that distances between them are exact in float64
 
 
 class Teachers:

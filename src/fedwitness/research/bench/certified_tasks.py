@@ -9,13 +9,13 @@ from fedwitness.data import DEMO_DATA, load_dataset
 from fedwitness.evidence import paths
 from fedwitness.models import build_model
 from fedwitness.research.bench.harness import Bench
-from fedwitness.settings import Settings, parse_settings
+from fedwitness.research.bench.tasks import Table, merged, settings_of
+from fedwitness.settings import Settings
 from fedwitness.settings.task import DataSettings, ModelSettings
 from fedwitness.simulation.simulate import simulate
 from fedwitness.tensors import pick_device
 
-Table = dict[str, Any]
-
+# CRFL is the paper's MNIST setting. The rest are chosen to meet the conditions of one certificate each.
 CRFL: Table = {
     "rounds": 100,
     "model": {"name": "softmax"},
@@ -46,7 +46,7 @@ CLIPPED: Table = {
     "training": {"steps": 8, "batch_size": 32, "lr": 0.03},
     "aggregation": {"weights": "equal", "update_clip": 0.25},
 }
-CLIPPED_SIGMA = 0.01
+CLIPPED_SIGMA = 0.01  # CRFL's smoothing noise
 GROUPS: Table = {
     "rounds": 10,
     "model": {"name": "small-cnn"},
@@ -57,16 +57,14 @@ GROUPS: Table = {
 
 def task(bench: Bench, seed: int, base: Table, **changes: Any) -> Settings:
     """`base` on MNIST, with each table in `changes` merged into its own. None removes a table."""
-    table: Table = base | {"seed": seed, "simulation": {"backend": "inline"}, "data": _data(bench, "mnist")}
-    for key, value in changes.items():
-        table[key] = table.get(key, {}) | value if isinstance(value, dict) else value
+    table = merged(base | {"data": _data(bench, "mnist")}, changes)
     if bench.size == "smoke":
         table["rounds"], table["data"] = 2, _data(bench, "mnist")
         table["clients"] = {"count": 6, "groups": min(3, table["clients"].get("groups", 1))}
         table["training"] = table["training"] | {"steps": 2}
         if table.get("attack"):
             table["attack"] = table["attack"] | {"round": 1}
-    return parse_settings(table)
+    return settings_of(seed, table)
 
 
 def on_a_backbone(bench: Bench, seed: int, folder: Path, limits: Table | None = None) -> Table:

@@ -34,7 +34,7 @@ from fedwitness.verification.trace import Verifier
 SERVER = "server"
 SITES = ("site-a", "site-b", "site-c")
 DATA = {"name": "fashion-mnist-sample", "test_limit": 500}
-PATIENCE = 1800.0
+PATIENCE = 1800.0  # seconds: far beyond any scenario's wait, so that only a hang reaches it
 
 
 class Failed(FedwitnessError):

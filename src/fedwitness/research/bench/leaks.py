@@ -20,7 +20,7 @@ from fedwitness.simulation.sites import SimulatedSites, client_name
 from fedwitness.tensors import State, pick_device
 
 RETRAIN, LONGER = 5, 10  # epochs; the attacks that come closest to the mark get more
-PAPER = {"epochs": 50, "lr": 1e-5}
+PAPER = {"epochs": 50, "lr": 1e-5}  # the DUW paper's fine-tuning
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Leak:
     steps: Sequence[Step]
     size: int = 1  # of the coalition
     pick: Pick = _latest
-    needed: int | None = None  # members to name, where the target is not all of them
+    needed: int | None = None  # members that must be named for it to count as traced; by default, all
     examples: int | None = None  # the leaker uses no more of its data
 
     def members(self, loot: Loot, first: int) -> list[int]:

@@ -14,9 +14,9 @@ from fedwitness.research.bench.harness import Bench
 from fedwitness.settings.task import DataSettings, ModelSettings, TrainingSettings
 from fedwitness.tensors import pick_device
 
-EPSILONS = (1.0, 10.0)
-BATCH_SIZE = 128
-STEPS = {"smoke": 20, "standard": 1000, "full": 1000}
+EPSILONS = (1.0, 10.0)  # those of DataLens's Table 1
+BATCH_SIZE = 128  # a convention
+STEPS = {"smoke": 20, "standard": 1000, "full": 1000}  # fixed in advance, never tuned on the test split
 
 
 def names(bench: Bench) -> tuple[str, ...]:

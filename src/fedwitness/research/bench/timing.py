@@ -35,10 +35,11 @@ from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.marker import Marker
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
 
-PAPER_SECONDS = 4  # its cost is the same for every client, so only as many are timed as fit in this
+# The paper's solver costs the same for every client, so only as many are timed as fit in this.
+PAPER_SECONDS = 4
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def seconds_of(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
@@ -63,8 +64,8 @@ def marking(settings: Settings, clients: int) -> list[float]:
     paper = Marker(scheme, model, state, anchors, budget=budget, code=False, paper_solver=solver)
     times: list[float] = []
     while len(times) < clients and sum(times) < PAPER_SECONDS:
-        times.append(_seconds(lambda: paper.mark(copies[len(times)], len(times), clients)))
-    return [median(times), _seconds(ours) / clients]
+        times.append(seconds_of(lambda: paper.mark(copies[len(times)], len(times), clients)))
+    return [median(times), seconds_of(ours) / clients]
 
 
 def rounds(settings: Settings) -> list[float]:
@@ -93,7 +94,8 @@ def rounds(settings: Settings) -> list[float]:
                 ours.append(time.perf_counter() - resumed)
             if finished.round < settings.rounds:
                 arrays = ArrayRecord(model.state_dict())
-                plain.append(_seconds(lambda: strategy.start(grid, arrays, num_rounds=1, evaluate_fn=score)))
+                one_round = partial(strategy.start, grid, arrays, num_rounds=1, evaluate_fn=score)
+                plain.append(seconds_of(one_round))
             resumed = time.perf_counter()
 
         with TemporaryDirectory() as temporary:
@@ -128,7 +130,7 @@ def tracing(small: Settings, large: Settings) -> list[float]:
             if trace(suspect, run).accused != [client_name(0)]:
                 raise RuntimeError("The timed trace did not name the leaker.")
 
-        times = [[_seconds(partial(check, *case)) for case in cases] for _ in range(5)]
+        times = [[seconds_of(partial(check, *case)) for case in cases] for _ in range(5)]
     return [median(column) for column in zip(*times, strict=True)]
 
 

@@ -149,11 +149,11 @@ class _Paused(Exception):
 
 
 class OneRoundTwins(Twins):
-    """They part just before the attacked round, and share their keys, and so their marks, and their noise."""
+    """Twins that part just before the attacked round. They share their keys, marks and noise."""
 
     @abstractmethod
     def _rounds(self) -> list[int]:
-        """Those that are attacked, rising."""
+        """The rounds that are attacked, in rising order."""
 
     @abstractmethod
     def _attacks(self, aim: Aim, round: int) -> Iterator[Mapping[str, Plan]]: ...

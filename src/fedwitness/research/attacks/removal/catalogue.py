@@ -11,7 +11,7 @@ from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.research.attacks.removal.overwriting import overwrite
 from fedwitness.tensors import State
 
-RETRAINING_EPOCHS = 5
+RETRAINING_EPOCHS = 5  # a chosen default, of modest effort; --epochs changes it
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,13 @@ from fedwitness.models.memory_format import laid_out_for
 from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.tensors import State
 
+# A search that is kept short, so that a benchmark can afford one for each leaker. Chosen, not derived.
 STEPS = 400
 BATCH_SIZE = 16
 CLASSES_AT_ONCE = 10
 WINDOW = 10  # steps between changes of the penalty
-WANTED_SUCCESS = 0.95
-MAD_TO_SIGMA = 1.4826
+WANTED_SUCCESS = 0.95  # a mask works if it sends this share of images to the class
+MAD_TO_SIGMA = 1.4826  # turns a Gaussian's median absolute deviation into its standard deviation
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.tensors import State
 from fedwitness.watermark.layout import input_of, patches, weight_name
 
+# Round sample sizes for a layer's inputs, which keep its SVD quick.
 PROJECTION_INPUTS = 1024
 PROJECTION_PATCHES = 4096
 

@@ -9,7 +9,7 @@ from fedwitness.research.attacks.removal.wiring import Units, hidden_units
 from fedwitness.tensors import State
 from fedwitness.watermark.layout import watching
 
-USAGE_INPUTS = 256
+USAGE_INPUTS = 256  # a small sample is enough to rank units by use
 
 
 def permute(leaker: Leaker, state: State) -> State:

@@ -63,7 +63,7 @@ class _Walk(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> object:
         value = super().run_node(n)
-        # A size is no unit, so asking for one fixes nothing.
+        # Reading a tensor's size, as in x.view(len(x), -1), does not stop its units from being edited.
         if not isinstance(value, int | torch.Size):
             sources = [source for source in n.all_input_nodes if source in self.units]
             units = self._follow(n, sources, value) if sources and isinstance(value, Tensor) else None

@@ -22,6 +22,7 @@ from fedwitness.simulation.simulate import simulate
 from fedwitness.tensors import pick_device, state_of
 
 _UNBOUNDED = tasks.PLAIN_FEDAVG["aggregation"]
+# The clip of 0.3 is three times an honest update, which has a norm near 0.1 here.
 DEFENCES = {
     "none": _UNBOUNDED,
     "defaults": {},

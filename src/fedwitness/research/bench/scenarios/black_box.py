@@ -25,8 +25,8 @@ from fedwitness.verification.blackbox.local import predictor_of
 from fedwitness.verification.blackbox.trace import trace_endpoint
 from fedwitness.verification.trace import Verifier
 
-DISTILLING_IMAGES = 10_000
-Outcome = dict[str, Any]
+DISTILLING_IMAGES = 10_000  # a round number that a CPU can train on
+Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def run(bench: Bench) -> None:
     }
     with shared(lambda name, seed, out: _scene(bench, parts[name], seed, out)) as scene:
 
-        def measure(name: str, seed: int, case: Questioning) -> Outcome:
+        def measure(name: str, seed: int, case: Questioning) -> Figures:
             return _measure(scene(name, seed), case)
 
         results = bench.measure_all(
@@ -187,7 +187,7 @@ def run(bench: Bench) -> None:
     bench.table("black-box", [*header, "ownership shown", "seconds"], rows)
 
 
-def _summary(outcomes: list[Outcome]) -> list[Any]:
+def _summary(outcomes: list[Figures]) -> list[Any]:
     def total(key: str) -> int:
         return sum(outcome[key] for outcome in outcomes)
 
@@ -220,14 +220,14 @@ def _scene(bench: Bench, part: Part, seed: int, out: Path) -> Aftermath:
     return Aftermath(bench, data, loot, Verifier(loot.run), [numbers[client] for client in last], released)
 
 
-def _measure(scene: Aftermath, case: Questioning) -> Outcome:
+def _measure(scene: Aftermath, case: Questioning) -> Figures:
     make, size = SUSPECTS[case.suspect]
     state, leaker = make(scene), scene.loot.leaker(scene.last_round[0])
     score = accuracy(leaker.holding(state), scene.data.x_test, scene.data.y_test)
     return {"accuracy": score, **_trace(scene.verifier, state, case, scene.last_round[:size])}
 
 
-def _trace(verifier: Verifier, state: State, case: Questioning, leakers: list[int]) -> Outcome:
+def _trace(verifier: Verifier, state: State, case: Questioning, leakers: list[int]) -> Figures:
     assert verifier.model is not None
     evidence, guilty = verifier.runs[0], set(map(client_name, leakers))
     served = predictor_of(verifier.model, state, evidence.scheme)

@@ -22,7 +22,7 @@ CASES = {
     "backbone": (tasks.TRACEABLE, "coupling", 1),
     "pixels": (tasks.TRACEABLE, "coupling", 1),
 }
-SMOOTHED_EXAMPLES = 1000
+SMOOTHED_EXAMPLES = 1000  # a tenth of the test split, since smoothing a network is slow
 
 
 def run(bench: Bench) -> None:

@@ -18,8 +18,8 @@ from fedwitness.simulation.simulate import simulate
 from fedwitness.verification.trace import Verifier
 
 DEVICES = ("cpu", "cuda")
-MARKED_CLIENTS = 40
-RAY_WORKERS = 4
+MARKED_CLIENTS = 40  # as in `main`
+RAY_WORKERS = 4  # any few show that they can share a card
 
 
 def run(bench: Bench) -> None:

@@ -25,7 +25,7 @@ from fedwitness.tensors import State
 from fedwitness.verification.trace import Verifier
 
 KINDS = ("built in", "synthetic, epsilon 1", "synthetic, epsilon 10", "real")
-COPIES = 10
+COPIES = 10  # one for each of the run's sites
 FIGURES = ("points lost", "answers changed, %", "score", "score after training")
 
 

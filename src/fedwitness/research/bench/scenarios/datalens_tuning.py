@@ -11,8 +11,8 @@ from fedwitness.privacy.synthesis.recipe import Recipe
 from fedwitness.research.bench import synthetic
 from fedwitness.research.bench.harness import Bench
 
-VALIDATION_SHARE = 1 / 6
-IMAGES = 20_000
+VALIDATION_SHARE = 1 / 6  # 10,000 of 60,000 images, as many as the test split has
+IMAGES = 20_000  # fewer than the source has, to save time
 CHANGES: dict[str, dict[str, Any]] = {
     "defaults": {},
     "15 images a teacher": {"shard_size": 15},

@@ -36,13 +36,14 @@ OPTIMISERS: dict[str, Callable[[Iterator[nn.Parameter]], torch.optim.Optimizer]]
 # bounds of format 1, which came from the starting model's norm, and no marks.
 ARMS = ("plain", "reordered", "fixed", "bounds", "bounds and marks")
 SHARES = (0.15, 0.2, 0.3, 0.35)  # uneven, so that honest updates differ in length
+# Short runs, which a CPU can repeat for every arm and seed.
 ROUNDS = {"sgd": 8, "adam": 8, "regression": 12, "pretrained": 3}
-EXAMPLES, BATCH_SIZE = 6000, 32
+EXAMPLES, BATCH_SIZE = 6000, 32  # a tenth of Fashion-MNIST, in batches of the default size
 LAST_ROUNDS = 2  # the figure is their mean, which is steadier than one round's
 
 
 @dataclass(frozen=True)
-class Problem:
+class LearningTask:
     name: str
     model: nn.Module
     train: tuple[Tensor, Tensor]
@@ -92,7 +93,7 @@ def run(bench: Bench) -> None:
     bench.table("defaults", [*header, "clipped (%)"], [row(name, arm) for name in names for arm in ARMS])
 
 
-def _task(bench: Bench, name: str, seed: int) -> Problem:
+def _task(bench: Bench, name: str, seed: int) -> LearningTask:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if name == "regression":
@@ -105,8 +106,8 @@ def _task(bench: Bench, name: str, seed: int) -> Problem:
         model, test = _lenet(), (as_inputs(data.x_test), data.y_test.long())
     if name == "pretrained":  # on images that no client has
         for epoch in range(2):
-            Problem("adam", model, (x, y), test).fit(model, torch.arange(EXAMPLES, len(y)), epoch)
-    return Problem(name, model, (x[:EXAMPLES], y[:EXAMPLES]), test)
+            LearningTask("adam", model, (x, y), test).fit(model, torch.arange(EXAMPLES, len(y)), epoch)
+    return LearningTask(name, model, (x[:EXAMPLES], y[:EXAMPLES]), test)
 
 
 def _lenet() -> nn.Module:
@@ -123,16 +124,16 @@ def _lenet() -> nn.Module:
     return nn.Sequential(*features, nn.Flatten(), *dense)
 
 
-def _regression(examples: int) -> Problem:
+def _regression(examples: int) -> LearningTask:
     """Two noisy targets in the hundreds, so that the weights must grow far past their start."""
     x = torch.randn(2 * examples, 14)
     y = torch.stack([300 + 80 * x[:, 0] + 30 * x[:, 1] * x[:, 2], 200 + 50 * x[:, 3].abs()], 1)
     y += 10 * torch.randn_like(y)
     model = nn.Sequential(nn.Linear(14, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 2))
-    return Problem("regression", model, (x[:examples], y[:examples]), (x[examples:], y[examples:]))
+    return LearningTask("regression", model, (x[:examples], y[:examples]), (x[examples:], y[examples:]))
 
 
-def _measure(task: Problem, arm: str, seed: int, rounds: int) -> dict[str, float]:
+def _measure(task: LearningTask, arm: str, seed: int, rounds: int) -> dict[str, float]:
     server, model, scores = ServerApp(), copy.deepcopy(task.model), []
 
     def evaluate(number: int, arrays: ArrayRecord) -> None:
@@ -158,7 +159,7 @@ def _measure(task: Problem, arm: str, seed: int, rounds: int) -> dict[str, float
     return {"score": fmean(scores), "clipped": fmean(clipped or [False])}
 
 
-def _settings(task: Problem, arm: str) -> tasks.Table:
+def _settings(task: LearningTask, arm: str) -> tasks.Table:
     table: tasks.Table = {"device": "cpu", "watermark": {"enabled": arm == "bounds and marks"}}
     if arm == "fixed":
         fixed = Bounds.resolve(AggregationSettings(), state_of(task.model), private=True)
@@ -167,7 +168,7 @@ def _settings(task: Problem, arm: str) -> tasks.Table:
     return table
 
 
-def _clients(task: Problem, seed: int) -> ClientApp:
+def _clients(task: LearningTask, seed: int) -> ClientApp:
     app, model, examples = ClientApp(), copy.deepcopy(task.model), len(task.train[1])
     shares = torch.arange(examples).split([round(share * examples) for share in SHARES])
 

@@ -10,6 +10,7 @@ from fedwitness.research.bench.harness import Bench
 from fedwitness.research.bench.lab import DATA, SERVER, SITES, Failed, Lab, open_lab
 
 VICTIM = SITES[0]
+# Quick rounds, and so many that the run lasts until the scenario ends it.
 CONFIG = {"rounds": 10_000, "data": DATA | {"size": 12}, "training": {"steps": 20}}
 COLUMNS = {
     "seconds": "seconds until it is dropped",

@@ -12,7 +12,7 @@ from fedwitness.evidence import paths
 from fedwitness.research.bench.harness import Bench
 from fedwitness.research.bench.lab import SERVER, SITES, Failed, open_lab
 
-WIDTHS = {"smoke": 512, "standard": 4096, "full": 8192}
+WIDTHS = {"smoke": 512, "standard": 4096, "full": 8192}  # 4096 gives a model of 214 MB
 MODEL = """
 from torch import nn
 

@@ -14,7 +14,7 @@ from fedwitness.research.bench.harness import Bench
 from fedwitness.research.bench.lab import SERVER, SITES, Failed, Lab, open_lab
 
 NETWORK = "10.77.0"  # within the namespaces only: they have no route to anywhere else
-# The second is long enough for Flower to give the site up, which takes a minute.
+# Seconds for each cut. The second cut is long enough for Flower to give the site up, which takes a minute.
 CUTS = {"smoke": [5], "standard": [15, 90], "full": [15, 90, 300]}
 
 

@@ -9,7 +9,7 @@ from fedwitness.evidence import paths
 from fedwitness.research.bench.harness import Bench
 from fedwitness.research.bench.lab import DATA, SERVER, Failed, Lab, open_lab
 
-KILLS = {"smoke": 2, "standard": 24, "full": 100}
+KILLS = {"smoke": 2, "standard": 24, "full": 100}  # as many as each size has time for
 COLUMNS = {
     "kills": "server kills",
     "site_kills": "site kills",
@@ -19,6 +19,7 @@ COLUMNS = {
     "receipts": "receipts",
     "traced": "copies on sites' disks, all traced",
 }
+# Quick rounds, and so many that the run lasts until the scenario ends it.
 CONFIG = {"rounds": 10_000, "data": DATA | {"size": 12}, "training": {"steps": 20}}
 
 

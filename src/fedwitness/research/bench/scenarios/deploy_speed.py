@@ -20,6 +20,7 @@ SET_UPS = {
     "stock": "fedwitness by `flwr run`, on stock processes",
     "ours": "`fedwitness server` and `client`",
 }
+# As many as each size has time for. The first round of a run is not timed.
 ROUNDS = {"smoke": 2, "standard": 5, "full": 11}
 REPEATS = {"smoke": 1, "standard": 2, "full": 5}
 

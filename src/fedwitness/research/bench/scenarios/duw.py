@@ -10,13 +10,13 @@ from fedwitness.research.bench.comparison import COLUMNS, measured, published, s
 from fedwitness.research.bench.harness import Bench
 from fedwitness.research.bench.survey import Survey
 
-LEAKERS = 10
+LEAKERS = 10  # a sample, since each is trained on and traced
 TABLE_1 = {
     "cifar10": published(55.83, 0.03, 1.0, 0.9998),
     "digits": published(88.55, 2.34, 0.9909, 0.9895),
     "cifar100": published(57.45, 0.63, 1.0, 0.9998),
 }
-START_ROUNDS = {"cifar10": 20, "digits": 20, "cifar100": 40}
+START_ROUNDS = {"cifar10": 20, "digits": 20, "cifar100": 40}  # the paper's
 
 
 def tasks_of(bench: Bench) -> dict[str, tasks.Table]:

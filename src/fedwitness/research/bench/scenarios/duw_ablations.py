@@ -7,13 +7,14 @@ from fedwitness.research.bench import tasks
 from fedwitness.research.bench.comparison import COLUMNS, measured, published, survey_all
 from fedwitness.research.bench.harness import Bench
 
-LEAKERS = 10
-FEDPROX = {"training": {"proximal_mu": 0.01}}
+LEAKERS = 10  # as in `duw`
+FEDPROX = {"training": {"proximal_mu": 0.01}}  # a conventional mu
 SHORTER: tasks.Table = {
     "rounds": 12,
     "data": {"train_limit": 1500, "test_limit": 500},
     "clients": {"count": 9},
 }
+# The paper's, and earlier ones for shorter runs.
 START_ROUNDS = {"smoke": [2], "standard": [3, 6, 10], "full": [5, 10, 20]}
 METHODS = {"paper": "paper's solver", "default": "default"}
 PUBLISHED = {

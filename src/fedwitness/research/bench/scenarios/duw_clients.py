@@ -4,7 +4,7 @@ from fedwitness.research.bench import tasks
 from fedwitness.research.bench.comparison import COLUMNS, measured, published, survey_all
 from fedwitness.research.bench.harness import Bench
 
-LEAKERS = 8
+LEAKERS = 8  # a small sample, since each is read against every client's triggers
 TABLE_6 = {
     40: published(88.55, 2.34, 0.9909, 0.9895),
     400: published(85.97, -3.32, 0.9521, 0.9267),

@@ -25,7 +25,7 @@ from fedwitness.watermark.triggers.decoder import tracking
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
 
 SCHEDULES = {"smoke": (2, 2), "standard": (30, 3), "full": (20, 4)}  # the first marked round, and how many
-LEAKERS = 20
+LEAKERS = 20  # two for each class
 PUBLISHED_TACC = {"paper": "1.0", "no-decoder": "0.06", "badnets-noise": "<= 0.13", "badnets-0-1": "<= 0.13"}
 
 

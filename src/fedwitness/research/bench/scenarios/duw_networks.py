@@ -4,7 +4,7 @@ from fedwitness.research.bench import tasks
 from fedwitness.research.bench.comparison import COLUMNS, measured, survey_all
 from fedwitness.research.bench.harness import Bench
 
-LEAKERS = 6
+LEAKERS = 6  # every client: a CPU trains only a few of these networks
 _BRIEF: tasks.Table = {
     "rounds": 5,
     "data": {"test_limit": 500},

@@ -2,7 +2,6 @@
 
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from fedwitness.evidence.entries import Contribution, Copy, Enrolment
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models import build_model
 from fedwitness.research.bench.harness import Bench
+from fedwitness.research.bench.timing import seconds_of
 from fedwitness.server.starting import start_run
 from fedwitness.settings import parse_settings
 
@@ -21,7 +21,7 @@ SIZES = {
     "standard": [(40, 20), (2000, 100)],
     "full": [(40, 20), (2000, 100), (10_000, 100)],
 }
-SHAPE, CLASSES = (1, 28, 28), 10
+SHAPE, CLASSES = (1, 28, 28), 10  # MNIST's; the ledger's cost does not depend on them
 COLUMNS = ["ledger MB", "write a copy, ms", "open, s", "find a round's copies, s", "verify, s"]
 
 
@@ -71,9 +71,4 @@ def _copy(client: str, round: int) -> Copy:
 
 
 def _median_seconds(call: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    return statistics.median(seconds_of(call) for _ in range(repeats))

@@ -19,8 +19,8 @@ from fedwitness.settings import Settings
 from fedwitness.simulation.simulate import simulate
 from fedwitness.verification.trace import Verifier
 
-LEAKERS = 10
-SAMPLING_RATE = 0.1
+LEAKERS = 10  # as in `duw`
+SAMPLING_RATE = 0.1  # 100 of 1,000 clients a round, as in the runs without privacy
 TOPAGG: tasks.Table = {"aggregation": {"rule": "topagg"}}
 
 

@@ -13,8 +13,8 @@ from fedwitness.research.bench import tasks
 from fedwitness.research.bench.harness import Bench
 from fedwitness.simulation.simulate import simulate
 
-EPSILONS = (1, 8)
-ATTACKERS = (0, 1, 2, 3)
+EPSILONS = (1, 8)  # as in `privacy`
+ATTACKERS = (0, 1, 2, 3)  # the columns of the table
 # Small runs, as there are many.
 SMALL: tasks.Table = {
     "rounds": 2,

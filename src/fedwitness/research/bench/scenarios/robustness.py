@@ -18,9 +18,9 @@ from fedwitness.tensors import State
 from fedwitness.verification.trace import Verifier
 
 SOLVERS = ("default", "paper")
-USEFUL_WITHIN = 0.10
+USEFUL_WITHIN = 0.10  # a convention: a leak is useful within 10 points of an honest model
 
-Outcome = dict[str, Any]
+Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def row_of(leak: Leak, trials: list[dict[str, Any]]) -> list[Any]:
     ]
 
 
-def _cleansing(models: list[Outcome]) -> list[Any]:
+def _cleansing(models: list[Figures]) -> list[Any]:
     indices = [model["anomaly_index"] for model in models]
     return [
         round(100 * fmean(model["accuracy"] for model in models), 1),
@@ -166,7 +166,7 @@ def _trial(size: Campaign, loot: Loot, data: Dataset, client: int) -> dict[str, 
     def score(state: State) -> float:
         return accuracy(leaker.holding(state), data.x_test, data.y_test)
 
-    def examine(state: State) -> Outcome:
+    def examine(state: State) -> Figures:
         index = neural_cleanse(leaker, state, size.cleanse_steps).anomaly_index
         return {"accuracy": score(state), "anomaly_index": index}
 
@@ -181,8 +181,8 @@ def _trial(size: Campaign, loot: Loot, data: Dataset, client: int) -> dict[str, 
     return trial
 
 
-def _trace(verifier: Verifier, state: State, leak: Leak, loot: Loot, client: int) -> Outcome:
-    """`log10_p` is that of the last member whom the target needs named."""
+def _trace(verifier: Verifier, state: State, leak: Leak, loot: Loot, client: int) -> Figures:
+    """`log10_p` is that of the weakest member who must be named for the leak to count as traced."""
     if not all(tensor.isfinite().all() for tensor in state.values()):
         return {
             "verdict": "diverged",

@@ -1,7 +1,6 @@
 """The time to count noisy models' votes, against a loop over models and the bare matrix product."""
 
 import copy
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -13,12 +12,13 @@ from fedwitness.data import as_inputs, load_dataset
 from fedwitness.models import build_model
 from fedwitness.research.bench.certified_tasks import CRFL, task
 from fedwitness.research.bench.harness import Bench
+from fedwitness.research.bench.timing import seconds_of
 from fedwitness.settings.task import ModelSettings
 from fedwitness.simulation.sites import data_settings
 from fedwitness.tensors import pick_device
 
-SIGMA, REPEATS = 0.01, 3
-CASES = {"softmax": 10_000, "small-cnn": 10}  # each model's number of inputs
+SIGMA, REPEATS = 0.01, 3  # CRFL's noise; the fastest of a few repeats counts
+CASES = {"softmax": 10_000, "small-cnn": 10}  # each model's number of inputs: few for the slow network
 
 
 def run(bench: Bench) -> None:
@@ -48,7 +48,7 @@ def _measure(bench: Bench, name: str, models: int) -> dict[str, float]:
         weights = torch.randn(inputs[0].numel(), models * data.classes, device=device)
         ways["product"] = lambda: [float((x @ weights)[0, 0]) for x in inputs.flatten(1).split(1000)]
     return {"inputs": len(inputs)} | {
-        way: min(_seconds(f) for _ in range(REPEATS)) for way, f in ways.items()
+        way: min(seconds_of(f) for _ in range(REPEATS)) for way, f in ways.items()
     }
 
 
@@ -60,9 +60,3 @@ def _loop(model: nn.Module, inputs: Tensor, models: int, classes: int) -> Tensor
             target.copy_(weight + SIGMA * torch.randn_like(weight))
         votes += nn.functional.one_hot(noisy(inputs).argmax(1), classes)
     return votes.cpu()
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started

@@ -7,7 +7,7 @@ from fedwitness.research.bench import tasks, timing
 from fedwitness.research.bench.harness import Bench
 from fedwitness.settings import Settings
 
-MARKED_CLIENTS = 40
+MARKED_CLIENTS = 40  # as in `main`
 
 
 def run(bench: Bench) -> None:

@@ -11,7 +11,7 @@ from fedwitness.research.bench import certified_tasks as tasks
 from fedwitness.research.bench.harness import Bench
 from fedwitness.research.bench.twins import Trial, twins_for
 
-INFLATIONS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+INFLATIONS = (1, 2, 4, 8, 16, 32, 64, 128, 256)  # doubled until the certificate breaks
 SAMPLES = 200  # noisy models; with the smaller network, a smoothed twin takes seconds
 REPEATS = 60  # of a private run: the fewest, about, that certify against two clients at this noise
 

@@ -23,7 +23,10 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def sigterm_as_exit() -> Iterator[None]:
-    """Unwind on SIGTERM as on Ctrl-C, unless the program has a handler of its own."""
+    """Unwind on SIGTERM as on Ctrl-C, unless the program has a handler of its own.
+
+    Service managers and Docker stop a program this way, and a container's process 1 would ignore it.
+    """
     unhandled = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     with _handling((signal.SIGTERM,) if unhandled else (), _exit):
         yield
