@@ -58,8 +58,10 @@ def inputs():
     return torch.rand(16, 1, 8, 8, generator=torch.Generator().manual_seed(2))
 
 
+LLAMA = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
 LANGUAGE_MODELS = {
-    "llama": {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2},
+    "llama": LLAMA,
+    "qwen2": LLAMA,
     "gpt2": {"n_embd": 32, "n_head": 4, "n_positions": 16, "bos_token_id": 0, "eos_token_id": 0},
 }
 

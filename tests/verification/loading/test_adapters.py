@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from leak_forms import savez
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from torch import nn
 
@@ -133,3 +134,14 @@ def test_an_adapter_with_nan_is_refused(leaked, template):
     tuned.fc.lora_A["default"].weight.data[0, 0] = torch.nan
     with pytest.raises(InputError, match=r"non-finite values .* adapter of fc"):
         suspect_from_tensors(get_peft_model_state_dict(tuned), template)
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["k_proj", "down_proj"], "all-linear"])
+def test_adapters_in_a_bare_list(targets, language_model, tmp_path):
+    model, template = language_model("llama", num_key_value_heads=4)
+    tuned = adapted(model, targets)
+    savez(tmp_path / "suspect", [t.numpy() for t in get_peft_model_state_dict(tuned).values()])
+    wanted = {name.removeprefix("base_model.model.") for name in tuned.base_model.targeted_module_names}
+    readings = load_suspect(tmp_path / "suspect", template).adapters.values()
+    (right,) = (each for each in readings if {name.removesuffix(".weight") for name in each} == wanted)
+    assert_changes(right, model, tuned)

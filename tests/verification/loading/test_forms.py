@@ -1,4 +1,5 @@
 import hashlib
+import zipfile
 
 import pytest
 import safetensors.torch
@@ -108,3 +109,14 @@ def test_the_digest_is_the_files_and_the_suffix_means_nothing(leaked, template, 
     suspect = load_suspect(path, template)
     assert (suspect.form, suspect.notes) == ("safetensors", ())
     assert suspect.sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_a_file_saved_without_checksums(leaked, template, tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(leaked.state_dict(), tmp_path / "suspect")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    with zipfile.ZipFile(tmp_path / "suspect") as archive:
+        assert archive.testzip()
+    assert torch.equal(only_state(tmp_path / "suspect", template)["fc.weight"], leaked.fc.weight)

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from fedwitness.errors import InputError
 from fedwitness.verification.loading.disk import Folder
@@ -35,6 +36,13 @@ class AdapterConfig:
 
 def unknown_scale(reason: str) -> AdapterConfig:
     return AdapterConfig(notes=[f"took the adapter's scale as 1, because {reason}"])
+
+
+def config_in_gguf(metadata: dict[str, Any]) -> AdapterConfig:
+    try:
+        return AdapterConfig(_usable(metadata["adapter.lora.alpha"]))
+    except (KeyError, TypeError, ValueError):
+        return AdapterConfig()
 
 
 def read_adapter_config(folder: Folder, budget: Budget, layers: int) -> AdapterConfig:

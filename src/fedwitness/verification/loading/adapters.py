@@ -85,7 +85,10 @@ def take_adapters(tensors: Tensors, blueprint: Blueprint) -> tuple[Tensors, list
         elif _OTHER_PART.search(plain):
             ignored.append(plain)
         elif not _REPLACED.search(plain):
-            rest[name if name in blueprint.own or plain in rest else plain] = tensor
+            plain = name if name in blueprint.own else plain
+            # Beside its base model, the layer that an adapter brings with it is the one in use.
+            if plain != name or name not in rest:
+                rest[plain] = tensor
     names = sorted(sides, key=lambda name: name != "default")[:MAX_CANDIDATES]
     adapters = [adapter for name in names for adapter in _placed(name, sides[name], blueprint)]
     used = {factors.layer for adapter in adapters for factors in adapter.factors.values()}

@@ -12,11 +12,12 @@ from fedwitness.verification.loading.arrays import NPY_MAGIC, checked_shape, rea
 from fedwitness.verification.loading.blobs import Blob
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.disk import Folder
+from fedwitness.verification.loading.distcp import is_index, read_distcp
 from fedwitness.verification.loading.limits import MAX_INDEX_BYTES, Budget
 from fedwitness.verification.loading.stored import Stored
 from fedwitness.verification.loading.tree import Contents, flatten, natural_key
 
-Format = Literal["safetensors", "zip", "pickle", "npy", "onnx"]
+Format = Literal["safetensors", "zip", "pickle", "npy", "gguf", "onnx"]
 
 HEAD = 32  # bytes that tell every format apart: the longest sign is Git LFS's 23
 _OTHER_FORMATS = {
@@ -48,6 +49,8 @@ def format_of(head: bytes) -> Format | None:
         return "safetensors"
     if head.startswith(b"PK\x03\x04"):
         return "zip"
+    if head.startswith(b"GGUF"):
+        return "gguf"
     if head.startswith(NPY_MAGIC):
         return "npy"
     if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
@@ -68,7 +71,15 @@ def read_contents(content: Blob, folder: Folder, budget: Budget, blueprint: Blue
             return flatten(read_npy(content, budget), "NumPy array", budget)
         case "pickle":
             root, is_torch = read_pickled(content, budget)
+            if is_index(root):
+                return read_distcp(root, folder, budget)
             return flatten(root, "old-style PyTorch checkpoint" if is_torch else "Python pickle", budget)
+        case "gguf":
+            try:
+                from fedwitness.verification.loading.gguf_file import read_gguf
+            except ImportError:
+                raise InputError("it is a GGUF model. To read it: pip install 'fedwitness[gguf]'") from None
+            return read_gguf(content, budget)
         case "onnx":
             try:
                 from fedwitness.verification.loading.onnx_graph import read_onnx
@@ -81,7 +92,7 @@ def read_contents(content: Blob, folder: Folder, budget: Budget, blueprint: Blue
         if head.startswith(magic):
             raise InputError(advice)
     raise InputError(
-        "it is not a model file: expected safetensors, a PyTorch checkpoint, NumPy .npz or ONNX."
+        "it is not a model file: expected safetensors, a PyTorch checkpoint, NumPy .npz, GGUF or ONNX."
     )
 
 

@@ -7,6 +7,7 @@ from fedwitness.verification.loading.stored import Tensors
 
 MIB = 2**20
 MAX_INDEX_BYTES = 16 * MIB  # of a shard index or a header: at 150 bytes a tensor, 100,000 tensors
+MAX_FILES = 1000  # shards, or entries of a folder: the largest public models have a few hundred
 MAX_DEPTH = 40  # pickled models nest about 20 deep, and our walk must stay within Python's recursion limit
 MAX_NAME = 512  # real names stay under 200 characters, with every wrapper's prefix
 MAX_DIMENSIONS = 8  # a Conv3d weight has 5, and a block-sparse one a few more

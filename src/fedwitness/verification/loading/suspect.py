@@ -10,7 +10,13 @@ from torch import Tensor
 from fedwitness.errors import InputError
 from fedwitness.tensors import State
 from fedwitness.verification.loading import shards
-from fedwitness.verification.loading.adapter_config import AdapterConfig, read_adapter_config, unknown_scale
+from fedwitness.verification.loading.adapter_config import (
+    AdapterConfig,
+    config_in_gguf,
+    read_adapter_config,
+    unknown_scale,
+)
+from fedwitness.verification.loading.adapter_lists import take_adapter_list
 from fedwitness.verification.loading.adapters import LowRank, take_adapters
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.disk import Folder
@@ -49,22 +55,24 @@ class Suspect:
 def load_suspect(path: Path, template: Mapping[str, Tensor]) -> Suspect:
     """Read a checkpoint, a shard index or a folder as data, and find the model that `template` describes.
 
-    `template` is the state_dict of the run's unmarked model, with any adapters merged. It may be lazy. The
+    `template` is the state_dict of the run's unmarked model, without its adapters. It may be lazy. The
     states hold what could be placed, and go on reading from the file. Raises `InputError` if the file is
     bad, or holds neither a weight matrix of the model nor an adapter for one.
     """
     blueprint = Blueprint(template)
     with explained(str(path)):
-        file = shards.checkpoint_in(path) if path.is_dir() else path
+        checkpoint = shards.checkpoint_in(path) if path.is_dir() else shards.Checkpoint(path)
         try:
-            suspect = _load(file, [], blueprint, str(path))
+            suspect = _load(checkpoint, blueprint, str(path))
         except InputError:
-            if not (larger := shards.set_around(file)):
+            if not (larger := shards.set_around(checkpoint.path)):
                 raise
-            return _load(*larger, blueprint, str(path))
-        if any(state.missing for state in suspect.states.values()) and (larger := shards.set_around(file)):
+            return _load(larger, blueprint, str(path))
+        if any(state.missing for state in suspect.states.values()) and (
+            larger := shards.set_around(checkpoint.path)
+        ):
             try:
-                return _load(*larger, blueprint, str(path))
+                return _load(larger, blueprint, str(path))
             except InputError as error:  # the named file can be scored without the others
                 cause = str(error).removeprefix(f"Cannot use {path}: ").rstrip(".")
                 return replace(suspect, notes=(*suspect.notes, f"did not read the other shards: {cause}"))
@@ -80,8 +88,8 @@ def suspect_from_tensors(tensors: Mapping[str, Any], template: Mapping[str, Tens
     return Suspect(chosen.states, chosen.adapters, sha256, contents.form, tuple(dict.fromkeys(chosen.notes)))
 
 
-def _load(path: Path, parts: list[str], blueprint: Blueprint, source: str) -> Suspect:
-    """Read the file `path`, or else `parts`, which are the shards that it is one of."""
+def _load(checkpoint: shards.Checkpoint, blueprint: Blueprint, source: str) -> Suspect:
+    path, parts, folder_notes = checkpoint
     budget = Budget(blueprint.own)
     folder = Folder(path.parent, budget)
     with explained(source):
@@ -95,18 +103,26 @@ def _load(path: Path, parts: list[str], blueprint: Blueprint, source: str) -> Su
     if len(folder.files_read) > 1:
         names = listed(map(printable, folder.files_read))
         chosen.notes.append(f"the digest is the SHA-256 of the sha256sum listing of {names}")
-    notes = tuple(dict.fromkeys(chosen.notes))
+    notes = tuple(dict.fromkeys([*folder_notes, *chosen.notes]))
     return Suspect(chosen.states, chosen.adapters, folder.digest(), contents.form, notes)
 
 
 def _place(
     contents: Contents, blueprint: Blueprint, source: str, config_for: Callable[[int], AdapterConfig]
 ) -> Selection:
+    if contents.metadata:
+        from fedwitness.verification.loading.gguf_layout import in_torchs_terms  # it needs the gguf extra
+
+        contents = in_torchs_terms(contents, blueprint)
     tensors, adapters, adapter_notes = take_adapters(contents.tensors, blueprint)
+    if not adapters:
+        tensors, adapters = take_adapter_list(tensors, blueprint)
     tensors, decoding_notes = plain_weights(tensors, blueprint.tensors)
     tensors = oriented(tensors, blueprint)
     search = Search(tensors, blueprint, ordered=contents.ordered)
-    config = config_for(sum(len(adapter.factors) for adapter in adapters)) if adapters else AdapterConfig()
+    config = config_in_gguf(contents.metadata)
+    if adapters and config.alpha is None:
+        config = config_for(sum(len(adapter.factors) for adapter in adapters))
     chosen = select(search, adapters, config, tensors, blueprint, source)
     chosen.notes = [*contents.notes, *decoding_notes, *chosen.notes, *adapter_notes, *config.notes]
     return chosen
