@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fedwitness.certify.certification import certify_run
     from fedwitness.certify.prediction import predict
     from fedwitness.certify.request import Sampling, Threat
+    from fedwitness.models.layers import register_layer
     from fedwitness.server.release import release
     from fedwitness.settings import load_settings
     from fedwitness.simulation.backends import run_apps
@@ -35,6 +36,7 @@ _HOMES = {
     "certify_run": "certify.certification",
     "load_settings": "settings",
     "predict": "certify.prediction",
+    "register_layer": "models.layers",
     "release": "server.release",
     "run_apps": "simulation.backends",
     "simulate": "simulation.simulate",
@@ -56,6 +58,7 @@ __all__ = [
     "certify_run",
     "load_settings",
     "predict",
+    "register_layer",
     "release",
     "run_apps",
     "simulate",

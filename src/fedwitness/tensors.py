@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -42,11 +42,14 @@ def norm(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts))
 
 
-def digest(state: Mapping[str, Tensor]) -> str:
-    """SHA-256 of names, dtypes, shapes and values: the same whatever file or message carries them."""
+def digest(state: Mapping[str, Tensor], read: Callable[[str], Tensor] | None = None) -> str:
+    """SHA-256 of names, dtypes, shapes and values: the same whatever file or message carries them.
+
+    `read` gives the tensor for each of the state's names, in place of the state's own.
+    """
     sha = hashlib.sha256()
     for name in sorted(state):
-        tensor = state[name].detach().cpu().contiguous()
+        tensor = (read or state.__getitem__)(name).detach().cpu().contiguous()
         dtype = str(tensor.dtype).removeprefix("torch.")
         sha.update(f"{name}\0{dtype}\0{','.join(map(str, tensor.shape))}\0".encode())
         if tensor.numel():  # an empty tensor may have strides that cannot be viewed as bytes

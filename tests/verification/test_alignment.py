@@ -10,9 +10,7 @@ LAYERS = ["a", "b", "c"]
 
 def network(generator, widths):
     sizes = zip(LAYERS, widths[1:], widths, strict=False)
-    return {
-        f"{name}.weight": torch.randn(rows, columns, generator=generator) for name, rows, columns in sizes
-    }
+    return {name: torch.randn(rows, columns, generator=generator) for name, rows, columns in sizes}
 
 
 @given(
@@ -25,7 +23,7 @@ def test_permuted_rescaled_and_flipped_units_are_put_back(seed, widths, flips):
     reference, mark = network(generator, widths), network(generator, widths)
     copy = {name: reference[name] + 0.3 * mark[name] for name in reference}
     suspect = dict(copy)
-    for giver, taker in [("a.weight", "b.weight"), ("b.weight", "c.weight")]:
+    for giver, taker in [("a", "b"), ("b", "c")]:
         order = torch.randperm(len(suspect[giver]), generator=generator)
         scales = torch.randn(len(order), generator=generator).exp()
         if flips:
@@ -33,8 +31,7 @@ def test_permuted_rescaled_and_flipped_units_are_put_back(seed, widths, flips):
         suspect[giver] = suspect[giver][order] * scales[:, None]
         suspect[taker] = suspect[taker][:, order] / scales
 
-    for layer, alignment in align(suspect, reference, LAYERS).items():
-        name = f"{layer}.weight"
+    for name, alignment in align(suspect, reference, LAYERS).items():
         ours = reference[name][:, :, None]
         residual = unscaled(alignment.apply(suspect[name]), ours) - ours
         assert torch.cosine_similarity(residual.flatten(), mark[name].flatten(), dim=0) > 0.8
@@ -49,5 +46,5 @@ def test_unrelated_layers_are_no_more_alike_than_chance(seed):
 
 def test_a_layer_of_another_kind_is_left_out():
     reference = network(torch.Generator().manual_seed(0), [64, 48, 48, 10])
-    suspect = reference | {"b.weight": torch.ones(48, 48, 3, 3)}
+    suspect = reference | {"b": torch.ones(48, 48, 3, 3)}
     assert list(align(suspect, reference, LAYERS)) == ["a", "c"]

@@ -39,14 +39,13 @@ def innocent_scores(held, suspects, reader=READERS[0], guarded=True):
     evidence = Evidence.open(held.run)
     search, scores = WhiteBoxSearch(evidence, None), []
     for owner, suspect in suspects:
-        alignment, ranked = search.locate(suspect)
-        blocks = search.blocks(suspect, alignment)
+        located = search.locate(suspect, {})
         for number in evidence.amplitudes:
             others = [copy for copy in evidence.copies.where(model=number) if copy.client != owner]
-            reading = search.read(blocks, number, reader)
+            reading = search.read(located, number, reader)
             if guarded:
                 scores.append(
-                    torch.tensor([[s.z] for s in search.exposure.score(others, reading, ranked[0])])
+                    torch.tensor([[s.z] for s in search.exposure.score(others, reading, located.ranked[0])])
                 )
             else:
                 scores.append(view_scores(evidence.keys, others, reading))

@@ -1,14 +1,17 @@
 import pytest
-import torch
 from runs import small_settings
 from torch import nn
 
 from fedwitness.errors import InputError
 from fedwitness.models.builtin import BUILT_IN
+from fedwitness.models.discovery import discover
 from fedwitness.server.opening import open_run
-from fedwitness.watermark.layout import find_layout
+from fedwitness.tensors import trainable_names
+from fedwitness.watermark.placing import find_layout
 
-IMAGES = torch.rand(2, 1, 8, 8)
+
+def layout_of(model, **options):
+    return find_layout(model, discover(model, (1, 8, 8)), trainable_names(model), **options)
 
 
 class DeclaredBackwards(nn.Module):
@@ -20,44 +23,44 @@ class DeclaredBackwards(nn.Module):
         return self.out(self.hidden(x.flatten(1)).relu()).log_softmax(1)
 
 
-class Pair(DeclaredBackwards):
+class Labels(DeclaredBackwards):
     def forward(self, x):
-        return super().forward(x), x
+        return super().forward(x).argmax(1)
 
 
 def test_layers_are_found_by_running_the_model():
-    layout = find_layout(DeclaredBackwards(), IMAGES)
+    layout = layout_of(DeclaredBackwards())
     assert (layout.carriers, layout.feature_layer, layout.head) == (("hidden", "out"), "hidden", "out")
     assert (layout.features, layout.classes) == (32, 10)
 
 
 def test_pooled_features_take_the_last_convolution():
-    layout = find_layout(BUILT_IN["preresnet-18"]((1, 8, 8), 10), IMAGES)
+    layout = layout_of(BUILT_IN["preresnet-18"]((1, 8, 8), 10))
     assert (layout.feature_layer, layout.features) == ("stage4.1.branch.conv2", 512)
 
 
 def test_the_settings_override_what_is_found():
-    layout = find_layout(BUILT_IN["small-cnn"]((1, 8, 8), 10), IMAGES, head="fc", carriers=["conv2"])
+    layout = layout_of(BUILT_IN["small-cnn"]((1, 8, 8), 10), head="fc", carriers=["conv2"])
     assert (layout.head, layout.feature_layer, layout.carriers) == ("fc", "conv2", ("conv2",))
 
 
 @pytest.mark.parametrize(
     ("model", "options", "reason"),
     [
-        (Pair(), {}, "one tensor"),
-        (nn.Flatten(), {}, "no torch.nn.Linear"),
-        (nn.Linear(5, 3), {}, "fails on inputs"),
+        (Labels(), {}, "no tensor of real values"),
+        (nn.Flatten(), {}, "no layer of a known kind"),
+        (nn.Linear(5, 3), {}, "fails on float32 inputs"),
         (nn.Sequential(nn.Flatten(), nn.Linear(64, 2)), {}, "128 weights"),
         (DeclaredBackwards(), {"head": "unused"}, "not among its usable layers"),
-        (DeclaredBackwards(), {"feature_layer": "out"}, "not the 32 inputs"),
+        (DeclaredBackwards(), {"feature_layer": "out"}, "not the inputs of"),
     ],
 )
 def test_refusals_give_the_reason(model, options, reason):
     with pytest.raises(InputError, match=reason):
-        find_layout(model, IMAGES, **options)
+        layout_of(model, **options)
 
 
 def test_a_refused_model_leaves_no_run_behind(tmp_path):
     with pytest.raises(InputError, match="cannot be marked"):
-        open_run(tmp_path / "run", small_settings(), Pair(), (1, 8, 8), 10)
+        open_run(tmp_path / "run", small_settings(), Labels(), (1, 8, 8), 10)
     assert not (tmp_path / "run").exists()

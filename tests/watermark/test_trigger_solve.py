@@ -54,8 +54,8 @@ def test_all_triggers_are_solved_for_only_where_a_few_do_not_serve(shared_run, a
         return brightness * key.uniform(*images.shape).round()
 
     sources = as_inputs(load_dataset(run.settings.data).x_test[:1]).expand(40, -1, -1, -1)
-    scheme = Scheme(keys, run.scheme.layout, encoder, sources)
-    marker = Marker(scheme, model, run.weights(run.latest.model), make_anchors(keys, 64, shape), budget=1.0)
+    scheme = Scheme(keys, run.layout, run.interface, encoder, sources)
+    marker = Marker(scheme, model, run.weights(run.latest.model), [make_anchors(keys, 64, shape)], budget=1.0)
     copy = marker.mark(CopyId("a", 1, "release"), 0, 2)
     assert encoded[-1] == (16 if alike else 40)
     assert scheme.wsr(model, copy, "a", 0, 2) >= 0.9
@@ -65,9 +65,11 @@ def test_all_triggers_are_solved_for_only_where_a_few_do_not_serve(shared_run, a
 def test_other_keys_lean_to_the_copys_row_and_so_miss_their_own(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
     model, number = run.architecture(), run.latest.model
-    scheme = Scheme(keys, run.scheme.layout, pattern_encoder, run.scheme.sources)
+    scheme = Scheme(keys, run.layout, run.interface, pattern_encoder, run.scheme.sources)
     anchors = make_anchors(keys, 128, run.start.input_shape)
-    marker = Marker(scheme, model, run.weights(number), anchors, budget=1.0, previous=run.weights(number - 1))
+    marker = Marker(
+        scheme, model, run.weights(number), [anchors], budget=1.0, previous=run.weights(number - 1)
+    )
     copy = marker.mark(CopyId("a", 1, "release"), 0, 2)
     strangers = scheme.as_inputs(scheme.assorted_triggers("stranger", 200), model)
     assert scheme.wsr_on(strangers, model, copy, 0, 2) >= 0.97
@@ -76,9 +78,9 @@ def test_other_keys_lean_to_the_copys_row_and_so_miss_their_own(shared_run, secr
 @pytest.mark.parametrize("secret", range(3))
 def test_a_copy_for_training_does_not_multiply_gradients(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
-    scheme = Scheme(keys, run.scheme.layout, pattern_encoder, run.scheme.sources)
+    scheme = Scheme(keys, run.layout, run.interface, pattern_encoder, run.scheme.sources)
     anchors, reference = make_anchors(keys, 128, run.start.input_shape), run.weights(0)
-    marker = Marker(scheme, run.architecture(), reference, anchors, budget=1.0, code=False)
+    marker = Marker(scheme, run.architecture(), reference, [anchors], budget=1.0, code=False)
     name = f"{scheme.layout.feature_layer}.weight"
 
     def gain_of_edit(stage):

@@ -96,7 +96,7 @@ def not_convex_sgd(run: Evidence, head: LinearHead | None) -> list[str]:
 
 def marks_are_fixed(run: Evidence, head: LinearHead | None) -> bool:
     """Whether a copy differs from its model by the same mark, whatever training did to the weights."""
-    layout = run.start.layout
+    layout = run.layout
     if not run.settings.watermark.enabled or layout is None:
         return True
     if head is None or layout.carriers != (head.name,) or layout.head != head.name or layout.feature_layer:

@@ -10,6 +10,7 @@ from fedwitness.certify.recorded_rules import (
 )
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.reading import Evidence
+from fedwitness.watermark.coverage import coverage_warning
 
 # The range of `own_mark` that raises no warning. Honest training adds a few hundredths of a mark at most, and
 # cannot undo more than the whole mark.
@@ -35,7 +36,7 @@ def run_notices(run: Evidence) -> list[str]:
             rounds[topic] += 1
             earlier = f" (and {rounds[topic] - 1} earlier)" * (rounds[topic] > 1)
             latest[topic] = f"Round {checkpoint.round}{earlier}: {text}"
-    return list(latest.values())
+    return [*filter(None, [coverage_warning(run.layout)]), *latest.values()]
 
 
 def cut_claim(client: str, claim: int, weight: int) -> str:

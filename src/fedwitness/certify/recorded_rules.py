@@ -43,6 +43,6 @@ def metric_weights(run: Evidence, claims: Mapping[str, int]) -> dict[str, int]:
 
 def removes_own_marks(run: Evidence) -> bool:
     """False in a run that is set up for the convex proofs, which need each update as it was sent."""
-    layout, training = run.start.layout, run.settings.training
+    layout, training = run.layout, run.settings.training
     head_only = layout is not None and layout.carriers == (layout.head,) and layout.feature_layer is None
     return not (head_only and training.optimizer == "sgd" and training.momentum == 0)

@@ -47,6 +47,11 @@ def open_runs(
         if (run.start.input_shape, run.start.classes) != (first.start.input_shape, first.start.classes):
             raise InputError(f"{first.folder} and {run.folder} differ in their inputs' shape or classes.")
     for run in runs:
+        if not run.start.classes or run.interface.tensors:
+            raise InputError(
+                f"{run.folder} has no certificates. They are about a classifier's answers, where messages "
+                "hold all of it and it returns one row of class scores for each input."
+            )
         if public_keys and run.settings.model.factory and not run_code:
             raise InputError(
                 f"{run.folder} builds its model with its own code. Read that code and add "

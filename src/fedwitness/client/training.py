@@ -13,6 +13,7 @@ from fedwitness.data import as_inputs
 from fedwitness.errors import InputError
 from fedwitness.models.evaluation import device_of
 from fedwitness.models.memory_format import kernels_channels_last
+from fedwitness.models.outputs import main_scores
 from fedwitness.settings.task import TrainingSettings
 
 BatchTransform = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -53,7 +54,7 @@ def train_locally(
             if transform_batch:
                 inputs, labels = transform_batch(inputs, labels)
             optimizer.zero_grad()
-            loss = cross_entropy(model(inputs), labels)
+            loss = cross_entropy(main_scores(model(inputs.to(parameters[0].dtype))), labels)
             loss.backward()
             for parameter, anchor in zip(parameters, received, strict=False):
                 if parameter.grad is not None:  # FedProx: the gradient of mu/2 |w - received|^2

@@ -3,13 +3,15 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
+import torch
 from numpy.lib.npyio import NpzFile
+from torch import Tensor
 
 from fedwitness.data.dataset import Examples
 from fedwitness.data.labels import from_splits
@@ -55,6 +57,27 @@ def read_npz_images(path: Path) -> np.ndarray:
         if key is None:
             raise InputError(f"{path} holds {_listing(archive)}. Expected the images as x or x_train.")
         return archive[key]
+
+
+def read_inputs(path: Path, shapes: Mapping[str, tuple[int, ...]], most: int) -> list[Tensor]:
+    """Up to `most` rows of a model's inputs, as they are. Each array has the name of an input in `shapes`."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. For inputs that are no images, give an .npz file.")
+    with _open(path) as archive:
+        if set(shapes) <= set(archive.files):
+            arrays = [archive[name] for name in shapes]
+        elif len(shapes) == 1:
+            arrays = [read_npz_images(path)]
+        else:
+            raise InputError(f"{path} holds {_listing(archive)}. Expected {', '.join(shapes)}.")
+    for (name, shape), array in zip(shapes.items(), arrays, strict=True):
+        fits = array.ndim and array.shape == (len(arrays[0]), *shape) and array.size
+        if not fits or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+            raise InputError(
+                f"{name} in {path} has shape {array.shape}. Expected rows of finite numbers of shape "
+                f"{shape}, as in the example, and as many for each input."
+            )
+    return [torch.tensor(array[:most].astype(array.dtype.newbyteorder("="))) for array in arrays]
 
 
 @contextmanager

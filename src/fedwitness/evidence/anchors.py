@@ -1,20 +1,34 @@
-"""The images on which a run's marks are kept faint."""
+"""The inputs on which a run's marks are kept faint."""
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import nn
 
 from fedwitness.evidence import paths
 from fedwitness.evidence.reading import Evidence
+from fedwitness.models.interface import Batch
 from fedwitness.watermark.images import make_anchors
+from fedwitness.watermark.probes import is_telling, make_probes
 
-ANCHORS = 384
+ANCHORS = 384  # several times the most directions that a code avoids in one layer
+IMAGES, INPUT = "anchors", "input {}"  # keys in the stored file
 
 
-def anchors_of(run: Evidence, *, made_only: bool = False) -> Tensor:
-    """The operator's anchors, if any, and made-up ones. An export holds none of the former."""
-    made = make_anchors(run.keys, ANCHORS, run.start.input_shape)
-    if made_only or paths.ANCHORS not in run.start.files:
-        return made
-    given = safetensors.torch.load(run.fixed_file(paths.ANCHORS))["anchors"]
-    return torch.cat([given / 255, made])[: max(ANCHORS, len(given) + ANCHORS // 3)]
+def anchors_of(run: Evidence, model: nn.Module) -> Batch:
+    """The operator's own, if any, and then made-up ones. An export holds none of the former."""
+    interface = run.interface
+    left_out = not (run.folder / paths.SIGNING_KEY).exists() and not (run.folder / paths.ANCHORS).exists()
+    is_stored = paths.ANCHORS in run.start.files and not left_out
+    stored = safetensors.torch.load(run.fixed_file(paths.ANCHORS)) if is_stored else {}
+    given = [stored[key] for key in map(INPUT.format, range(len(interface.inputs))) if key in stored]
+    if interface.affordable == 0:
+        return given
+    count = max(ANCHORS, max(map(len, stored.values()), default=0) + ANCHORS // 3)
+    count = min(count, interface.affordable or count)
+    if not interface.takes_images and (given or not interface.classes):
+        return interface.fitted(model, make_probes(run.keys, interface, given, count))
+    made = make_anchors(run.keys, min(ANCHORS, count), run.start.input_shape)
+    images = run.scheme.as_inputs(
+        torch.cat([stored[IMAGES] / 255, made]) if IMAGES in stored else made, model
+    )
+    return [(torch.cat([given[0].to(images), images]) if is_telling(given) else images)[:count]]

@@ -36,17 +36,6 @@ class RecordedBounds(Record):
     parameters: int = 0
 
 
-class RecordedLayout(Record):
-    """The values of `layout.Layout`."""
-
-    layers: tuple[str, ...]
-    carriers: tuple[str, ...]
-    head: str
-    feature_layer: str | None
-    features: int
-    classes: int
-
-
 class Start(Linked):
     """The first entry. It commits to the keys before any copy exists."""
 
@@ -56,11 +45,12 @@ class Start(Linked):
     key_commitment: str
     settings: dict[str, Any]
     input_shape: tuple[int, ...]
-    classes: int
-    tensors: list[str]  # in the model's own order, which safetensors does not keep
+    classes: int  # 0 if the model is no classifier
+    tensors: list[str]  # those that messages hold, in their order, which safetensors does not keep
     trainable: list[str]
     bounds: RecordedBounds
-    layout: RecordedLayout | None
+    layout: dict[str, Any] | None  # the values of a `Layout`
+    interface: dict[str, Any] | None = None  # those of an `Interface`; format 1 has only classifiers
     files: dict[str, str]  # SHA-256 of the run folder's other fixed files
     # Digest of the examples dealt to simulated clients. A private run keeps it out of the ledger, so read
     # `Evidence.training_digest` and `Evidence.simulated`.

@@ -6,14 +6,14 @@ import tempfile
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import safetensors.torch
 import torch
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from torch import nn
 
@@ -23,12 +23,17 @@ from fedwitness.evidence.entries import Checkpoint, Copy, Enrolment, Entry, Stre
 from fedwitness.evidence.head import head_path
 from fedwitness.evidence.ledger import Chain, read_chain
 from fedwitness.models import build_model
+from fedwitness.models.factory import call_factory
+from fedwitness.models.interface import Interface
+from fedwitness.models.running import borrowed
 from fedwitness.settings import Settings, parse_settings
 from fedwitness.tensors import State, digest
 from fedwitness.watermark.keys import Keys
 from fedwitness.watermark.layout import Layout
 from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers.encoders import Encoder, LearnedEncoder, pattern_encoder
+
+Values = TypeVar("Values")
 
 MAX_KEY_FILE_BYTES = 4 << 20
 _PEM_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]+-----END PUBLIC KEY-----")
@@ -54,6 +59,13 @@ def load_public_keys(path: Path) -> list[Ed25519PublicKey]:
 def refuse_unfinished(folder: Path) -> None:
     if (folder / paths.UNFINISHED).exists():
         raise InputError(f"{folder} holds no run yet: it is being set up, or that was interrupted.")
+
+
+def _from_values(kind: type[Values], values: dict[str, Any]) -> Values:
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        raise EvidenceError(f"The ledger's first entry has no valid {kind.__name__.lower()}.") from error
 
 
 class _Digest(BaseModel):
@@ -164,26 +176,57 @@ class Evidence:
         return keys
 
     @cached_property
+    def layout(self) -> Layout | None:
+        return None if self.start.layout is None else _from_values(Layout, self.start.layout)
+
+    @cached_property
+    def interface(self) -> Interface:
+        if self.start.interface is None:
+            return Interface.of_classifier(self.start.input_shape, self.start.classes)
+        return _from_values(Interface, self.start.interface)
+
+    def base(self) -> State:
+        """The model's other tensors, which no message holds, as they were at the start."""
+        return safetensors.torch.load(self.fixed_file(paths.BASE)) if paths.BASE in self.start.files else {}
+
+    @cached_property
     def scheme(self) -> Scheme:
-        if self.start.layout is None:
+        if self.layout is None:
             raise InputError(f"The copies of {self.folder} carry no mark: watermark.enabled was false.")
-        material = safetensors.torch.load(self.fixed_file(paths.TRIGGER_MATERIAL))
-        sources = material.pop("sources") / 255
+        sources = torch.empty(0)
         encoder: Encoder = pattern_encoder
-        if material:
-            with torch.device("meta"):
-                learned = LearnedEncoder(sources.shape[1])
-            learned.load_state_dict(material, assign=True)
-            encoder = learned.encode
-        layout = Layout(**dict(self.start.layout))
-        return Scheme(self.keys, layout, encoder, sources, self.settings.watermark.input_range)
+        if paths.TRIGGER_MATERIAL in self.start.files:
+            material = safetensors.torch.load(self.fixed_file(paths.TRIGGER_MATERIAL))
+            sources = material.pop("sources") / 255
+            if material:
+                with torch.device("meta"):
+                    learned = LearnedEncoder(sources.shape[1])
+                learned.load_state_dict(material, assign=True)
+                encoder = learned.encode
+        chosen = self.settings.watermark.input_range
+        value_range = chosen if chosen != (0, 1) else self.interface.value_range or chosen
+        return Scheme(self.keys, self.layout, self.interface, encoder, sources, value_range)
+
+    def is_architecture(self, model: nn.Module) -> bool:
+        return set(model.state_dict()) == set(self.interface.tensors or self.start.tensors)
+
+    def fitted(self, model: nn.Module) -> nn.Module:
+        """A copy of the user's model to run the run's weights in, with the tensors that those leave out."""
+        if not self.is_architecture(model):
+            raise InputError("The model that you gave does not have the tensors of the run's model.")
+        model = borrowed(model)
+        try:
+            model.load_state_dict(self.interface.with_aliases(self.base()), strict=False, assign=True)
+        except RuntimeError as error:
+            raise InputError(f"The model that you gave is not the run's: {error!s:.500}") from error
+        return model.eval()
 
     def architecture(self) -> nn.Module:
-        """The run's model, without its weights. For a user's own model, this runs the factory's code."""
+        """The run's model, without its trained weights. For an own model, this runs the factory's code."""
         settings = self.settings.model.model_copy(update={"weights": None})
         if not (settings.name or settings.factory):
             raise InputError(
-                f"{self.folder} was started with a model object, so it cannot rebuild the model."
+                f"{self.folder} was started with a model object, and cannot rebuild it. Give --model."
             )
         kept = [name for name in self.start.files if name.startswith(f"{paths.MODEL_CODE}/")]
         # Imported from a copy, so that no file or cached bytecode that was slipped in beside it can run.
@@ -193,7 +236,9 @@ class Evidence:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(content)
             settings = settings.model_copy(update={"folder": Path(scratch, paths.MODEL_CODE)})
-            return build_model(settings, self.start.input_shape, self.start.classes).eval()
+            if settings.factory and not self.start.classes:
+                return self.fitted(call_factory(settings.factory, settings.folder))
+            return self.fitted(build_model(settings, self.start.input_shape, self.start.classes))
 
     def _read(self, name: str) -> bytes:
         path = self.folder / name

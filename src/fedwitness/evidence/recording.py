@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -47,8 +48,14 @@ def is_locked(folder: Path) -> bool:
 
 
 def serialised(state: State) -> bytes:
-    # Cloned, because safetensors refuses tensors that share memory, as tied weights do.
-    return safetensors.torch.save({name: tensor.clone() for name, tensor in state.items()})
+    # safetensors refuses tensors that share memory, as tied weights do.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in state.values())
+    return safetensors.torch.save(
+        {
+            n: (t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t).contiguous()
+            for n, t in state.items()
+        }
+    )
 
 
 class Recorder(Evidence):

@@ -19,7 +19,8 @@ def to_record(state: State) -> ArrayRecord:
     """What Flower's own conversion gives, so that any client can read it, with one copy of the values."""
     record = ArrayRecord()
     for name, tensor in state.items():
-        values = tensor.detach().cpu().contiguous().numpy()
+        storable = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # NumPy has no bfloat16
+        values = storable.detach().cpu().contiguous().numpy()
         header = BytesIO()
         npy.write_array_header_1_0(header, npy.header_data_from_array_1_0(values))
         data = header.getvalue() + values.reshape(-1).data

@@ -1,4 +1,4 @@
-"""The classifier to train: built in, or the user's own."""
+"""What a model takes, returns, shares and is made of, and the built-in classifiers."""
 
 from fedwitness.models.building import build_model
 from fedwitness.models.evaluation import accuracy, loss_and_accuracy

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedwitness.errors import InputError
 from fedwitness.models.builtin import BUILT_IN
-from fedwitness.models.evaluation import device_of, evaluating
+from fedwitness.models.evaluation import device_of, dtype_of, evaluating
 from fedwitness.models.factory import call_factory
 from fedwitness.settings.task import ModelSettings
 
@@ -45,7 +45,7 @@ def _try_out(model: nn.Module, input_shape: tuple[int, ...], classes: int) -> nn
     hooks = [layer.register_forward_hook(lambda layer, *_: ran.append(layer)) for layer in linears]
     try:
         with evaluating(model):
-            scores = model(torch.rand(2, *input_shape, device=device_of(model)))
+            scores = model(torch.rand(2, *input_shape, device=device_of(model), dtype=dtype_of(model)))
     except Exception as error:
         raise InputError(
             f"The model does not accept float32 inputs of shape {input_shape}: {error}\n"

@@ -24,14 +24,18 @@ def loss_and_accuracy(model: nn.Module, x: Tensor, y: Tensor) -> tuple[float, fl
         return math.nan, math.nan
     device = device_of(model)
     with evaluating(model):
-        batches = (as_inputs(batch.to(device)) for batch in x.split(BATCH_SIZE))
+        batches = (as_inputs(batch.to(device)).to(dtype_of(model)) for batch in x.split(BATCH_SIZE))
         scores = torch.cat([model(laid_out_for(model, batch)) for batch in batches])
     labels = y.to(device, torch.int64)
-    return float(cross_entropy(scores, labels)), int((scores.argmax(1) == labels).sum()) / len(y)
+    return float(cross_entropy(scores.float(), labels)), int((scores.argmax(1) == labels).sum()) / len(y)
 
 
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), torch.empty(0)).device
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
 
 @contextmanager

@@ -1,19 +1,19 @@
 """Finding the factory of a model that was handed over ready-made."""
 
-import copy
 import sys
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fedwitness.errors import InputError
-from fedwitness.models.building import build_model
-from fedwitness.models.evaluation import evaluating
+from fedwitness.models.discovery import Discovery
+from fedwitness.models.factory import call_factory
+from fedwitness.models.outputs import predictions_in
+from fedwitness.models.running import borrowed, probing
 from fedwitness.settings.task import ModelSettings
 
 
-def settings_that_rebuild(model: nn.Module, input_shape: tuple[int, ...]) -> ModelSettings | None:
+def settings_that_rebuild(model: nn.Module, found: Discovery) -> ModelSettings | None:
     """The model's class as its factory, if calling it with no arguments gives the same function."""
     kind = type(model)
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
@@ -24,12 +24,21 @@ def settings_that_rebuild(model: nn.Module, input_shape: tuple[int, ...]) -> Mod
     if folder.name in ("site-packages", "dist-packages"):
         folder = Path()  # an installed module is found without help, and is not copied into the run
     settings = ModelSettings(factory=f"{kind.__module__}:{kind.__name__}", folder=folder)
-    original = copy.deepcopy(model).cpu()
-    inputs = torch.rand(4, *input_shape, generator=torch.Generator().manual_seed(0))
+    batch = found.example or [torch.rand(4, *found.interface.inputs[0].shape)]
+    if (vocabulary := found.interface.inputs[0].vocabulary) and not found.example:
+        batch = [(batch[0] * vocabulary).to(getattr(torch, found.interface.inputs[0].dtype))]
+
+    def outputs(each: nn.Module) -> Tensor:
+        with probing(each):
+            return torch.cat(
+                [t.flatten().float().cpu() for t in predictions_in(found.interface.run(each, batch))]
+            )
+
     try:
-        rebuilt = build_model(settings, input_shape, classes=1)
-        rebuilt.load_state_dict(original.state_dict())
-        with evaluating(original), evaluating(rebuilt):
-            return settings if torch.allclose(original(inputs), rebuilt(inputs), atol=1e-6) else None
-    except (InputError, RuntimeError):
+        rebuilt = call_factory(f"{kind.__module__}:{kind.__name__}", folder)
+        rebuilt.load_state_dict(model.state_dict())
+        return (
+            settings if torch.allclose(outputs(borrowed(model).cpu()), outputs(rebuilt), atol=1e-6) else None
+        )
+    except Exception:  # the class built with its defaults may fail on the example in any way
         return None

@@ -56,7 +56,7 @@ def _case(verdict: Verdict, runs: Sequence[Evidence], show_triggers: bool) -> di
     count = len(verdict.accused)
     accused = []
     for client in verdict.clients[:count]:
-        run = next(run for run in runs if client.name in run.clients)
+        run = next(run for run in runs if str(run.folder) == client.run)
         accused.append(
             {
                 "client": client,
@@ -84,7 +84,7 @@ def _chance(log10_p: float) -> str:
 
 
 def _sample_triggers(run: Evidence, client: str) -> list[str]:
-    if len(run.start.input_shape) != 3:
+    if not run.interface.takes_images:
         return []
     return [_picture(trigger) for trigger in run.scheme.triggers(client)[:SAMPLE_TRIGGERS]]
 

@@ -1,5 +1,7 @@
 """The round engine. Simulations, deployments and both strategy wrappers send and receive through it."""
 
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,6 +12,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Stage
 from fedwitness.flower._internals import ErrorCode, make_message
 from fedwitness.flower.records import from_record, to_record
+from fedwitness.models.sharing import keys_by_name
 from fedwitness.privacy.ballots import CHOSEN, SIGNS
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rounds import Round, TrainingRound
@@ -18,6 +21,9 @@ from fedwitness.server.rules.table import rule_for
 from fedwitness.server.screening import BadReply
 from fedwitness.server.signatures import Signatures
 from fedwitness.tensors import State, digest
+from fedwitness.watermark.coverage import coverage, coverage_warning
+
+logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -39,6 +45,10 @@ class Engine:
 
     def begin_training(self, number: int, rule: Rule | None = None) -> TrainingRound:
         """`rule` takes the place of the one that the settings name."""
+        if not hasattr(self, "training") and (layout := self.run.layout):
+            print(f"fedwitness: {coverage(layout)}", file=sys.stderr)  # a log's INFO lines are usually off
+            if warning := coverage_warning(layout):
+                logger.warning("%s", warning)
         self.round = self.training = TrainingRound(self.issuer, number, rule or rule_for(self.issuer))
         self._sent = {}
         return self.training
@@ -122,8 +132,8 @@ class Engine:
         sizes = {name: tensors[key].numel() for name, key in keys.items()}
         if len(tensors) != len(reference) or sizes != {name: t.numel() for name, t in reference.items()}:
             raise InputError(
-                f"The strategy sends {len(tensors)} arrays that are not the {len(reference)} tensors of the "
-                "model's state_dict, in that order. Only a whole model can be marked."
+                f"The strategy sends {len(tensors)} arrays that are not the {len(reference)} tensors with "
+                "which the run began, in that order."
             )
         return {name: tensors[keys[name]].to(t.dtype).reshape(t.shape) for name, t in reference.items()}
 
@@ -139,9 +149,9 @@ class Engine:
         return self.run.clients[client].public_key is not None
 
     def _keys_of(self, arrays: ArrayRecord) -> dict[str, str]:
-        """By the keys in use, or by the model's names, or else by position."""
-        if arrays.keys() == self._keys.keys():
-            return {key: key for key in arrays}
+        """By the model's or PEFT's names, or by the keys in use, or else by position."""
+        if named := keys_by_name(self._keys, arrays):
+            return named
         if self.holds_model(arrays):
             return self._keys
         return dict(zip(self.run.start.tensors, arrays, strict=False))

@@ -4,12 +4,14 @@ import logging
 from functools import cached_property
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.anchors import anchors_of
 from fedwitness.evidence.entries import Copy, Stage, Strength
 from fedwitness.evidence.recording import Recorder
+from fedwitness.models.interface import Batch
+from fedwitness.models.running import widened, widened_model
 from fedwitness.tensors import State, digest, norm, pick_device
 from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.marker import Marker
@@ -24,7 +26,7 @@ logger = logging.getLogger(__name__)
 class Issuer:
     def __init__(self, run: Recorder, model: nn.Module, device: str = "auto") -> None:
         self.run = run
-        self.model = model.to(pick_device(device)).eval()
+        self.model = widened_model(model.to(pick_device(device))).eval()
         self._settings = run.settings.watermark
         self.warned: set[tuple[str, str]] = set()  # topics that this process has logged
         self._reference: tuple[int, State] | None = None
@@ -41,6 +43,7 @@ class Issuer:
         """The latest unmarked model."""
         number = self.run.latest.model
         if self._reference is None or self._reference[0] != number:
+            self._reference = self._marker = None  # frees the last round's before the next is read
             self._reference = number, self.run.weights(number)
         return self._reference[1]
 
@@ -73,40 +76,41 @@ class Issuer:
         return copy
 
     def with_common_mark(self, state: State) -> State:
-        return embed_common_mark(self.run.scheme, self.model, state, self._anchors)
+        return embed_common_mark(self.run.scheme, self.model, state, self._anchors[0])
 
     def _current_marker(self) -> Marker:
-        number, settings = self.run.latest.model, self._settings
+        number = self.run.latest.model
         if self._marker is None or self._marker[0] != number:
-            self._marker = None  # frees the last round's before the next is built
-            paper = (
-                PaperSolver(settings.steps, settings.lr, settings.beta)
-                if settings.solver == "paper"
-                else None
-            )
-            marker = Marker(
-                self.run.scheme,
-                self.model,
-                self.reference,
-                self._anchors,
-                budget=settings.budget,
-                previous=self.run.weights(number - 1) if number else None,
-                code=settings.has_code,
-                paper_solver=paper,
-            )
+            marker = self._new_marker(number)
             if number not in self.run.amplitudes:
                 self.run.record(Strength(model=number, amplitudes=marker.amplitudes))
             self._marker = number, marker
         return self._marker[1]
 
+    def _new_marker(self, number: int) -> Marker:
+        settings, scheme = self._settings, self.run.scheme
+        paper = (
+            PaperSolver(settings.steps, settings.lr, settings.beta) if settings.solver == "paper" else None
+        )
+        return Marker(
+            scheme,
+            self.model,
+            self.reference,
+            self._anchors,
+            budget=settings.budget,
+            previous=self.run.weights(number - 1) if number and scheme.layout.feature_layer else None,
+            code=settings.has_code,
+            paper_solver=paper,
+        )
+
     @cached_property
-    def _anchors(self) -> Tensor:
-        return anchors_of(self.run)
+    def _anchors(self) -> Batch:
+        return anchors_of(self.run, self.model)
 
 
 def _distance(copy: State, reference: State) -> float:
     return norm(
-        ours - theirs
+        widened(ours) - theirs
         for name in copy
         if copy[name] is not reference[name]
         for ours, theirs in zip(*(s[name].flatten().split(CHUNK) for s in (copy, reference)), strict=True)

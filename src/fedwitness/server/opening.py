@@ -1,6 +1,7 @@
 """Starting a run, or taking one up again."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import nn
 from fedwitness.errors import InputError
 from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.recording import Recorder
+from fedwitness.models.discovery import Discovery
+from fedwitness.models.running import borrowed
 from fedwitness.server.budget import check_setup
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.starting import start_run
@@ -29,6 +32,8 @@ def open_run(
     built_from_settings: bool = True,
     training_data: str | None = None,
     applied: dict[str, Any] | None = None,
+    found: Discovery | None = None,
+    shared: Sequence[str] = (),
 ) -> Issuer:
     """The caller closes `issuer.run`. With `resume`, a folder that holds no run yet starts one.
 
@@ -39,16 +44,17 @@ def open_run(
             update={"model": settings.model.model_copy(update={"name": "small-cnn"})}
         )
     check_setup(settings, model, simulated=training_data is not None)
-    model = copy.deepcopy(model)
-    if resume and is_run(folder):
+    # A wrapper never loads weights into the model, and so needs no second copy of them.
+    model, resume = borrowed(model) if found else copy.deepcopy(borrowed(model)), resume and is_run(folder)
+    if resume:
         run = Recorder(folder)
     else:
-        run = start_run(folder, settings, model, input_shape, classes, training_data, applied)
+        run = start_run(folder, settings, model, input_shape, classes, training_data, applied, found, shared)
     try:
         _refuse_changes(run, settings, model, input_shape, applied)
         if run.training_digest != training_data:
             raise InputError(f"{folder} was started with other training data, and its ledger must stay true.")
-        issuer = Issuer(run, model, settings.device)
+        issuer = Issuer(run, run.fitted(model) if resume else model, settings.device)
         if run.latest.model == 0 and settings.watermark.enabled and settings.watermark.common_mark:
             run.commit(issuer.with_common_mark(issuer.reference), round=0, rule="initial")
     except BaseException:
@@ -81,7 +87,9 @@ def _refuse_changes(
             f"{run.folder} was started with other settings, and its ledger must stay true:{lines}"
         )
     shapes = {name: tensor.shape for name, tensor in run.weights(run.latest.model).items()}
-    if shapes != {n: t.shape for n, t in model.state_dict().items()} or run.start.input_shape != input_shape:
+    whole = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    is_same = shapes.items() <= whole.items() and run.is_architecture(model)
+    if not is_same or (run.start.classes and run.start.input_shape != input_shape):
         raise InputError(f"{run.folder} was started with another model, or with inputs of another shape.")
 
 

@@ -4,15 +4,21 @@ import difflib
 import logging
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from fedwitness.errors import InputError
+from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Revocation
 from fedwitness.evidence.groups import folder_of
 from fedwitness.evidence.outputs import check_output
 from fedwitness.evidence.recording import Recorder, serialised
 from fedwitness.files import write_atomically
+from fedwitness.models import adapters
 from fedwitness.server.issuer import Issuer
+from fedwitness.watermark.code.calibration import Calibration
+from fedwitness.watermark.marker import Marker
+from fedwitness.watermark.metric import Metric
 
 logger = logging.getLogger(__name__)
 
@@ -22,24 +28,65 @@ def release(
 ) -> Path:
     """Write the client's marked copy of the latest model to `out`, once it is in the ledger.
 
-    `model` gives the architecture for a run that was started with a model object. `new_client` enrols
-    someone who took no part in training.
+    It is a safetensors file of the tensors that the federation shared, or for adapters a PEFT folder. Unless
+    the client trains again, a verdict on it is `proved`. `model` gives the architecture for a run that was
+    started with a model object. `new_client` enrols someone who took no part in training.
     """
     out = Path(out)
     with Recorder(folder_of(run, client)) as recorder:
-        check_output(out, ".safetensors")
-        if client not in recorder.clients and not new_client:
-            close = difflib.get_close_matches(client, recorder.clients, n=3, cutoff=0)
-            raise InputError(
-                f'The run has no client "{client}". Nearest names: {", ".join(close) or "none"}. '
-                "To give the model to someone new, add --new-client."
-            )
-        if any(revocation.client == client for revocation in recorder.of_kind(Revocation)):
-            raise InputError(f"{client} was revoked, and gets no further copy under that name.")
-        issuer = Issuer(recorder, recorder.architecture() if model is None else model)
-        write_atomically(out, serialised(issuer.issue(client, recorder.latest.round, "release")))
+        is_adapter = paths.ADAPTER_CONFIG in recorder.start.files and bool(recorder.interface.tensors)
+        as_folder = is_adapter and out.suffix != ".safetensors"
+        _check_folder(out) if as_folder else check_output(out, ".safetensors")
+        _check_client(recorder, client, new_client)
+        copy = _issuer(recorder, model).issue(client, recorder.latest.round, "release")
+        copy |= {
+            name: copy[name].to(getattr(torch, dtype)) for name, dtype in recorder.interface.narrow.items()
+        }
+        if as_folder:
+            out.mkdir(mode=0o700, exist_ok=True)
+            write_atomically(out / adapters.CONFIG, recorder.fixed_file(paths.ADAPTER_CONFIG))
+        named = {adapters.saved_name(name): tensor for name, tensor in copy.items()} if is_adapter else copy
+        write_atomically(out / adapters.WEIGHTS if as_folder else out, serialised(named))
         if not recorder.settings.watermark.enabled:
             logger.warning("%s carries no mark, and cannot be traced: watermark.enabled was false.", out)
         if recorder.latest.round == 0:
             logger.warning("%s is the starting model: the run has not finished a round.", out)
     return out
+
+
+def _check_folder(out: Path) -> None:
+    if not out.exists():
+        check_output(out, out.suffix)
+    elif not out.is_dir() or {path.name for path in out.iterdir()} - {adapters.CONFIG, adapters.WEIGHTS}:
+        raise InputError(f"{out} holds something other than a released adapter, so it is left as it is.")
+
+
+def _check_client(run: Recorder, client: str, is_new: bool) -> None:
+    if client not in run.clients and not is_new:
+        close = difflib.get_close_matches(client, run.clients, n=3, cutoff=0)
+        raise InputError(
+            f'The run has no client "{client}". Nearest names: {", ".join(close) or "none"}. '
+            "To give the model to someone new, add --new-client."
+        )
+    if any(revocation.client == client for revocation in run.of_kind(Revocation)):
+        raise InputError(f"{client} was revoked, and gets no further copy under that name.")
+
+
+def _issuer(run: Recorder, model: nn.Module | None) -> Issuer:
+    if model is not None:
+        return Issuer(run, run.fitted(model))
+    if run.layout and set(run.layout.carriers) <= set(run.layout.adapters) and run.amplitudes:
+        return _AdapterIssuer(run, nn.Module())
+    return Issuer(run, run.architecture())
+
+
+class _AdapterIssuer(Issuer):
+    """An adapter's code needs only its strength, and the latest on record saves loading its base model."""
+
+    def _new_marker(self, number: int) -> Marker:
+        scheme, amplitudes = self.run.scheme, self.run.amplitudes[max(self.run.amplitudes)]
+        metrics = {
+            layer: Metric.plain(scheme.layout.carrier(layer, self.reference).float()) for layer in amplitudes
+        }
+        calibration = Calibration(metrics, amplitudes, 0.0, None)
+        return Marker(scheme, self.model, self.reference, [], budget=0.0, calibration=calibration)

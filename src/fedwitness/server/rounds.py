@@ -15,6 +15,7 @@ from fedwitness.certify.recorded_rules import (
     removes_own_marks,
 )
 from fedwitness.evidence.entries import Contribution, Drop, Stage
+from fedwitness.models.running import widened
 from fedwitness.privacy import ballots
 from fedwitness.randomness import gaussian_noise
 from fedwitness.server.backlog import Backlog
@@ -27,7 +28,6 @@ from fedwitness.server.rules.topagg import TopAgg
 from fedwitness.server.screening import BadReply, screen_examples, screen_tensors
 from fedwitness.tensors import State, norm, size_in_bytes, tied_names
 from fedwitness.watermark.code.own_mark import find_own_mark
-from fedwitness.watermark.layout import weight_name
 
 MAX_REASON_LENGTH = 300  # an exception's first lines; a client must not be able to swell the ledger
 PIECEMEAL = (
@@ -140,7 +140,7 @@ class TrainingRound(Round):
             trained = screen_tensors(reply, sent)
             # Against the copy sent: otherwise the client's mark would settle in the global model.
             base = sent if settings.rebase else self.issuer.reference
-            parameters = {name: trained[name] - base[name] for name in start.trainable}
+            parameters = {name: widened(trained[name]) - base[name] for name in start.trainable}
             parameters, own_mark = self._without_own_mark(parameters, sent)
             length = norm(parameters.values())
             if not math.isfinite(length + (own_mark or 0)):
@@ -158,13 +158,15 @@ class TrainingRound(Round):
             self._note(client, count if counted else None, length, own_mark)
 
     def _without_own_mark(self, update: State, sent: State) -> tuple[State, float | None]:
-        reference, layout = self.issuer.reference, self._run.start.layout
-        coded = map(weight_name, self._run.amplitudes.get(self._run.latest.model, ()))
-        marks = {name: (sent[name], reference[name]) for name in coded if sent[name] is not reference[name]}
-        if not marks or layout is None:
+        reference, layout = self.issuer.reference, self._run.layout
+        if layout is None:
             return update, None
-        with_triggers = None if layout.feature_layer is None else weight_name(layout.feature_layer)
-        found = find_own_mark(update, ((name, a - b) for name, (a, b) in marks.items()), with_triggers)
+        coded = map(layout.coded, self._run.amplitudes.get(self._run.latest.model, ()))
+        if not (marked := [name for name in coded if sent[name] is not reference[name]]):
+            return update, None
+        with_triggers = None if layout.feature_layer is None else layout.weight(layout.feature_layer)
+        marks = ((name, widened(sent[name]) - reference[name]) for name in marked)
+        found = find_own_mark(update, marks, with_triggers)
         return found.cleaned if removes_own_marks(self._run) else update, found.share
 
     def _add(self, update: Update, bound: float | None) -> None:
@@ -248,6 +250,7 @@ class TrainingRound(Round):
             moved = {
                 name: value + gaussian_noise(value.shape, sigma).to(value) for name, value in moved.items()
             }
+        moved = {name: value.to(reference[name].dtype) for name, value in moved.items()}
         for name, change in step.buffers.items():
             value = reference[name].double() + change
             if name.endswith("running_var"):
@@ -256,7 +259,10 @@ class TrainingRound(Round):
                 value if reference[name].is_floating_point() else value.round().clamp(0, 2**53)
             ).to(reference[name].dtype)
         state = reference | moved
-        return state | {alias: state[first] for alias, first in tied_names(self.issuer.model).items()}, length
+        ties = tied_names(self.issuer.model).items()
+        return state | {
+            alias: state[first] for alias, first in ties if {alias, first} <= state.keys()
+        }, length
 
 
 def _is_statistic(name: str, buffer: Tensor) -> bool:

@@ -1,30 +1,33 @@
 """What a new run fixes before its first copy: keys, bounds, where the mark goes, and its material."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import nn
 
 from fedwitness.certify.defences.clipping import Bounds
 from fedwitness.data import load_images
+from fedwitness.data.npz import read_inputs
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
+from fedwitness.evidence.anchors import IMAGES, INPUT
 from fedwitness.evidence.creation import create_run, refuse_if_taken
 from fedwitness.evidence.model_code import model_code
-from fedwitness.evidence.recording import Recorder
+from fedwitness.evidence.recording import Recorder, serialised
+from fedwitness.models import adapters
+from fedwitness.models.discovery import MOST_EXAMPLES, Discovery, discover
+from fedwitness.models.sharing import split_state
 from fedwitness.settings import Settings
 from fedwitness.settings.watermark import WatermarkSettings
-from fedwitness.tensors import state_of, trainable_names
+from fedwitness.tensors import State, state_of, trainable_names
 from fedwitness.watermark.images import Shape, jigsaw
 from fedwitness.watermark.keys import SECRET_BYTES, Keys
-from fedwitness.watermark.layout import Layout, find_layout
+from fedwitness.watermark.layout import Layout
+from fedwitness.watermark.placing import find_layout
 from fedwitness.watermark.triggers.encoders import train_encoder
-
-MAX_USER_ANCHORS = 512  # calibration runs the model on all of them in every round
 
 
 def start_run(
@@ -35,20 +38,30 @@ def start_run(
     classes: int,
     training_data: str | None = None,
     applied: dict[str, Any] | None = None,
+    found: Discovery | None = None,
+    shared: Sequence[str] = (),
 ) -> Recorder:
     """Start a run from the model's present weights. A model that cannot be marked leaves nothing behind.
 
-    `applied` names the settings to record, where the run does not apply them all.
+    `applied` names the settings to record, where the run does not apply them all. `shared` names the tensors
+    that messages hold, if not all.
     """
     refuse_if_taken(folder)
-    keys = Keys(secrets.token_bytes(SECRET_BYTES))
-    state, trainable = state_of(model), trainable_names(model)
+    keys, found = Keys(secrets.token_bytes(SECRET_BYTES)), found or discover(model, input_shape)
+    interface, state, base = split_state(model, found.interface, shared or list(model.state_dict()))
+    trainable = [name for name in trainable_names(model) if name in state]
     if not trainable or not all(state[name].isfinite().all() for name in trainable):
-        raise InputError("The model must have trainable parameters, all finite.")
-    layout = _layout(settings.watermark, model, input_shape) if settings.watermark.enabled else None
+        raise InputError("The model must have trainable parameters, all finite, and messages must hold them.")
+    layout = _layout(settings.watermark, model, found, trainable) if settings.watermark.enabled else None
     files = model_code(settings.model)
-    if layout:
-        files |= _marking_material(settings.watermark, keys, input_shape)
+    if base:
+        files[paths.BASE] = serialised(base)
+    if config := adapters.config_of(model):
+        files[paths.ADAPTER_CONFIG] = config
+    if layout and interface.classes:
+        files[paths.TRIGGER_MATERIAL] = serialised(_trigger_material(settings.watermark, keys, input_shape))
+    if layout and (anchors := _anchors(settings.watermark.anchors, found)):
+        files[paths.ANCHORS] = serialised(anchors)
     private = settings.privacy is not None
     if private and training_data:
         # A digest tells neighbouring data sets apart. The ledger gets only this file's hash, which is salted.
@@ -65,39 +78,51 @@ def start_run(
         trainable=trainable,
         bounds=asdict(bounds),
         layout=layout and asdict(layout),
+        interface=asdict(interface),
         training_data=None if private else training_data,
     )
 
 
-def _layout(settings: WatermarkSettings, model: nn.Module, input_shape: Shape) -> Layout:
-    inputs = torch.full((2, *input_shape), 0.5).to(next(model.parameters()))
+def _layout(settings: WatermarkSettings, model: nn.Module, found: Discovery, trainable: list[str]) -> Layout:
     layout = find_layout(
-        model, inputs, head=settings.head, feature_layer=settings.feature_layer, carriers=settings.layers
+        model,
+        found,
+        trainable,
+        head=settings.head,
+        feature_layer=settings.feature_layer,
+        carriers=settings.layers,
     )
     if layout.feature_layer is None and (settings.solver == "paper" or not settings.has_code):
         raise InputError(
-            "This model cannot be marked by triggers alone: no trainable layer feeds its head. Use the "
-            "default watermark.solver and watermark.code."
+            "This model cannot be marked by triggers alone: they need a classifier in which a trainable "
+            "layer feeds the head. Use the default watermark.solver and watermark.code."
         )
+    holder = layout.feature_layer or layout.head
+    if settings.common_mark and not (layout.classes and f"{holder}.weight".lstrip(".") in trainable):
+        raise InputError("watermark.common_mark needs a classifier whose last layers are trained and shared.")
     return layout
 
 
-def _marking_material(settings: WatermarkSettings, keys: Keys, shape: Shape) -> dict[str, bytes]:
-    if len(shape) != 3 and (
-        settings.encoder == "learned" or isinstance(settings.ood, Path) or settings.anchors
-    ):
-        raise InputError("The learned encoder, watermark.ood files and watermark.anchors need image inputs.")
+def _trigger_material(settings: WatermarkSettings, keys: Keys, shape: Shape) -> State:
+    if len(shape) != 3 and (settings.encoder == "learned" or isinstance(settings.ood, Path)):
+        raise InputError("The learned encoder and watermark.ood files need image inputs.")
     if isinstance(settings.ood, Path):
         sources = load_images(settings.ood, (shape[0], shape[1], shape[2]), settings.triggers)
     else:
         stream, count = keys.stream("sources"), settings.triggers
         made = jigsaw(stream, count, shape) if settings.ood == "jigsaw" else stream.uniform(count, *shape)
         sources = made.mul(255).round().byte()
-    material = {"sources": sources.contiguous()}
-    if settings.encoder == "learned":
-        material |= state_of(train_encoder(sources / 255)[0])
-    files = {paths.TRIGGER_MATERIAL: safetensors.torch.save(material)}
-    if settings.anchors:
-        anchors = load_images(settings.anchors, (shape[0], shape[1], shape[2]), MAX_USER_ANCHORS)
-        files[paths.ANCHORS] = safetensors.torch.save({"anchors": anchors.contiguous()})
-    return files
+    return {"sources": sources} | (
+        state_of(train_encoder(sources / 255)[0]) if settings.encoder == "learned" else {}
+    )
+
+
+def _anchors(path: Path | None, found: Discovery) -> State:
+    """The user's file of public inputs, and the example, unless the file takes its place."""
+    interface, batch, anchors = found.interface, found.example or [], {}
+    if path and interface.takes_images:
+        channels, height, width = interface.inputs[0].shape
+        anchors[IMAGES] = load_images(path, (channels, height, width), MOST_EXAMPLES)
+    elif path:
+        batch = read_inputs(path, {each.name: each.shape for each in interface.inputs}, MOST_EXAMPLES)
+    return anchors | {INPUT.format(at): tensor for at, tensor in enumerate(batch)}

@@ -46,7 +46,8 @@ def reasons(verdict: Verdict) -> list[str]:
             "a mark can be worn away.",
         ]
     scores = [
-        f"{client.name} scores {client.score:.1f}, on its copy {purpose(client)} ({grounds(client)})."
+        f"{client.name} scores {client.score:.1f}, on its copy {purpose(client)}"
+        f"{f' in {client.run}' * (len(verdict.ledger_heads) > 1)} ({grounds(client)})."
         for client in accused
     ]
     if rest:

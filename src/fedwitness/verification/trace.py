@@ -6,8 +6,10 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from fedwitness.errors import InputError
+from fedwitness.evidence import paths
 from fedwitness.evidence.groups import run_folders
 from fedwitness.evidence.reading import Evidence
+from fedwitness.models.running import widened_model
 from fedwitness.tensors import pick_device
 from fedwitness.verification.loading import Suspect, load_suspect, suspect_from_tensors
 from fedwitness.verification.statistics.scoring import threshold
@@ -21,11 +23,15 @@ from fedwitness.verification.verdict import (
 )
 from fedwitness.verification.whitebox.search import WhiteBoxSearch
 
+Paths = str | Path | Sequence[str | Path]
 SuspectLike = str | Path | Mapping[str, Tensor]
 
 
 class Verifier:
-    """One run's evidence, opened and checked once, for any number of suspects.
+    """The evidence of one run or several, opened and checked once, for any number of suspects.
+
+    The chance that a call names any client whose copy had no part in the suspect is at most `error_bound`,
+    over all the runs. Each verdict's `basis` says whether that is proved or rests on a measured allowance.
 
     `public_key` is the operator's, from a source that you trust; an export needs it. `model` gives the
     architecture where the run cannot build it. Model code that came with someone else's evidence runs
@@ -34,8 +40,8 @@ class Verifier:
 
     def __init__(
         self,
-        run: str | Path,
-        public_key: str | Path | None = None,
+        run: Paths,
+        public_key: Paths | None = None,
         *,
         model: nn.Module | None = None,
         trust_model_code: bool = False,
@@ -43,28 +49,36 @@ class Verifier:
         device: str = "auto",
     ) -> None:
         self.error_bound = check_error_bound(error_bound)
-        self.runs = [Evidence.open(folder, public_key) for folder in run_folders(Path(run))]
-        self.model, self._why_no_model = self._architecture(model, public_key is None or trust_model_code)
-        if self.model is not None:
-            self.model.to(pick_device(device)).eval()
-        self._searches = [WhiteBoxSearch(evidence, self.model) for evidence in self.runs]
+        self.runs = _open_runs(_as_list(run), _as_list(public_key or []))
+        fitting = [each for each in self.runs if model is not None and each.is_architecture(model)]
+        if model is not None and not fitting:
+            raise InputError("The model that you gave does not have the tensors of the run's model.")
+        trusted = not public_key or trust_model_code
+        # The groups of one run share a model.
+        models: dict[object, tuple[nn.Module | None, str]] = {}
+        self._searches = []
+        for evidence in self.runs:
+            key = evidence.settings.model, *evidence.start.tensors, evidence.start.files.get(paths.BASE)
+            if str(key) not in models:
+                models[str(key)] = _architecture(
+                    evidence, model if evidence in fitting else None, trusted, device
+                )
+            self._searches.append(WhiteBoxSearch(evidence, models[str(key)][0]))
+        self.model = next(iter(models.values()))[0]
+        self._notes = [f"WSR was not measured: {why}" for _, why in models.values() if why]
 
     def trace(self, suspect: SuspectLike, *, all_rounds: bool = False, suspects: int = 1) -> Verdict:
         """`suspect` is a checkpoint's path or a state_dict. The bound is shared among `suspects` calls."""
-        loaded = self._load(suspect)
-        tests = max(1, sum(search.tests for search in self._searches)) * len(loaded.states) * suspects
+        loaded, notes = self._load(suspect)
+        tests = max(1, sum(search.tests * len(each.states) for search, each in loaded)) * suspects
         findings = [
-            search.search(dict(state), threshold(tests, self.error_bound), all_rounds)
-            for state in loaded.states.values()
-            for search in self._searches
+            search.search(state, each.adapters[label], threshold(tests, self.error_bound), all_rounds)
+            for search, each in loaded
+            for label, state in each.states.items()
         ]
-        name = "a state_dict" if isinstance(suspect, Mapping) else str(suspect)
-        notes = [
-            *loaded.notes,
-            *(["unmerged adapters were not scored"] if any(loaded.adapters.values()) else []),
-            *([f"WSR was not measured: {self._why_no_model}"] if self._why_no_model else []),
-        ]
-        return self.conclude(findings, SuspectInfo(name, loaded.sha256, loaded.form), suspects, notes)
+        name, first = "a state_dict" if isinstance(suspect, Mapping) else str(suspect), loaded[0][1]
+        notes += [*(note for _, each in loaded for note in each.notes), *self._notes]
+        return self.conclude(findings, SuspectInfo(name, first.sha256, first.form), suspects, notes)
 
     def conclude(
         self, findings: Sequence[Findings], about: SuspectInfo, suspects: int, notes: Sequence[str]
@@ -73,37 +87,69 @@ class Verifier:
 
     def wsr(self, suspect: SuspectLike) -> dict[str, float]:
         """The paper's watermark success rate, for every client. It ranks them, and accuses nobody."""
-        state = dict(next(iter(self._load(suspect).states.values())))
         return {
             name: rate
-            for search in self._searches
-            for name, rate in search.wsr(state, list(search.evidence.clients)).items()
+            for search, each in self._load(suspect)[0]
+            for name, rate in search.wsr(
+                next(iter(each.states.values())), list(search.evidence.clients)
+            ).items()
         }
 
-    def _load(self, suspect: SuspectLike) -> Suspect:
-        template = self._searches[0].template
-        if isinstance(suspect, Mapping):
-            return suspect_from_tensors(suspect, template)
-        return load_suspect(Path(suspect), template)
+    def _load(self, suspect: SuspectLike) -> tuple[list[tuple[WhiteBoxSearch, Suspect]], list[str]]:
+        """The suspect as each run reads it, and notes on the runs whose model it does not hold."""
+        loaded, errors = [], {}
+        for search in self._searches:
+            try:
+                if isinstance(suspect, Mapping):
+                    loaded.append((search, suspect_from_tensors(suspect, search.template)))
+                else:
+                    loaded.append((search, load_suspect(Path(suspect), search.template)))
+            except InputError as error:
+                errors[search.evidence.folder] = error
+        if not loaded:
+            raise next(iter(errors.values()))
+        return loaded, [f"{folder} was not searched: {error}".rstrip(".") for folder, error in errors.items()]
 
-    def _architecture(self, given: nn.Module | None, trusted: bool) -> tuple[nn.Module | None, str]:
-        evidence = self.runs[0]
+
+def _as_list(given: Paths) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | Path) else list(map(Path, given))
+
+
+def _open_runs(folders: list[Path], keys: list[Path]) -> list[Evidence]:
+    if not folders or len(keys) not in (0, 1, len(folders)):
+        raise InputError(
+            "Give one or more runs, and either one public key for all or one for each, in order."
+        )
+    runs = [
+        Evidence.open(each, keys[at % len(keys)] if keys else None)
+        for at, folder in enumerate(folders)
+        for each in run_folders(folder)
+    ]
+    return list({run.chain.head: run for run in runs}.values())
+
+
+def _architecture(
+    evidence: Evidence, given: nn.Module | None, trusted: bool, device: str
+) -> tuple[nn.Module | None, str]:
+    """The model to run, or else why WSR goes unmeasured."""
+    has_triggers = evidence.scheme.layout.feature_layer is not None
+    if not evidence.interface.classes:
+        return None, ""
+    if given is None and evidence.settings.model.factory and not trusted:
+        return None, "it needs the model's code, which runs only with --trust-model-code" * has_triggers
+    try:
+        model = evidence.architecture() if given is None else evidence.fitted(given)
+    except InputError:
         if given is not None:
-            if list(given.state_dict()) != evidence.start.tensors:
-                raise InputError("The model that you gave does not have the tensors of the run's model.")
-            return given, ""
-        if evidence.settings.model.factory and not trusted:
-            return None, "it needs the model's code, which runs only with --trust-model-code"
-        try:
-            return evidence.architecture(), ""
-        except InputError:
-            return None, "the run cannot build its model here; --model gives it"
+            raise
+        return None, "the run cannot build its model here; --model gives it" * has_triggers
+    return widened_model(model.to(pick_device(device))), ""
 
 
 def trace(
     suspect: SuspectLike,
-    run: str | Path,
-    public_key: str | Path | None = None,
+    run: Paths,
+    public_key: Paths | None = None,
     *,
     error_bound: float = DEFAULT_ERROR_BOUND,
 ) -> Verdict:

@@ -49,6 +49,7 @@ class ClientResult:
     layer: str | None = None
     basis: Basis = "proved"  # "measured" where the error bound rests on the allowance
     allowance: float = 0.0  # what others could have scored with what they may have learnt of the code
+    run: str | None = None  # the folder whose ledger has the copy
 
 
 @dataclass(frozen=True)
@@ -97,14 +98,15 @@ def decide(
     tests = max(1, sum(each.tests for each in findings)) * suspects
     needed = threshold(tests, error_bound)
     best: dict[str, Score] = {}
+    homes: dict[str, str] = {}
     rates: dict[str, float] = {}
     for each in findings:
         for score in each.scores:
             if score.copy.client not in best or score.z > best[score.copy.client].z:
-                best[score.copy.client] = score
+                best[score.copy.client], homes[score.copy.client] = score, str(each.evidence.folder)
         rates |= {name: max(rate, rates.get(name, 0.0)) for name, rate in each.wsr.items()}
     names = dict.fromkeys(name for each in findings for name in each.evidence.clients)
-    clients = [_result(name, best.get(name), rates.get(name), tests) for name in names]
+    clients = [_result(name, best.get(name), rates.get(name), tests, homes.get(name)) for name in names]
     clients.sort(key=lambda client: (-client.score, -(client.wsr or 0.0)))
     accused = [client for client in clients if client.log10_p <= limit]
     related = any(each.related for each in findings)
@@ -125,9 +127,9 @@ def decide(
     )
 
 
-def _result(name: str, score: Score | None, wsr: float | None, tests: int) -> ClientResult:
+def _result(name: str, score: Score | None, wsr: float | None, tests: int, run: str | None) -> ClientResult:
     if score is None:
         return ClientResult(name, wsr, 0.0, 0.0)
     copy = score.copy
     about = copy.round, copy.stage, copy.index, score.view, score.basis, round(score.allowance, 3)
-    return ClientResult(name, wsr, log10_p(score.z, tests), round(max(score.z, 0.0), 3), *about)
+    return ClientResult(name, wsr, log10_p(score.z, tests), round(max(score.z, 0.0), 3), *about, run)

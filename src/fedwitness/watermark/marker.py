@@ -5,10 +5,12 @@ from functools import cache, partial
 import torch
 from torch import Tensor, nn
 
+from fedwitness.models.evaluation import device_of
+from fedwitness.models.interface import Batch
+from fedwitness.models.running import widened
 from fedwitness.tensors import State
-from fedwitness.watermark.code.calibration import calibrate
+from fedwitness.watermark.code.calibration import Calibration, calibrate
 from fedwitness.watermark.keys import GAUSSIAN_LEVELS, CopyId, Stream
-from fedwitness.watermark.layout import weight_name
 from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers.closed_form import ClosedFormSolver
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
@@ -23,43 +25,33 @@ class Marker:
         scheme: Scheme,
         model: nn.Module,
         reference: State,
-        anchors: Tensor,
+        anchors: Batch,
         *,
         budget: float,
         previous: State | None = None,
         code: bool = True,
         paper_solver: PaperSolver | None = None,
+        calibration: Calibration | None = None,
     ) -> None:
         """`previous` is the model of the round before. With it, triggers disturb real inputs less."""
         self._scheme, self._model, self._reference = scheme, model.eval(), reference
         self._paper_solver = paper_solver
-        device = next(model.parameters()).device
-        self._weights = {name: tensor.to(device) for name, tensor in reference.items()}
+        self._weights = {name: widened(tensor.to(device_of(model))) for name, tensor in reference.items()}
         self.amplitudes: dict[str, float] = {}
         if paper_solver and not code:
             return
-        inputs = scheme.as_inputs(anchors, model)
-        self._calibration = calibrate(scheme, model, self._weights, inputs, budget)
+        self._calibration = calibration or calibrate(scheme, model, self._weights, anchors, budget)
         if code:
             self.amplitudes = self._calibration.amplitudes
         # One for training copies and one for the others, each built when it is first needed.
-        self._closed_form = cache(
-            partial(
-                ClosedFormSolver,
-                scheme,
-                model,
-                self._weights,
-                self._calibration,
-                inputs,
-                previous or reference,
-            )
-        )
+        shared = scheme, model, self._weights, self._calibration, anchors, previous or reference
+        self._closed_form = cache(partial(ClosedFormSolver, *shared))
 
     @torch.no_grad()
     def mark(self, copy: CopyId, index: int, clients: int) -> State:
         """The copy for the client with decoder row `index`, of `clients` so far."""
         scheme = self._scheme
-        changed = {weight_name(layer): self._coded(copy, layer) for layer in self.amplitudes}
+        changed = {scheme.layout.coded(layer): self._coded(copy, layer) for layer in self.amplitudes}
         if scheme.layout.feature_layer is not None:
             weights, rows = self._weights | changed, scheme.decoder(clients)
             if self._paper_solver:
@@ -70,13 +62,21 @@ class Marker:
             else:
                 solver = self._closed_form(for_training=copy.stage == "train")
                 changed |= solver.solve(weights, copy.client, rows[index])
-        return self._reference | {name: tensor.cpu().contiguous() for name, tensor in changed.items()}
+        changed = scheme.interface.with_aliases(changed)
+        marked = {
+            name: changed[name].to(plain).contiguous() if name in changed else plain
+            for name, plain in self._reference.items()
+        }
+        return scheme.interface.as_held(marked)
 
     def _coded(self, copy: CopyId, layer: str) -> Tensor:
-        weight = self._weights[weight_name(layer)]
+        layout = self._scheme.layout
+        weight = layout.carrier(layer, self._weights)
         code = _values_like(weight, self._scheme.keys.code(copy, layer))
+        if layer in layout.tables:  # the row for padding is zero, and training would never bring it back
+            code *= weight.any(1, keepdim=True)
         softened = self._calibration.metrics[layer].soften(code).view(weight.shape)
-        return torch.add(weight, softened, alpha=self.amplitudes[layer], out=softened)
+        return layout.as_coded(layer, torch.add(weight, softened, alpha=self.amplitudes[layer], out=softened))
 
 
 def _values_like(weight: Tensor, code: Stream) -> Tensor:

@@ -36,6 +36,11 @@ class Metric:
         energy = energy.clamp(min=0)
         return cls(basis @ rotation.to(basis.dtype), (energy / (energy + floor)).to(basis.dtype))
 
+    @classmethod
+    def plain(cls, weight: Tensor) -> Self:
+        """The metric that favours no direction of the weight's rows."""
+        return cls(weight.new_zeros(weight[0].numel(), 0), weight.new_zeros(0))
+
     def soften(self, rows: Tensor) -> Tensor:
         """The ridge solve: the change nearest to `rows` that also leaves the outputs nearly alone."""
         return torch.addmm(rows, (rows @ self.directions) * self.damping, self.directions.T, alpha=-1)

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from fedwitness.models.interface import Interface
+from fedwitness.models.watching import input_of
 from fedwitness.watermark.images import eight_bit
 from fedwitness.watermark.keys import Keys
-from fedwitness.watermark.layout import Layout, input_of
+from fedwitness.watermark.layout import Layout
 from fedwitness.watermark.triggers.decoder import decoder_rows, pooled, success_rate
 from fedwitness.watermark.triggers.encoders import Encoder
 
@@ -17,6 +19,7 @@ from fedwitness.watermark.triggers.encoders import Encoder
 class Scheme:
     keys: Keys
     layout: Layout
+    interface: Interface
     encoder: Encoder
     sources: Tensor  # the out-of-distribution images that triggers are made from, in [0, 1]
     input_range: tuple[float, float] = (0.0, 1.0)  # what black and white are to the model

@@ -18,10 +18,11 @@ from torch import nn
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Stage
+from fedwitness.models.discovery import discover
 from fedwitness.server.screening import BadReply
 from fedwitness.tensors import State
 from fedwitness.wrappers.memory import strategies_in
-from fedwitness.wrappers.opening import SettingsLike
+from fedwitness.wrappers.opening import SettingsLike, WrappedRun
 from fedwitness.wrappers.parameters import Codec, OnDemand
 from fedwitness.wrappers.views import GuardedGrid
 from fedwitness.wrappers.witness import Names, Witness
@@ -37,19 +38,23 @@ class ClassicWitnessStrategy(Strategy):
         self,
         strategy: Strategy,
         model: nn.Module,
-        input_shape: Sequence[int],
-        run: str | Path,
+        input_shape: Sequence[int] | None = None,
+        run: str | Path | None = None,
         *,
+        example: Any = None,
         settings: SettingsLike = None,
         names: Names = None,
         resume: bool = False,
     ) -> None:
         self.strategy = strategy
         self._averages = getattr(strategy.aggregate_fit, "__func__", None) is FedAvg.aggregate_fit
-        self._witness = Witness(strategy, self._averages, model, input_shape, run, settings, names, resume)
+        wrapped = WrappedRun(run, model, discover(model, input_shape, example), settings, self._averages)
+        self._witness = Witness(strategy, self._averages, wrapped, names, resume)
         self._witness.announce(self._witness.last_round)
         raw = any(isinstance(each, FedAvgAndroid) for _, each in strategies_in(strategy))
-        self._codec = Codec([tuple(tensor.shape) for tensor in model.state_dict().values()], raw)
+        self._codec = Codec(
+            lambda: [tuple(t.shape) for t in self._witness.engine.issuer.reference.values()], raw
+        )
         self._scored: dict[int, tuple[float, Metrics] | None] = {}
         self._addressed: dict[str, tuple[ClientProxy, str]] = {}  # each proxy and its client's name, by cid
         self._turn = threading.Lock()  # Flower calls each client from a thread of its own

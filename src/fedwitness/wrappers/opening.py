@@ -12,12 +12,14 @@ from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.recording import Recorder
-from fedwitness.models.evaluation import evaluating
+from fedwitness.models.adapters import adapters_of
+from fedwitness.models.discovery import Discovery
 from fedwitness.models.rebuilding import settings_that_rebuild
+from fedwitness.models.sharing import shared_in, usually_shared
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
 from fedwitness.settings import Settings, load_settings, parse_settings
-from fedwitness.tensors import tied_names
+from fedwitness.tensors import State, tied_names
 
 SettingsLike = Settings | Mapping[str, Any] | str | Path | None
 
@@ -28,8 +30,15 @@ logger = logging.getLogger(__name__)
 
 class WrappedRun:
     def __init__(
-        self, folder: Path, model: nn.Module, shape: tuple[int, ...], settings: SettingsLike, averages: bool
+        self,
+        folder: str | Path | None,
+        model: nn.Module,
+        found: Discovery,
+        settings: SettingsLike,
+        averages: bool,
     ) -> None:
+        if folder is None:
+            raise InputError("Give run, a new folder for the evidence, outside the Flower app's own folder.")
         if isinstance(settings, str | Path):
             settings = load_settings(settings)
         elif not isinstance(settings, Settings):
@@ -47,10 +56,10 @@ class WrappedRun:
             settings = settings.model_copy(
                 update={"aggregation": aggregation.model_copy(update={"liars": 0})}
             )
-        self._folder, self._model, self._shape = folder, model, shape
+        self._folder, self._model, self._found = Path(folder), model, found
+        self._shared = usually_shared(model)
         with torch.random.fork_rng(devices=[]):  # a seeded app must draw the same numbers as unwrapped
-            self._classes = _classes(model, shape)
-            self._settings = _with_factory(settings, model, shape)
+            self._settings = _with_factory(settings, model, found)
         self.rounds = settings.rounds if "rounds" in settings.model_fields_set else None
         self.takes_plain_mean = settings.aggregation.rule == "fedavg" and not settings.privacy
         self.tied_names = tied_names(model)
@@ -59,31 +68,40 @@ class WrappedRun:
         try:
             return self._open(resume)
         except InputError:
-            if not self._discard_if_unused():
+            if not self.discard_if_unused():
                 raise
+        logger.warning("%s held a run that never sent a copy. A new run replaces it.", self._folder)
         return self._open(resume=False)
+
+    def narrow_to(self, sent: State) -> list[str]:
+        """The model's names for what the app sends. They are what the next new run shares."""
+        self._shared = shared_in(self._model, sent)
+        return self._shared
 
     def _open(self, resume: bool) -> Issuer:
         return open_run(
             self._folder,
             self._settings,
             self._model,
-            self._shape,
-            self._classes,
+            self._found.interface.inputs[0].shape,
+            self._found.interface.classes,
             resume,
             built_from_settings=False,
             applied=_applied(self._settings),
+            found=self._found,
+            shared=self._shared,
         )
 
-    def _discard_if_unused(self) -> bool:
+    def discard_if_unused(self) -> bool:
         """A start that was refused leaves a run from which nothing was sent. It must not block the retry."""
         if not is_run(self._folder):
             return False
         with Recorder(self._folder) as run:
             if not run.wrapped or run.copies or run.latest.round:
                 return False
-            logger.warning("%s holds a run that never sent a copy. A new run replaces it.", self._folder)
             (self._folder / paths.UNFINISHED).touch()
+            for name in run.start.files:
+                (self._folder / name).unlink(missing_ok=True)
         return True
 
 
@@ -97,25 +115,15 @@ def _applied(settings: Settings) -> dict[str, Any]:
     return applied
 
 
-def _with_factory(settings: Settings, model: nn.Module, shape: tuple[int, ...]) -> Settings:
+def _with_factory(settings: Settings, model: nn.Module, found: Discovery) -> Settings:
     if settings.model.name or settings.model.factory:
         return settings
-    if found := settings_that_rebuild(model, shape):
-        table = settings.model.model_copy(update={"factory": found.factory, "folder": found.folder})
+    if own := settings_that_rebuild(model, found):
+        table = settings.model.model_copy(update={"factory": own.factory, "folder": own.folder})
         return settings.model_copy(update={"model": table})
-    logger.warning(
-        "The run cannot rebuild this model by itself. Set model.factory, or give `fedwitness trace` and "
-        "`fedwitness release` the option --model."
-    )
+    if not adapters_of(model):
+        logger.warning(
+            "The run cannot rebuild this model by itself. Set model.factory, or give `fedwitness release` "
+            "the option --model."
+        )
     return settings
-
-
-def _classes(model: nn.Module, input_shape: tuple[int, ...]) -> int:
-    try:
-        with evaluating(model):
-            return int(model(torch.zeros(2, *input_shape).to(next(model.parameters()))).shape[1])
-    except Exception as error:
-        raise InputError(
-            f"This model cannot be marked: it must give a row of class scores for each input of shape "
-            f"{input_shape} ({error})."
-        ) from error

@@ -19,7 +19,7 @@ FLOAT32_BYTES = 4
 class Codec:
     """`raw` is FedAvgAndroid's form: bare float32 values, with no header to give their shape."""
 
-    def __init__(self, shapes: list[tuple[int, ...]], raw: bool) -> None:
+    def __init__(self, shapes: Callable[[], list[tuple[int, ...]]], raw: bool) -> None:
         self._shapes, self._raw = shapes, raw
         self.tensor_type = "numpy.nda" if raw else SType.NUMPY
 
@@ -31,16 +31,19 @@ class Codec:
         return Parameters(cast(list[bytes], _Waiting(arrays.values(), self._raw)), self.tensor_type)
 
     def arrays(self, parameters: Parameters) -> ArrayRecord:
-        return ArrayRecord({str(at): self._array(at, data) for at, data in enumerate(parameters.tensors)})
+        shapes = dict(enumerate(self._shapes()))
+        return ArrayRecord(
+            {str(at): self._array(data, shapes.get(at)) for at, data in enumerate(parameters.tensors)}
+        )
 
     def reply(self, parameters: Parameters) -> ArrayRecord:
-        if len(parameters.tensors) != len(self._shapes):
-            raise BadReply(f"the reply holds {len(parameters.tensors)} tensors, not {len(self._shapes)}")
+        if len(parameters.tensors) != (count := len(self._shapes())):
+            raise BadReply(f"the reply holds {len(parameters.tensors)} tensors, not {count}")
         return self.arrays(parameters)
 
-    def _array(self, at: int, data: bytes) -> Array:
-        if self._raw and at < len(self._shapes) and len(data) == FLOAT32_BYTES * math.prod(self._shapes[at]):
-            return Array(np.frombuffer(data, np.float32).reshape(self._shapes[at]))
+    def _array(self, data: bytes, shape: tuple[int, ...] | None) -> Array:
+        if self._raw and shape is not None and len(data) == FLOAT32_BYTES * math.prod(shape):
+            return Array(np.frombuffer(data, np.float32).reshape(shape))
         return Array("", (), SType.NUMPY, data)
 
 

@@ -12,11 +12,12 @@ from flwr.serverapp.strategy import FedAvg, FedAvgM, Result, Strategy
 from torch import nn
 
 from fedwitness.evidence.entries import Stage
+from fedwitness.models.discovery import discover
 from fedwitness.overrides import overridden
 from fedwitness.server.exchange import window_for
 from fedwitness.tensors import State, size_in_bytes
 from fedwitness.wrappers.memory import strategies_in
-from fedwitness.wrappers.opening import SettingsLike
+from fedwitness.wrappers.opening import SettingsLike, WrappedRun
 from fedwitness.wrappers.swap import Swap
 from fedwitness.wrappers.views import GuardedGrid, SwappingGrid
 from fedwitness.wrappers.witness import Names, Witness
@@ -31,18 +32,21 @@ class WitnessStrategy(Strategy):
 
     Apart from marks, clipping, noise, cut claims and dropped replies, the app sees what it would unwrapped.
 
-    `model` gives the architecture, and `input_shape` the shape of one input. `run` is a new folder for
-    the evidence, or with `resume` one to go on in. `settings` is a TOML file or its tables. `names` maps
-    node ids to the names that verdicts use. `window` limits how many copies `start` has out at once.
+    `model` is any module, whole even if messages hold a part of it. `example` is a batch that it accepts: a
+    tensor, a tuple of arguments or a dict of keywords. For one tensor, `input_shape` will do in its place.
+    `run` is a new folder for the evidence, or with `resume` one to go on in. `settings` is a TOML file or its
+    tables. `names` maps node ids to the names that verdicts use. `window` limits how many copies `start` has
+    out at once.
     """
 
     def __init__(
         self,
         strategy: Strategy,
         model: nn.Module,
-        input_shape: Sequence[int],
-        run: str | Path,
+        input_shape: Sequence[int] | None = None,
+        run: str | Path | None = None,
         *,
+        example: Any = None,
         settings: SettingsLike = None,
         names: Names = None,
         window: int | None = None,
@@ -50,8 +54,8 @@ class WitnessStrategy(Strategy):
     ) -> None:
         self.strategy = strategy
         averages = _inherits(strategy, FedAvg.aggregate_train)
-        self._witness = Witness(strategy, averages, model, input_shape, run, settings, names, resume)
-        self._window = window or window_for(size_in_bytes(model.state_dict()))
+        wrapped = WrappedRun(run, model, discover(model, input_shape, example), settings, averages)
+        self._witness, self._window = Witness(strategy, averages, wrapped, names, resume), window
         self._hooks = {name: getattr(strategy, name) for name in HOOKS}
         self._own_start = not _inherits(strategy, Strategy.start)
         # FedAvg's arithmetic is the engine's, so unless the app has code that sees replies, none are kept.
@@ -83,11 +87,14 @@ class WitnessStrategy(Strategy):
             recalling = partial(self._evaluate_once, evaluate)
             arguments = tuple(recalling if each is evaluate else each for each in arguments)
             options = {name: recalling if each is evaluate else each for name, each in options.items()}
-        view = SwappingGrid(grid, lambda: witness.in_strategy, swap.outgoing, swap.incoming, self._window)
         try:
             with witness.hook():
                 witness.announce(_argument(self.strategy, "num_rounds", arguments, options))
-                swap.expect(_argument(self.strategy, "initial_arrays", arguments, options))
+                initial = swap.expect(_argument(self.strategy, "initial_arrays", arguments, options))
+                if isinstance(initial, ArrayRecord):
+                    witness.share(initial)
+            window = self._window or window_for(size_in_bytes(witness.engine.issuer.reference))
+            view = SwappingGrid(grid, lambda: witness.in_strategy, swap.outgoing, swap.incoming, window)
             with (
                 overridden(self, _started=True, _evaluate=evaluate if self._scores_early else None),
                 overridden(witness, kept_open=True),

@@ -3,14 +3,12 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from flwr.app import ArrayRecord
-from torch import nn
 
 from fedwitness.certify.recorded_rules import (
     bounds_of,
@@ -19,6 +17,7 @@ from fedwitness.errors import FedwitnessError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Checkpoint, Stage
 from fedwitness.files import write_atomically
+from fedwitness.flower.records import from_record
 from fedwitness.overrides import overridden
 from fedwitness.server.budget import is_exhausted
 from fedwitness.server.engine import Engine
@@ -27,7 +26,7 @@ from fedwitness.server.rules.delegated import Delegated
 from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.tensors import State, digest
 from fedwitness.wrappers.memory import Memory, strategies_in
-from fedwitness.wrappers.opening import SettingsLike, WrappedRun
+from fedwitness.wrappers.opening import WrappedRun
 from fedwitness.wrappers.spool import Spool
 
 Names = Mapping[int, str] | Callable[[int], str] | None
@@ -38,19 +37,9 @@ logger = logging.getLogger(__name__)
 class Witness:
     """`averages` says that the strategy aggregates as FedAvg does, so the engine's rules can stand in."""
 
-    def __init__(
-        self,
-        strategy: object,
-        averages: bool,
-        model: nn.Module,
-        input_shape: Sequence[int],
-        run: str | Path,
-        settings: SettingsLike,
-        names: Names,
-        resume: bool,
-    ) -> None:
+    def __init__(self, strategy: object, averages: bool, run: WrappedRun, names: Names, resume: bool) -> None:
         self._strategy, self._averages, self._names, self._resume = strategy, averages, names, resume
-        self._run = WrappedRun(Path(run), model, tuple(input_shape), settings, averages)
+        self._run = run
         self.last_round = self._run.rounds
         self.memory = Memory(strategy)
         self.in_strategy = False  # one of the strategy's hooks is running
@@ -71,6 +60,16 @@ class Witness:
     def close(self) -> None:
         self.engine.run.close()
         self._closed = True
+
+    def share(self, arrays: ArrayRecord) -> None:
+        """The first arrays show which part of the model the app shares. The run starts afresh on it."""
+        run = self.engine.run
+        if run.copies or run.latest.round or self.engine.holds_model(arrays):
+            return
+        if self._run.narrow_to(from_record(arrays)) != run.start.tensors:
+            self.close()
+            self._run.discard_if_unused()
+            self._open(resume=False)
 
     def announce(self, rounds: int | None) -> None:
         """Tell `status` how many rounds the app means to run. The ledger makes no such promise."""
@@ -134,6 +133,7 @@ class Witness:
 
         `shows` says that the app could read the arrays of the replies, so they have to be kept.
         """
+        self.share(arrays)
         engine, run = self.engine, self.engine.run
         if self.is_past(number, stage):
             return None
@@ -183,7 +183,11 @@ class Witness:
         state = dict(self.engine.issuer.reference)
         for name, change in (update.parameters | update.buffers).items():
             state[name] = (state[name] + change).to(state[name].dtype)
-        state |= {alias: state[first] for alias, first in self._run.tied_names.items()}
+        state |= {
+            alias: state[first]
+            for alias, first in self._run.tied_names.items()
+            if {alias, first} <= state.keys()
+        }
         # NumPy cannot subtract one mask from another, which every server optimiser would try.
         state = {name: t.float() if t.dtype == torch.bool else t for name, t in state.items()}
         weight = None if update.weight == update.examples else update.weight

@@ -15,7 +15,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import serialised
 from fedwitness.research.attacks.framing.staging import PLOTS, stage
 from fedwitness.research.attacks.framing.trial import attempts
-from fedwitness.research.bench.scenarios.framing import perceptron, residual
+from fedwitness.research.bench.framing_models import OTHERS, perceptron, residual
 from fedwitness.verification.verdict import WITHHELD
 from fedwitness.watermark.keys import CopyId
 
@@ -55,6 +55,14 @@ def test_a_route_that_frames_without_the_allowance_fails_with_it(tmp_path, plot,
     assert best.unguarded > best.threshold
     verdict = Verifier(staged.run, model=model).trace(suspect)
     assert (verdict.accused, WITHHELD in verdict.notes) == ([], True)
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_other_kinds_of_layer_give_their_codes_away_too_and_frame_nobody(tmp_path, kind):
+    staged, model = staged_by("idle", tmp_path, OTHERS[kind], clients=2, lr=0.05, steps=4)
+    tried = [attempt for attempt, _ in attempts(staged, model, ["decay", "backpropagation"])]
+    assert {attempt.form for attempt in tried} == {"file", "guess"}
+    assert not any(attempt.framed for attempt in tried)
 
 
 def test_an_endpoint_cannot_frame_either(tmp_path):

@@ -32,7 +32,7 @@ def assert_changes(adapters, model, tuned, transposed=()):
         name: t - before[name] for name, t in merged(tuned).items() if not torch.equal(t, before[name])
     }
     assert adapters.keys() == changes.keys()
-    for name, (up, down) in adapters.items():
+    for name, (up, down, _) in adapters.items():
         change = changes[name].T if any(part in name for part in transposed) else changes[name].flatten(1)
         torch.testing.assert_close(up @ down, change, atol=1e-5, rtol=1e-4)
 

@@ -10,7 +10,9 @@ from fedwitness.reports.terminal import say
 def release(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.")],
     client: Annotated[str, typer.Option(metavar="NAME", help="Who gets the copy.")],
-    out: Annotated[Path, typer.Option(metavar="FILE.safetensors", help="Where to write it.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE.safetensors", help="Where to write it. For adapters, a folder.")
+    ],
     new_client: Annotated[
         bool, typer.Option("--new-client", help="Allow a name that took no part in training.")
     ] = False,

@@ -5,7 +5,7 @@ import typer
 
 from fedwitness.cli import querying
 from fedwitness.cli.invocation import command_words
-from fedwitness.cli.options import ModelFactory, PublicKey, model_from
+from fedwitness.cli.options import ModelFactory, model_from
 from fedwitness.errors import EXIT_NOBODY_TRACED, InputError
 from fedwitness.reports.terminal import progress, say_json
 
@@ -19,7 +19,10 @@ def trace(
         list[str],
         typer.Argument(metavar="SUSPECT...", help="Checkpoint files or folders, or http(s) model endpoints."),
     ],
-    run: Annotated[Path, typer.Option("--run", metavar="RUN", help="The run folder, or an export of it.")],
+    run: Annotated[
+        list[Path],
+        typer.Option("--run", metavar="RUN", help="A run folder or an export. Repeat for several."),
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write a page that explains the verdict.")
@@ -30,7 +33,12 @@ def trace(
     error_bound: Annotated[
         float, typer.Option(help="The highest acceptable chance of naming any innocent client.")
     ] = 1e-6,
-    public_key: PublicKey = None,
+    public_key: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE.pem", help="The run's key, from a source that you trust. Once, or for each run."
+        ),
+    ] = None,
     all_rounds: Annotated[
         bool, typer.Option("--all-rounds", help="In a large run, go on to the rounds far from the suspect.")
     ] = False,
@@ -108,7 +116,7 @@ def trace(
             verdicts,
             verifier.runs,
             command_words(context, without=("as_json", "report", "show_triggers")),
-            key_supplied=public_key is not None,
+            key_supplied=bool(public_key),
             show_triggers=show_triggers,
             unusable=unusable,
         )

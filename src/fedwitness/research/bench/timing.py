@@ -51,7 +51,7 @@ def marking(settings: Settings, clients: int) -> list[float]:
         run = Evidence.open(simulate(settings, Path(temporary) / "run"))
         scheme, state, before = run.scheme, run.weights(1), run.weights(0)
         model = run.architecture().to(pick_device(settings.device))
-    anchors = make_anchors(scheme.keys, ANCHORS, run.start.input_shape)
+    anchors = [scheme.as_inputs(make_anchors(scheme.keys, ANCHORS, run.start.input_shape), model)]
     copies = [CopyId(client_name(index), 2, "train") for index in range(clients)]
     budget = settings.watermark.budget
 

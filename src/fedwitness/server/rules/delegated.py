@@ -1,5 +1,6 @@
 """The step that a wrapped Flower strategy has chosen."""
 
+from fedwitness.models.running import widened
 from fedwitness.server.rules.base import Step, Update
 from fedwitness.server.rules.buffers import MedianBuffers
 from fedwitness.tensors import State
@@ -27,7 +28,7 @@ class Delegated:
         result, reference = self.result, self._reference
         if result is None:
             return None
-        parameters = {name: result[name] - reference[name] for name in self._trainable}
+        parameters = {name: widened(result[name]) - reference[name] for name in self._trainable}
         if self._held_buffers and self._buffers:
             return Step(parameters, self._held_buffers.median())
         changes = {name: result[name].double() - reference[name].double() for name in self._buffers}

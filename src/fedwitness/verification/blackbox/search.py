@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from fedwitness.evidence import paths
 from fedwitness.evidence.anchors import anchors_of
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State
@@ -20,7 +19,6 @@ from fedwitness.verification.statistics.exposure import Exposure
 from fedwitness.verification.statistics.scoring import LayerReading, Reading, Score, marked_copies, views_of
 from fedwitness.verification.whitebox.search import CLEAR_CASE, ROUTINE_WORK
 from fedwitness.watermark.code.calibration import calibrate
-from fedwitness.watermark.layout import weight_name
 
 STEPS_BETWEEN_WAVES, FIRST_STEPS, MOST_STEPS = 8, 40, 250
 CACHED_MODELS = 4  # a copy's own, and the three later ones in which its echo is measured
@@ -59,12 +57,11 @@ class BlackBoxSearch:
     def __init__(self, evidence: Evidence, model: nn.Module, nearest: int) -> None:
         self._evidence, self._model, self._nearest = evidence, model, nearest
         self._reference = _on_device(evidence.weights(nearest), model)
-        anchors = anchors_of(evidence, made_only=not (evidence.folder / paths.ANCHORS).exists())
         self._calibration = calibrate(
             evidence.scheme,
             model,
             self._reference,
-            evidence.scheme.as_inputs(anchors, model),
+            anchors_of(evidence, model),
             evidence.settings.watermark.budget,
         )
         self._stand_in = self._new_stand_in()
@@ -126,7 +123,8 @@ class BlackBoxSearch:
     def _read(self) -> Reading:
         """For each carrier, the vector to compare codes with. Softening is its own transpose."""
         change, metrics, reading = self._stand_in.change(), self._calibration.metrics, {}
-        for layer, amplitude in self._calibration.amplitudes.items():
-            rows = amplitude * metrics[layer].soften(change[weight_name(layer)].flatten(1))
+        layout, amplitudes = self._evidence.scheme.layout, self._calibration.amplitudes
+        for layer in layout.carriers:
+            rows = amplitudes[layer] * metrics[layer].soften(layout.carrier(layer, change).flatten(1))
             reading[layer] = LayerReading(range(len(rows)), rows.flatten().cpu())
         return reading

@@ -50,6 +50,14 @@ def trace_endpoint(
     """
     verifier = run if isinstance(run, Verifier) else Verifier(run)
     runs, model = verifier.runs, verifier.model
+    if any(not each.interface.classes or each.interface.tensors for each in runs):
+        raise InputError(
+            "Tracing by queries is for classifiers whose weights are all shared. Trace the file."
+        )
+    if len({(each.start.input_shape, *each.start.tensors) for each in runs}) > 1:
+        raise InputError(
+            "Tracing by queries takes runs of one architecture. Trace each in a call of its own."
+        )
     if model is None:
         raise InputError(
             "Tracing by queries needs the run's model to run here. Give --model, or --trust-model-code for "

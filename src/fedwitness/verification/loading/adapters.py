@@ -30,6 +30,7 @@ class LowRank(NamedTuple):
 
     up: Tensor  # (outputs, rank), float32, already times the adapter's scale
     down: Tensor  # (rank, inputs), float32; a convolution's inputs are flattened
+    stored_up: Tensor  # without the scale, whose rounding would hide that a file is a copy bit for bit
 
 
 class Factors(NamedTuple):
@@ -63,7 +64,8 @@ class Adapter:
         changes = {}
         for name, (up, down, layer) in self.factors.items():
             scale = config.scale(layer, rank=down.shape[0])
-            change = LowRank(up.values().flatten(1) * scale, down.values().flatten(1).clone())
+            stored_up = up.values().flatten(1).clone()
+            change = LowRank(stored_up * scale, down.values().flatten(1).clone(), stored_up)
             if not all(factor.isfinite().all() for factor in change):
                 raise InputError(f"it has non-finite values (NaN or infinity) in the adapter of {layer}.")
             changes[blueprint.own_names[name]] = change

@@ -15,7 +15,6 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State
 from fedwitness.verification.statistics.residual import read_layer
 from fedwitness.verification.statistics.scoring import LayerReading, Reading, by_view, lengths, products
-from fedwitness.watermark.layout import weight_name
 
 # An echo is measured with an error of 1, in scores. Chance hides this much once in a billion times.
 HIDDEN_ECHO = 6.0
@@ -57,11 +56,10 @@ class Echo:
 
     def _read_drift(self, model: int, later: int, layer: str, rows: range) -> tuple[LayerReading, float]:
         """The later model, read as a suspect would be, and the energy of a mark behind the same filter."""
+        layout, amplitude = self._evidence.scheme.layout, self._evidence.amplitudes[model][layer]
+        carriers = (layout.carrier(layer, self._weights(number)) for number in (later, model))
         theirs, ours = (
-            torch.atleast_3d(
-                self._weights(number)[weight_name(layer)][rows.start : rows.stop].float()
-            ).flatten(2)
-            for number in (later, model)
+            torch.atleast_3d(each[rows.start : rows.stop].float()).flatten(2) for each in carriers
         )
-        vector, mark_energy = read_layer(theirs, ours, self._evidence.amplitudes[model][layer])
+        vector, mark_energy = read_layer(theirs, ours, amplitude, layer not in layout.adapters)
         return LayerReading(rows, vector), mark_energy

@@ -17,9 +17,9 @@ from torch import Tensor
 from fedwitness.evidence.entries import Checkpoint, Copy
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State
+from fedwitness.verification.statistics.capacity import capacity, values_learnt
 from fedwitness.verification.statistics.echo import Echo
 from fedwitness.verification.statistics.scoring import ALL_LAYERS, Basis, Reading, Score, by_view, view_scores
-from fedwitness.watermark.layout import weight_name
 
 # Marks avoid the directions that inputs excite most, so even a tiny update can be read there. The best
 # attacks in `bench framing` learn under one direction of a layer from such an update. Two are granted.
@@ -82,26 +82,36 @@ class Exposure:
             # shows only in the update of an earlier layer.
             is_first = name == self._first_trained
             direction = len(layer.rows) + (0 if is_first else layer.columns)
-            faint.append(FAINT_DIRECTIONS * direction)
+            faint.append(0 if name in self._layout.adapters else FAINT_DIRECTIONS * direction)
             # Every output direction of the head has a gradient of its own, so all of it can be learnt.
-            whole = name == self._layout.head and not is_first
+            whole = name in (self._layout.head, *self._layout.exposed) and not is_first
             most.append(size if whole else min(size, MOST_SHARE * size + MOST_DIRECTIONS * direction))
-        readable = torch.tensor([self._readable_values(copy) for copy in copies], dtype=torch.float64)
-        known = by_view(torch.tensor(faint)) + self._uncoded_values + readable[:, None]
+        readable = torch.tensor([self._readable(copy) for copy in copies], dtype=torch.float64)
+        known = by_view(torch.tensor(faint)) + self._uncoded_values + readable[:, :1]
+        hidden = (by_view(torch.tensor([len(layer.vector) for layer in reading.values()])) - known).clamp(
+            min=0
+        )
+        known += values_learnt(readable[:, 1:], hidden)
         return torch.minimum(known, by_view(torch.tensor(most, dtype=torch.float64)))
 
-    def _readable_values(self, copy: Copy) -> float:
-        """The square of the score that others would get if the holder's whole update were its code."""
+    def _readable(self, copy: Copy) -> tuple[float, float]:
+        """What others would learn if the holder's whole update were its code.
+
+        First the squared score through ordinary layers. Then the capacity of the adapters, whose blur is white.
+        """
         if copy.stage != "train":
-            return 0.0
+            return 0.0, 0.0
         checkpoint, parts = self._parts(copy.round)
         if checkpoint is None:  # the round may have ended after this evidence was taken
-            return math.inf
+            return math.inf, 0.0
         if copy.client not in parts:
-            return 0.0
+            return 0.0, 0.0
         if isinstance(multiplier := checkpoint.facts.get("noise_multiplier"), float):
-            return multiplier**-2  # a private round's noise is this multiple of the largest update
-        return parts[copy.client] ** 2 / (checkpoint.noise**2 + self._least_blur[copy.model])
+            return multiplier**-2, 0.0  # a private round's noise is this multiple of the largest update
+        energy, (sizes, blurs, white) = parts[copy.client] ** 2, self._blurs
+        noises = checkpoint.noise**2 + blurs[:, copy.model]
+        ordinary = 0.0 if white.all() else float(min(energy / noises[~white].min(), sizes[~white].sum()))
+        return ordinary, capacity(energy, sizes[white], noises[white]) if white.any() else 0.0
 
     def _parts_of_round(self, round: int) -> tuple[Checkpoint | None, dict[str, float]]:
         """The norm of each client's part of the round's step. Infinite where the rule gives no share."""
@@ -123,9 +133,15 @@ class Exposure:
         return self._evidence.amplitudes[model][layer] ** 2 * self._precision[layer][model]
 
     @cached_property
-    def _least_blur(self) -> list[float]:
-        """For each model, the variance that marks leave on the clearest layer of all later copies' mean."""
-        return [1 / max(layers) for layers in zip(*self._precision.values(), strict=True)]
+    def _blurs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """By layer: its size, what marks leave on the mean of each model's later copies, and if it is an adapter."""
+        layout, start = self._layout, self._weights(0)
+        sizes = [start[layout.coded(layer)].numel() for layer in self._precision]
+        return (
+            torch.tensor(sizes, dtype=torch.float64),
+            1 / torch.tensor([*self._precision.values()], dtype=torch.float64),
+            torch.tensor([layer in layout.adapters or layer in layout.veils for layer in self._precision]),
+        )
 
     @cached_property
     def _precision(self) -> dict[str, list[float]]:
@@ -136,7 +152,7 @@ class Exposure:
         # The last model may be released after this evidence was taken.
         counts[-1] = max(counts[-1], len(evidence.clients))
         precision = {}
-        for layer in self._layout.carriers:
+        for layer in self._layout.changed:
             amplitude, each = math.inf, []
             for model, count in enumerate(counts):
                 amplitude = evidence.amplitudes.get(model, {}).get(layer, amplitude)
@@ -149,7 +165,7 @@ class Exposure:
     def _uncoded_values(self) -> int:
         """Biases, BatchNorm's statistics and unmarked layers: every client sees how these move, unblurred."""
         first, last = self._weights(0), self._weights(self._evidence.latest.model)
-        coded = set(map(weight_name, self._layout.carriers))
+        coded = set(map(self._layout.coded, self._layout.changed))
         return sum(
             tensor.numel()
             for name, tensor in last.items()
@@ -159,12 +175,14 @@ class Exposure:
     @cached_property
     def _first_trained(self) -> str | None:
         """The carrier with nothing trained before it, if there is one."""
-        layer, trainable = self._layout.carriers[0], self._evidence.start.trainable
+        layout, trainable = self._layout, self._evidence.start.trainable
+        layer = layout.carriers[0]
         runs_first = all(
-            weight_name(earlier) not in trainable
-            for earlier in self._layout.layers[: self._layout.layers.index(layer)]
+            layout.coded(each) not in trainable for each in layout.layers[: layout.layers.index(layer)]
         )
-        return layer if runs_first and trainable[0] == weight_name(layer) else None
+        # A recurrent layer comes before itself, and each row of a table is an input direction of its own.
+        is_plain = layer not in (*layout.stored_as, *layout.tables)
+        return layer if runs_first and is_plain and trainable[0] == layout.coded(layer) else None
 
     @cached_property
     def _last_training(self) -> int:

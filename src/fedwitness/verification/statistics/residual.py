@@ -18,18 +18,22 @@ OUTLIER = 3.5
 SPIKE_SHARE, POWER_STEPS = 0.3, 8
 
 
-def read_layer(theirs: Tensor, ours: Tensor, amplitude: float) -> tuple[Tensor, float]:
+def read_layer(
+    theirs: Tensor, ours: Tensor, amplitude: float, has_units: bool = True
+) -> tuple[Tensor, float]:
     """The filtered difference of `theirs` from `ours`, and the squared length of a whole mark in it.
 
     Both are given as (rows, columns, weights of each), and the difference comes back flat.
     """
     present = (theirs != 0).flatten(1)  # a zero was pruned
-    residual = (unscaled(theirs, ours) - ours).flatten(1) * present
+    residual = (unscaled(theirs, ours, has_units) - ours).flatten(1) * present
     weigh = Filter.fit(residual, present, amplitude)
     return weigh(residual).flatten(), weigh.mark_energy
 
 
-def read_layer_span(theirs: Tensor, ours: Tensor, amplitude: float) -> tuple[Tensor, float]:
+def read_layer_span(
+    theirs: Tensor, ours: Tensor, amplitude: float, has_units: bool = True
+) -> tuple[Tensor, float]:
     """`read_layer`, within the directions that the suspect's rows span.
 
     A leaker can cut each layer down to what its data excites. What was cut away then drowns the rest.
@@ -37,7 +41,7 @@ def read_layer_span(theirs: Tensor, ours: Tensor, amplitude: float) -> tuple[Ten
     _, sizes, basis = torch.linalg.svd(normalize(theirs.flatten(1), eps=1e-30), full_matrices=False)
     basis = basis[sizes >= 1e-4 * sizes[0]]
     inside = [(each.flatten(1) @ basis.T)[:, :, None] for each in (theirs, ours)]
-    vector, energy = read_layer(inside[0], inside[1], amplitude)
+    vector, energy = read_layer(inside[0], inside[1], amplitude, has_units)
     return (vector.view(len(theirs), -1) @ basis).flatten(), energy
 
 
@@ -53,15 +57,22 @@ def without_spike(weight: Tensor) -> Tensor:
     return ((rows - torch.outer(rows @ spike, spike)) * (rows != 0)).view(weight.shape).float()
 
 
-def unscaled(theirs: Tensor, ours: Tensor) -> Tensor:
-    """The suspect's (rows, columns, weights of each) with any scaling of rows and columns divided out."""
+def unscaled(theirs: Tensor, ours: Tensor, has_units: bool = True) -> Tensor:
+    """The suspect's (rows, columns, weights of each) with any scaling of rows and columns divided out.
+
+    An adapter has no units of its own to scale, and rows too short to show a scale, so it gets one for all.
+    """
+    if not ours.any():  # a layer that starts at zero shows no scale
+        return theirs.clamp(-1e12, 1e12)
     theirs, present = theirs.double(), theirs != 0
     ours = ours.double() * present
     slope, error = _slopes(theirs, ours, present, (0, 1, 2), torch.ones(()))
     rescaled = bool((slope - 1).abs() > SIGNIFICANT * error)
-    if rescaled:
+    if rescaled and not has_units:  # its code can be a large part of its norm
+        theirs = theirs / slope.abs().clamp(min=1e-12)
+    elif rescaled:
         theirs = theirs * ours.norm() / theirs.norm().clamp(min=1e-300)
-    for over, across in [((1, 2), (0, 2)), ((0, 2), (1, 2))] * 3:
+    for over, across in [((1, 2), (0, 2)), ((0, 2), (1, 2))] * 3 * has_units:
         noise = _mean_square(theirs - ours, present, across)
         slopes, errors = _slopes(theirs, ours, present, over, 1 / (noise + _typical(noise) + 1e-300))
         typical = _typical(slopes.abs()) if rescaled else torch.ones(())

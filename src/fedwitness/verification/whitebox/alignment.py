@@ -5,21 +5,25 @@ graph is needed to undo that: a layer's columns are the units of some earlier la
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
 
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedwitness.tensors import State
-from fedwitness.watermark.layout import weight_name
-
 COMPARED_WEIGHTS = 1024  # of each unit: plenty to tell units apart
 MIN_COLUMN_WEIGHTS = 24  # shorter columns match anything
-MAX_MATCHED_COLUMNS = 4096
-TWIN_COSINE = 0.95
+# Matching costs the cube of the units. More than these, as in a vocabulary, are taken to be in order.
+MAX_MATCHED_ROWS, MAX_MATCHED_COLUMNS = 16_384, 4096
+MOST_OPTIONS = 12  # earlier layers tried as a layer's inputs: more than a transformer block has
+TWIN_COSINE = 0.95  # a split unit's twin is its copy, give or take later training
+# Distinct units are far less alike than this, and one rounded to three bits is more like itself.
+OWN_COSINE, STRAY_SHARE = 0.8, 0.01
+PERFECT = 0.97  # no other arrangement could do noticeably better
 CERTAIN, DOUBTFUL = 0.6, 0.02  # of the way from a chance match to a perfect one
 
 
@@ -58,6 +62,8 @@ class LayerAlignment:
     rows: Match
     columns: Match
     likeness: float  # 0 for a chance match, 1 for equal weights
+    row_length: int = 0  # in the reference
+    is_plain: bool = False  # every unit is clearly where it was
 
     def apply(self, weight: Tensor, rows: slice = slice(None)) -> Tensor:
         """The suspect's weight as (rows, columns, weights of each), in the reference's order."""
@@ -65,28 +71,46 @@ class LayerAlignment:
         return self.columns.columns_of(chosen.take(_blocks(weight, self.columns.width), 0))
 
 
-def align(suspect: State, reference: State, layers: Sequence[str]) -> dict[str, LayerAlignment]:
-    """`layers` are in the order in which they run. One that is missing or cannot fit is left out."""
+def align(
+    suspect: Mapping[str, Tensor],
+    reference: Mapping[str, Tensor],
+    layers: Sequence[str],
+    tables: Collection[str] = (),
+    vectors_after: Callable[[str, int], list[Tensor]] = lambda layer, units: [],
+) -> dict[str, LayerAlignment]:
+    """Both give each layer's weight with a row for each unit, or in `tables` for each token.
+
+    `layers` are in the order in which they run. One that is missing or cannot fit is left out.
+    """
     aligned: dict[str, LayerAlignment] = {}
     earlier: list[Match] = []
+    before = torch.Size()
     for position, layer in enumerate(layers):
-        if weight_name(layer) not in suspect:
+        ours = reference[layer].float()
+        flattens, channels, before = len(before) > 2 and ours.ndim == 2, before[:1], ours.shape
+        if layer not in suspect:
             continue
-        ours, theirs = reference[weight_name(layer)].float(), _tamed(suspect[weight_name(layer)])
+        theirs, units = _tamed(suspect[layer]), ours.shape[1]
         if ours.shape[2:] != theirs.shape[2:] or ours.ndim != theirs.ndim or not theirs.numel():
             continue
-        units = ours.shape[1]
-        before = reference[weight_name(layers[position - 1])]
-        if position and ours.ndim == 2 and before.ndim == 4 and units % len(before) == 0:
-            units = len(before)  # a flattened map: each channel is a run of columns
+        if flattens and units % channels[0] == 0:
+            units = channels[0]  # a flattened map: each channel is a run of columns
         width, rest = divmod(theirs.shape[1] * units, ours.shape[1])
         if rest or not width:
             continue
-        options = [match for match in reversed(earlier) if (len(match.source), match.width) == (units, width)]
-        options.insert(0, Match.in_order(units, width))
         theirs, ours = _blocks(theirs, width), _blocks(ours, units)
-        aligned[layer] = _align_layer(theirs, ours, options, columns_can_move=position > 0)
-        earlier.extend(_as_columns(aligned[layer], theirs, ours, _vectors_after(suspect, layer)))
+        in_order = Match.in_order(len(ours), len(theirs)), Match.in_order(units, width)
+        if likeness := _likeness_in_place(theirs, ours):
+            found = LayerAlignment(*in_order, likeness, is_plain=True)
+        elif layer in tables or max(len(ours), len(theirs)) > MAX_MATCHED_ROWS:
+            found = _by_rows(theirs, ours, *in_order)
+            earlier.append(found.columns)
+        else:
+            found = _align_layer(theirs, ours, earlier, columns_can_move=position > 0)
+            if found.likeness > CERTAIN:  # a residual stream's channels, or a recurrent state, are read again
+                earlier.append(found.columns)
+            earlier.extend(_as_columns(found, theirs, ours, partial(vectors_after, layer, len(theirs))))
+        aligned[layer] = replace(found, row_length=ours[0].numel())
     return aligned
 
 
@@ -105,23 +129,83 @@ def _blocks(weight: Tensor, columns: int) -> Tensor:
     return weight.reshape(len(weight), columns, -1)
 
 
+def _likeness_in_place(theirs: Tensor, ours: Tensor) -> float:
+    """0 unless nearly every row and column is clearly its own. Then no matching is needed."""
+    if theirs.shape != ours.shape:
+        return 0.0
+    products, squares = theirs * ours, (theirs.square(), ours.square())
+    for over in (0, 2), (1, 2):
+        sizes = squares[0].sum(over).sqrt() * squares[1].sum(over).sqrt()
+        cosines = (products.sum(over) / sizes)[sizes > 0]
+        if not len(cosines) or (cosines < OWN_COSINE).float().mean() > STRAY_SHARE:
+            return 0.0
+    return _beyond_chance(float(cosines.mean()), ours[0].numel(), len(ours))
+
+
+def _by_rows(theirs: Tensor, ours: Tensor, rows: Match, columns: Match) -> LayerAlignment:
+    """The columns' match, where that of the rows is known."""
+    if theirs.shape[1] > MAX_MATCHED_COLUMNS:
+        return LayerAlignment(rows, columns, 0.0)
+    stride = len(ours) // COMPARED_WEIGHTS | 1
+    some = replace(rows, source=rows.source[::stride], factors=None)
+    theirs, ours = balanced(some.take(theirs, 0)), balanced(ours[::stride])
+    matched, likeness = _match(theirs.transpose(0, 1), ours.transpose(0, 1), columns)
+    if likeness < DOUBTFUL or torch.equal(matched.source, columns.source):
+        return LayerAlignment(rows, columns, likeness)
+    return LayerAlignment(rows, matched, likeness)
+
+
+def _fitting(earlier: list[Match], units: int, width: int) -> Iterator[Match]:
+    """The distinct ways in which that many units may be ordered, the likeliest first."""
+    seen = [Match.in_order(units, width)]
+    yield seen[0]
+    for match in reversed(earlier):
+        if (len(match.source), match.width) == (units, width) and not any(
+            _same(match, each) for each in seen
+        ):
+            seen.append(match)
+            yield match
+
+
+def _joined(earlier: list[Match], units: int, width: int) -> Iterator[Match]:
+    """The latest narrower units before or after others, as behind a skip connection or a two-way recurrence.
+
+    Half of the columns are a foothold.
+    """
+    narrower = (each.source for each in reversed(earlier) if len(each.source) == each.width < units == width)
+    for part in islice(narrower, 1):
+        others = torch.arange(units - len(part))
+        yield Match(torch.cat([part, others + len(part)]), width)
+        yield Match(torch.cat([others, part + len(others)]), width)
+
+
 def _align_layer(
-    theirs: Tensor, ours: Tensor, options: list[Match], columns_can_move: bool
+    theirs: Tensor, ours: Tensor, earlier: list[Match], columns_can_move: bool
 ) -> LayerAlignment:
     ours = balanced(ours)
-    rows = Match.in_order(len(ours), len(theirs))
+    rows, widths = Match.in_order(len(ours), len(theirs)), (ours.shape[1], theirs.shape[1])
 
     def with_columns(columns: Match, rows: Match) -> LayerAlignment:
         matched, likeness = _match(balanced(columns.columns_of(theirs)), ours, rows)
         return LayerAlignment(matched, columns, likeness)
 
     tried: list[LayerAlignment] = []
-    for columns in options:
-        if not any(_same(columns, each.columns) for each in tried):
-            tried.append(with_columns(columns, rows))
+    for columns in islice(_fitting(earlier, *widths), MOST_OPTIONS):
+        tried.append(with_columns(columns, rows))
+        if tried[-1].likeness > PERFECT and widths[0] == widths[1]:
+            break
+    plain = tried[0].columns
+    if columns_can_move and max(each.likeness for each in tried) < CERTAIN:
+        tried += [with_columns(columns, rows) for columns in _joined(earlier, *widths)]
+        # Attention's output, and a recurrent weight, read units that no earlier row shows. But their own
+        # rows are an earlier layer's. Short columns match by chance, so only a clear result counts.
+        for known in islice(_fitting(earlier, len(ours), len(theirs)), MOST_OPTIONS):
+            if (found := _by_rows(theirs, ours, known, plain)).likeness > CERTAIN:
+                tried.append(with_columns(found.columns, found.rows))
+                break
     best = max(tried, key=lambda each: each.likeness)
     if best.likeness < DOUBTFUL:  # a match by chance would scramble a layer that was never reordered
-        return LayerAlignment(rows, options[0], best.likeness)
+        return LayerAlignment(rows, plain, best.likeness)
     # The earlier layer's units may have been too short to match well; these columns can do better.
     long_enough = len(ours) * ours.shape[2] >= MIN_COLUMN_WEIGHTS
     if (
@@ -146,7 +230,9 @@ def _align_layer(
 
 
 def _same(first: Match, second: Match) -> bool:
-    plain = all(match.factors is None and not len(match.twins) for match in (first, second))
+    plain = all(
+        not len(m.twins) and (m.factors is None or bool((m.factors == 1).all())) for m in (first, second)
+    )
     return plain and torch.equal(first.source, second.source)
 
 
@@ -160,25 +246,25 @@ def _match(theirs: Tensor, ours: Tensor, current: Match) -> tuple[Match, float]:
     stride = theirs.shape[1] // COMPARED_WEIGHTS | 1
     theirs, ours = theirs[:, ::stride], ours[:, ::stride] * theirs[:, ::stride].any(0)
     cosines = (normalize(ours, eps=1e-30) @ normalize(theirs, eps=1e-30).T).abs().nan_to_num(0, 0, 0)
-    noise = 1 / math.sqrt(max(1, int(theirs.any(0).sum())))
+    compared = max(1, int(theirs.any(0).sum()))
+    noise = 1 / math.sqrt(compared)
     held = (current.source >= 0).nonzero()[:, 0]
     gains = cosines.index_put((held, current.source[held]), torch.tensor(noise / 2), accumulate=True)
     units, sources = map(torch.from_numpy, linear_sum_assignment(gains.numpy(), maximize=True))
     source = torch.full((len(ours),), -1).index_put((units,), sources)
-    chance = min(0.9, noise * math.sqrt(2 * math.log(2 * len(theirs))))
-    likeness = (float(cosines[units, sources].mean()) - chance) / (1 - chance)
-    return Match(source, len(theirs)), max(0.0, likeness)
+    return Match(source, len(theirs)), _beyond_chance(
+        float(cosines[units, sources].mean()), compared, len(theirs)
+    )
 
 
-def _vectors_after(suspect: State, layer: str) -> list[Tensor]:
-    """The layer's bias and its normalisation's parameters, as far as the order of the tensors tells."""
-    tensors = list(suspect.values())
-    at = list(suspect).index(weight_name(layer))
-    return [tensor.float() for tensor in tensors[at + 1 : at + 4] if tensor.shape == tensors[at].shape[:1]]
+def _beyond_chance(cosine: float, length: int, units: int) -> float:
+    """How far `cosine` lies from the best that so many random units of that length reach, towards 1."""
+    chance = min(0.9, math.sqrt(2 * math.log(2 * units) / length))
+    return max(0.0, (cosine - chance) / (1 - chance))
 
 
 def _as_columns(
-    alignment: LayerAlignment, theirs: Tensor, ours: Tensor, vectors: list[Tensor]
+    alignment: LayerAlignment, theirs: Tensor, ours: Tensor, vectors: Callable[[], list[Tensor]]
 ) -> Iterator[Match]:
     """The ways in which a later layer may read this one's units."""
     rows = alignment.rows
@@ -192,7 +278,7 @@ def _as_columns(
         cosines, nearest = (directions[spare] @ directions[kept].T).max(1)
         twins, originals = spare[cosines > TWIN_COSINE], kept[nearest[cosines > TWIN_COSINE]]
         # How much stronger a twin fires shows in its weights or, behind a normalisation, in that scale.
-        for size in [theirs.flatten(1).norm(dim=1), *vectors] if len(twins) else []:
+        for size in [theirs.flatten(1).norm(dim=1), *vectors()] if len(twins) else []:
             ratios = (size[twins] / size[originals]).nan_to_num(1, 1, 1)
             yield replace(rows, twins=twins, originals=originals, ratios=ratios)
     yield rows

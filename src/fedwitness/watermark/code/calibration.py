@@ -1,96 +1,168 @@
 """The work that all copies of one model share: each layer's metric, and how strong its code may be."""
 
 import math
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
+from fedwitness.models.discovery import refusal
+from fedwitness.models.interface import Batch
+from fedwitness.models.outputs import are_class_scores, predictions_in
+from fedwitness.models.running import probing
+from fedwitness.models.watching import patches, watching
 from fedwitness.tensors import State
-from fedwitness.watermark.layout import patches, watching, weight_name
 from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
 
+# How many of a layer's strongest input directions the code avoids, and down to what share of the mean energy.
+# These were tuned on image classifiers. The feature layer also carries the triggers, and so avoids more.
 RANK, RIDGE = 64, 0.1
 FEATURE_RANK, FEATURE_RIDGE = 128, 0.02
-MAX_PATCHES = 2048
-SENSITIVITY_ANCHORS = 64
+MAX_PATCHES = 2048  # samples of a layer's inputs: many times the rank, and a fit in milliseconds
+# A backward pass keeps every activation, so it gets a sixth of the anchors, and a pass without one a third.
+GRADIENT_SHARE, BATCH_SHARE = 6, 3
 # A code is at most this share of its layer's weights, however little the outputs would notice.
 MAX_RELATIVE_AMPLITUDE = 0.5
+MAX_RELATIVE_VEIL = 0.25  # less, because the adapter is trained on what passes through it
 # Stands in for the spread of the scores where the mark must not depend on the weights.
 FIXED_SCORE_SPREAD = 2.0
+# A classifier's answer outlasts a change of its scores up to their margin. A regression's error or a
+# perplexity feels all of it: at a third of the default budget, an R squared of 0.99 gains 0.5% of error.
+SHARE_WITHOUT_MARGIN = 1 / 3
 
 
 @dataclass(frozen=True)
 class Calibration:
     metrics: dict[str, Metric]
     amplitudes: dict[str, float]
-    allowed_change: float  # in the class scores, as a root mean square
-    samples: dict[str, Tensor]  # of each layer's inputs on the anchors, one a row
+    allowed_change: float  # in the outputs, as a root mean square
+    features_fed: Tensor | None  # the feature layer's inputs on the anchors, one a row
 
 
 def centred(scores: Tensor) -> Tensor:
-    return scores - scores.mean(1, keepdim=True)
+    return scores - scores.mean(-1, keepdim=True)
 
 
 def rms(tensor: Tensor) -> float:
-    return float(tensor.detach().square().mean().sqrt())
+    return float(torch.linalg.vector_norm(tensor.detach())) / math.sqrt(tensor.numel())
 
 
-def calibrate(
-    scheme: Scheme, model: nn.Module, weights: State, anchors: Tensor, budget: float
-) -> Calibration:
-    """Share `budget`, the change in the anchors' scores relative to their spread, among the carriers.
+def calibrate(scheme: Scheme, model: nn.Module, weights: State, anchors: Batch, budget: float) -> Calibration:
+    """Share `budget`, the change in the anchors' outputs relative to their spread, among the carriers.
 
-    Where the head alone carries the code, the result is the same for all values of its weights. The
-    coupling certificate needs that.
+    Where a classifier's head alone carries the code, the result is the same for all values of its weights.
+    The coupling certificate needs that.
     """
-    layout = scheme.layout
-    samples = _sample_inputs(scheme, model, weights, anchors)
-    metrics = {
-        layer: Metric.fit(
-            rows, *((FEATURE_RANK, FEATURE_RIDGE) if layer == layout.feature_layer else (RANK, RIDGE))
-        )
-        for layer, rows in samples.items()
-    }
-    leaves = {
-        weight_name(layer): weights[weight_name(layer)].detach().requires_grad_() for layer in layout.carriers
-    }
-    with torch.enable_grad():
-        scores = centred(
-            functional_call(model, weights | leaves, anchors[:SENSITIVITY_ANCHORS], tie_weights=False)
-        )
-        # With random signs, one backward pass estimates the mean squared effect of a code in every layer.
-        signs = scheme.keys.stream("sensitivity").gaussian(*scores.shape).sign().to(scores)
-        gradients = torch.autograd.grad(scores, list(leaves.values()), signs, materialize_grads=True)
+    layout, interface = scheme.layout, scheme.interface
+    few = [t[: max(2, len(t) // GRADIENT_SHARE)] for t in anchors] if interface.affordable != 0 else anchors
+    effects: dict[str, float] = {}
 
-    head_only = layout.carriers == (layout.head,)
-    allowed = budget * (FIXED_SCORE_SPREAD if head_only else rms(scores))
-    amplitudes = {}
-    for layer, gradient in zip(layout.carriers, gradients, strict=True):
-        effect = float(metrics[layer].soften(gradient.flatten(1)).norm()) / math.sqrt(scores.numel())
-        weight = weights[weight_name(layer)]
-        ceiling = MAX_RELATIVE_AMPLITUDE * (weight[0].numel() ** -0.5 if head_only else rms(weight))
-        share = allowed / math.sqrt(len(layout.carriers))
+    def fit(layer: str, rows: Tensor) -> Metric:
+        is_feature = layer == layout.feature_layer
+        return Metric.fit(rows, *((FEATURE_RANK, FEATURE_RIDGE) if is_feature else (RANK, RIDGE)))
+
+    def fit_to_gradient(layer: str, gradient: Tensor) -> None:
+        # Each row is a weighted sum of the layer's inputs, whatever kind of layer it is.
+        metrics[layer] = fit(layer, gradient[gradient.norm(dim=1).argsort(descending=True)[:MAX_PATCHES]])
+
+    def note_effect(layer: str, gradient: Tensor) -> None:
+        effects[layer] = float(metrics[layer].soften(gradient).norm())
+
+    with probing(model):
+        samples = _sample_inputs(scheme, model, weights, anchors[0]) if interface.classes else {}
+        metrics = {layer: fit(layer, rows) for layer, rows in samples.items()}
+        # An adapter has only a few inputs, and ordinary data excites them all.
+        metrics |= {n: Metric.plain(layout.carrier(n, weights)) for n in (*layout.adapters, *layout.veils)}
+        differentiate = partial(_differentiate, scheme, model, weights, few)
+        if unsampled := [layer for layer in layout.carriers if layer not in metrics]:
+            differentiate(unsampled, "directions", fit_to_gradient)
+        spread = differentiate(layout.changed, "sensitivity", note_effect)
+
+    head_only = interface.classes and layout.carriers == (layout.head,)
+    allowed = budget * (FIXED_SCORE_SPREAD if head_only else spread)
+    allowed *= 1 if interface.classes else SHARE_WITHOUT_MARGIN
+    share, amplitudes = allowed / math.sqrt(len(layout.changed)), {}
+    for layer in layout.changed:
+        weight, effect = layout.carrier(layer, weights), effects.get(layer, 0.0)
+        # A layer that starts at zero, as an adapter does, is measured against the size of a fresh one.
+        starts_empty = effect > 0 and share > 0 and (layer in layout.adapters or not weight.any())
+        size = weight[0].numel() ** -0.5 if head_only or starts_empty else rms(weight)
+        ceiling = (MAX_RELATIVE_VEIL if layer in layout.veils else MAX_RELATIVE_AMPLITUDE) * size
         amplitudes[layer] = min(ceiling, share / effect) if effect > 0 and share > 0 else ceiling
-    return Calibration(metrics, amplitudes, allowed, samples)
+        if dtype := interface.narrow.get(layout.coded(layer)):  # a fainter code would be rounded away
+            amplitudes[layer] = max(amplitudes[layer], torch.finfo(getattr(torch, dtype)).eps * rms(weight))
+    return Calibration(metrics, amplitudes, allowed, samples.get(layout.feature_layer or ""))
 
 
-@torch.no_grad()
+@torch.enable_grad()
+def _differentiate(
+    scheme: Scheme,
+    model: nn.Module,
+    weights: State,
+    anchors: Batch,
+    layers: Collection[str],
+    purpose: str,
+    take: Callable[[str, Tensor], None],
+) -> float:
+    """Give `take` each layer's gradient of the outputs under random signs. Returns the outputs' spread.
+
+    A gradient's norm then estimates the root mean square effect of a code of amplitude 1 in that layer.
+    Each is let go once it is taken, since together they are as large as the model.
+    """
+    layout, leaves = scheme.layout, {}
+
+    def pass_on(layer: str, leaf: Tensor) -> None:
+        assert leaf.grad is not None
+        with torch.no_grad():
+            take(layer, layout.as_coded(layer, leaf.grad.to_dense()).flatten(1))
+        leaf.grad = None
+
+    for layer in layers:
+        leaf = leaves[layout.coded(layer)] = weights[layout.coded(layer)].detach().requires_grad_()
+        leaf.register_post_accumulate_grad_hook(partial(pass_on, layer))
+    try:
+        output = scheme.interface.run(model, anchors, weights | leaves)
+    except Exception as error:
+        raise refusal(
+            f"it fails on made-up inputs like the example, or on watermark.anchors: {error}"
+        ) from error
+    parts = [centred(t) if are_class_scores(output) else t for t in predictions_in(output) if t.requires_grad]
+    if not parts:
+        return 0.0
+    spreads = [rms(t if are_class_scores(output) else t - t.mean()) or rms(t) for t in parts]
+    # Each further output counts as much as the first, relative to its own spread.
+    slopes = [
+        scheme.keys.stream(purpose, *[at][:at]).gaussian(*part.shape).sign_().to(part)
+        * ((spreads[0] / spread if spread else 1) / math.sqrt(part.numel() * len(parts)))
+        for at, (part, spread) in enumerate(zip(parts, spreads, strict=True))
+    ]
+    torch.autograd.backward(parts, slopes, inputs=list(leaves.values()))
+    return spreads[0]
+
+
 def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Tensor) -> dict[str, Tensor]:
+    """For a classifier's linear and convolutional layers, whose inputs can be read off directly."""
     layout = scheme.layout
-    layers = [layer for layer in layout.layers if layer in (*layout.carriers, layout.feature_layer)]
-    samples: dict[str, list[Tensor]] = {layer: [] for layer in layers}
-    batches = anchors.split(128)
+    layers = [
+        layer
+        for layer in layout.layers
+        if layer in (*layout.carriers, layout.feature_layer)
+        and layer not in layout.stored_as
+        and isinstance(model.get_submodule(layer), nn.Linear | nn.Conv2d)
+    ]
+    samples: dict[str, list[Tensor]] = {}
+    batches = anchors.split(math.ceil(len(anchors) / BATCH_SHARE))
     wanted = MAX_PATCHES // len(batches) + 1
     for batch in batches:
         with watching(model, layers) as seen:
-            functional_call(model, weights, batch, tie_weights=False)
+            scheme.interface.run(model, [batch], weights)
         for layer, call in seen.items():
-            positions = call.output[0].numel() // len(weights[weight_name(layer)])
-            few = call.input[: max(16, wanted // positions)]
+            positions = max(1, call.output[0].numel() // len(weights[layout.weight(layer)]))
+            few = torch.atleast_2d(call.input)[: max(16, wanted // positions)]
             rows = patches(model.get_submodule(layer), few).flatten(0, 1)
             # An odd stride, so that the sample does not keep to one column of the map.
-            samples[layer].append(rows[:: len(rows) // wanted | 1].clone())
+            samples.setdefault(layer, []).append(rows[:: len(rows) // wanted | 1].clone())
     return {layer: torch.cat(rows) for layer, rows in samples.items()}

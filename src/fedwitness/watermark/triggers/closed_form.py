@@ -5,9 +5,11 @@ from torch.func import functional_call
 from torch.nn.functional import normalize
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedwitness.models.interface import Batch
+from fedwitness.models.watching import input_of, mean_patches, watching
 from fedwitness.tensors import State
 from fedwitness.watermark.code.calibration import Calibration, centred, rms
-from fedwitness.watermark.layout import input_of, mean_patches, watching, weight_name
+from fedwitness.watermark.layout import weight_name
 from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers.decoder import pooled
@@ -40,19 +42,19 @@ class ClosedFormSolver:
         model: nn.Module,
         weights: State,
         calibration: Calibration,
-        anchors: Tensor,
+        anchors: Batch,
         previous: State,
         *,
         for_training: bool,
     ) -> None:
-        assert scheme.layout.feature_layer is not None
+        assert scheme.layout.feature_layer is not None and calibration.features_fed is not None
         self._scheme, self._model = scheme, model
         self._layer = scheme.layout.feature_layer
         self._module = model.get_submodule(self._layer)
         weight = weights[weight_name(self._layer)]
         update = weight - previous[weight_name(self._layer)].to(weight)
         ridge = TRAINING_RIDGE if for_training else RIDGE
-        self._metric = Metric.fit(calibration.samples[self._layer], RANK, ridge, update)
+        self._metric = Metric.fit(calibration.features_fed, RANK, ridge, update)
         decoys = scheme.as_inputs(scheme.assorted_triggers("decoy", DECOYS), model)
         decoy_patches = self._patches(weights, decoys)
         self._any_key = self._metric.steer(decoy_patches, decoys.new_ones(DECOYS, 1), SLACK)[0]
@@ -65,7 +67,7 @@ class ClosedFormSolver:
         if self._count is None:
             detector = self._detector(trial)
         before, after = (
-            functional_call(model, state, anchors[:64], tie_weights=False)
+            functional_call(model, state, anchors[0][:64], tie_weights=False)
             for state in (weights, weights | self._shifted(weights, scheme.decoder(1)[0], detector))
         )
         change = rms(centred(after - before)) + 1e-30

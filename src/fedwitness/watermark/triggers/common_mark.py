@@ -4,8 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from fedwitness.models.running import widened
+from fedwitness.models.watching import mean_patches, watching
 from fedwitness.tensors import State
-from fedwitness.watermark.layout import mean_patches, watching, weight_name
+from fedwitness.watermark.layout import weight_name
 from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
 
@@ -34,9 +36,9 @@ def embed_common_mark(scheme: Scheme, model: nn.Module, state: State, anchors: T
     images, labels = common_triggers(scheme)
     triggers = scheme.as_inputs(images, model)
     labels = labels.to(triggers.device)[:, None]
-    weights = {key: tensor.to(triggers.device) for key, tensor in state.items()}
+    weights = {key: widened(tensor.to(triggers.device)) for key, tensor in state.items()}
     with torch.no_grad(), watching(model.eval(), [layer]) as seen:
-        functional_call(model, weights, scheme.as_inputs(anchors, model), tie_weights=False)
+        functional_call(model, weights, anchors, tie_weights=False)
     metric = Metric.fit(mean_patches(module, seen[layer].input), rank=128, ridge=0.02)
 
     start = weights[name]
@@ -56,4 +58,4 @@ def embed_common_mark(scheme: Scheme, model: nn.Module, state: State, anchors: T
         step = metric.steer(mean_patches(module, seen[layer].input.detach()), shifts, slack=0.01)
         moved = weight.detach() + step.view(weight.shape) - start
         weights[name] = start + moved * (MAX_CHANGE * start.norm() / (moved.norm() + 1e-30)).clamp(max=1)
-    return state | {name: weights[name].cpu().contiguous()}
+    return state | {name: weights[name].to(state[name]).contiguous()}

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
+from fedwitness.models.watching import watching
 from fedwitness.tensors import State, trainable_names
-from fedwitness.watermark.layout import Layout, watching
+from fedwitness.watermark.layout import Layout
 from fedwitness.watermark.triggers.decoder import pooled
 
 

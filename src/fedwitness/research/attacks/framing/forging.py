@@ -12,7 +12,6 @@ from fedwitness.research.attacks.framing.rehearsal import Rehearsal
 from fedwitness.research.attacks.framing.routes import ROUTES, Guess, Knowledge, routes_named
 from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.tensors import State
-from fedwitness.watermark.layout import weight_name
 
 FILE_STRENGTH = 0.5  # as strong as a real mark can be
 CLASS_RANK = 9  # the directions that ten classes give
@@ -21,17 +20,15 @@ NEGLIGIBLE = 1e-4  # of the largest singular value: below it, a direction is rou
 
 def flattened(guess: Guess, rank: int | None) -> Guess:
     """The guess's `rank` strongest directions, made equal: the verifier damps any that stand out."""
-    return {layer: _flat(matrix, rank) for layer, matrix in guess.items() if matrix.nan_to_num(0, 0, 0).any()}
+    return {name: _flat(matrix, rank) for name, matrix in guess.items() if matrix.nan_to_num(0, 0, 0).any()}
 
 
 def forge(base: State, guess: Guess, strength: float) -> State:
     """`base`, with each guess added at `strength` times the size of its layer's weights."""
     forged = dict(base)
-    for layer, matrix in guess.items():
-        weight = base[weight_name(layer)]
-        forged[weight_name(layer)] = weight + (strength * weight.norm() / matrix.norm() * matrix).view_as(
-            weight
-        )
+    for name, matrix in guess.items():
+        size = base[name].norm() or 1.0  # a fresh adapter is all zeros
+        forged[name] = base[name] + (strength * size / matrix.norm() * matrix).view_as(base[name])
     return forged
 
 
@@ -50,7 +47,7 @@ def forge_from_copies(
     marks = [minus(copy, later[0]) for copy in later[1:]]
     known = Knowledge(Rehearsal(leaker, len(leaker.y)), before, minus(averaged(later), before), marks)
     guess: Guess = {}
-    for route in reversed(routes_named(routes)):  # for each layer, the first route that reaches it
+    for route in reversed(routes_named(routes)):  # for each weight, the first route that reaches it
         guess |= flattened(ROUTES[route](known), CLASS_RANK)
     if not guess:
         raise InputError("These routes give no guess at a code from these copies.")

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 
 from fedwitness.data import as_inputs
 from fedwitness.models.evaluation import device_of
 from fedwitness.research.attacks.removal.leaker import Leaker
-from fedwitness.tensors import State
+from fedwitness.tensors import State, trainable_names
 
 MOST_STEPS = 32  # the graph of every step is kept, so longer training is rehearsed in longer strides
 KINK_WIDTH = 0.1  # of the spread of a layer's outputs: about as far as a mark moves them
@@ -48,7 +49,7 @@ class Rehearsal:
         """What training adds to each parameter. It is differentiable if `start` requires gradients."""
         training, model = self.leaker.training, model or self.model()
         graph = any(tensor.requires_grad for tensor in start.values())
-        names = [name for name, _ in model.named_parameters()]
+        names = trainable_names(model)
         weights = {
             n: start[n] if start[n].requires_grad else start[n].clone().requires_grad_() for n in names
         }
@@ -56,7 +57,8 @@ class Rehearsal:
         first, second = ({name: torch.zeros_like(start[name]) for name in names} for _ in range(2))
         rate = training.lr * self.steps / min(self.steps, MOST_STEPS)
         for step, (x, y) in enumerate(self._batches(order), start=1):
-            loss = cross_entropy(functional_call(model, weights | buffers, x), y)
+            with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
+                loss = cross_entropy(functional_call(model, weights | buffers, x), y)
             slopes = torch.autograd.grad(
                 loss, [*weights.values()], create_graph=graph, materialize_grads=True
             )
@@ -81,8 +83,8 @@ class Rehearsal:
         model, fed, terms = self.model(), list[Tensor](), []
 
         def keep(_: nn.Module, __: object, output: Tensor) -> None:
-            inputs = fed.pop()
-            output.register_hook(lambda slope: terms.append(slope.detach().T @ inputs))
+            inputs = fed.pop().flatten(0, -2)
+            output.register_hook(lambda slope: terms.append(slope.detach().flatten(0, -2).T @ inputs))
 
         with ExitStack() as hooks:
             before, after = model.get_submodule(earlier), model.get_submodule(later)
@@ -94,7 +96,7 @@ class Rehearsal:
         return update, torch.stack(weighted).sum(0)
 
     def model(self) -> nn.Module:
-        model = copy.deepcopy(self.leaker.model).requires_grad_(True).train()
+        model = copy.deepcopy(self.leaker.model).train()
         for layer in model.modules():
             if isinstance(layer, nn.ReLU):
                 layer.forward = _SmoothKink.apply  # type: ignore[method-assign]

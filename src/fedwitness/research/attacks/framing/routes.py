@@ -11,9 +11,11 @@ from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedwitness.errors import InputError
+from fedwitness.models.watching import watching
 from fedwitness.research.attacks.framing.rehearsal import Rehearsal
-from fedwitness.tensors import State
-from fedwitness.watermark.layout import watching, weight_name
+from fedwitness.tensors import State, trainable_names
+from fedwitness.watermark.code.calibration import rms
+from fedwitness.watermark.layout import weight_name
 
 ORDERS = 4  # rehearsals to average, each in another batch order
 FITTING_STEPS = 6  # more gave no better guess
@@ -21,7 +23,7 @@ QUIET_FLOOR = 0.03  # of the marks' spread: no direction is trusted to be quiete
 STATISTIC_EXAMPLES = 512
 RELATIVE_CODE = 0.3  # the size that an attacker expects of a code, beside its layer's weights
 
-Guess = dict[str, Tensor]  # for some layers, a matrix with a row for each unit
+Guess = dict[str, Tensor]  # for some weights, by their names in the state_dict, a matrix with as many rows
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,16 @@ class Knowledge:
             n: self.update[n] - torch.stack([each[n] for each in rehearsed]).mean(0) for n in rehearsed[0]
         }
 
-    @property
-    def layers(self) -> list[str]:
-        return self.rehearsal.leaker.layers
+    @cached_property
+    def matrices(self) -> list[str]:
+        """The names of the trained weights that may hold a code."""
+        return [name for name in trainable_names(self.rehearsal.leaker.model) if self.before[name].ndim > 1]
 
-    def sharpening(self, layer: str) -> Callable[[Tensor], Tensor]:
-        """A map of the layer's rows that favours the directions in which their own marks hide the least."""
+    def sharpening(self, name: str) -> Callable[[Tensor], Tensor]:
+        """A map of the weight's rows that favours the directions in which their own marks hide the least."""
         if not self.marks:
             return lambda rows: rows
-        samples = torch.cat([each[weight_name(layer)].flatten(1) for each in self.marks])
+        samples = torch.cat([each[name].flatten(1) for each in self.marks])
         # Too few rows to span the inputs would make every direction that they miss look quiet.
         if len(samples) < 2 * samples.shape[1]:
             return lambda rows: rows
@@ -60,58 +63,58 @@ class Knowledge:
 
 def by_decay(known: Knowledge) -> Guess:
     """Weight decay takes a share of the copy, code and all, off each weight. Adam magnifies that."""
-    return {layer: -known.surprise[weight_name(layer)].flatten(1) for layer in known.layers}
+    return {name: -known.surprise[name].flatten(1) for name in known.matrices}
 
 
 def by_backpropagation(known: Knowledge) -> Guess:
     """A layer's weights are written into the update of the linear layer before it. Regress them out."""
     model, guess = known.rehearsal.leaker.model, {}
-    for earlier, later in pairwise(known.layers):
+    trained = [layer for layer in known.rehearsal.leaker.layers if weight_name(layer) in known.matrices]
+    for earlier, later in pairwise(trained):
         first, second = model.get_submodule(earlier), model.get_submodule(later)
         if not (isinstance(first, nn.Linear) and isinstance(second, nn.Linear)):
             continue
         if first.out_features != second.in_features:
             continue
         sums = [known.rehearsal.correlation(known.before, earlier, later, n)[1] for n in range(ORDERS)]
-        sharpen = known.sharpening(earlier)
+        sharpen = known.sharpening(weight_name(earlier))
         left, sizes, right = _svd(sharpen(torch.stack(sums).mean(0)))
         seen = -sharpen(known.surprise[weight_name(earlier)]) @ right.T
         # Units that the later layer leans on carry its weights' own error, which drowns the code.
         seen = seen / torch.maximum(seen.norm(dim=1), seen.norm(dim=1).median())[:, None].clamp(min=1e-30)
         # Graded by how well each direction is seen, so that cutting the rank keeps the best.
-        guess[later] = (left * (sizes / sizes[0].clamp(min=1e-30)) ** 0.25) @ _unit_columns(seen).T
+        graded = left * (sizes / sizes[0].clamp(min=1e-30)) ** 0.25
+        guess[weight_name(later)] = graded @ _unit_columns(seen).T
     return guess
 
 
 def by_differentiation(known: Knowledge) -> Guess:
     """Fit a code that makes a rehearsal of the victim's training give the victim's update."""
-    names = {layer: weight_name(layer) for layer in known.layers}
-    codes = {layer: torch.zeros_like(known.before[n], requires_grad=True) for layer, n in names.items()}
+    codes = {name: torch.zeros_like(known.before[name], requires_grad=True) for name in known.matrices}
+    sizes = {name: _expected_size(known, name) for name in codes}
     plain = known.rehearsal.update(known.before)
-    weigh = {layer: _weighing(known, layer) for layer in names}
+    weigh = {name: _weighing(known, name) for name in codes}
     optimiser = torch.optim.LBFGS([*codes.values()], max_iter=FITTING_STEPS, line_search_fn="strong_wolfe")
     first_slopes: Guess = {}
 
     def misfit() -> Tensor:
         optimiser.zero_grad()
-        marked = {
-            name: known.before[name]
-            + RELATIVE_CODE * known.before[name].square().mean().sqrt() * codes[layer]
-            for layer, name in names.items()
-        }
+        marked = {name: known.before[name] + sizes[name] * code for name, code in codes.items()}
         update = known.rehearsal.update(known.before | marked)
-        errors = [weigh[layer](update[n] - plain[n] - known.surprise[n]) for layer, n in names.items()]
+        errors = [weigh[name](update[name] - plain[name] - known.surprise[name]) for name in codes]
         total = torch.stack([each.square().sum() for each in (*errors, *codes.values())]).sum()
         total.backward()
-        for layer, code in codes.items():
+        for name, code in codes.items():
             assert code.grad is not None
-            first_slopes.setdefault(layer, code.grad.nan_to_num_(0, 0, 0).clamp_(-1e12, 1e12).clone())
+            first_slopes.setdefault(name, code.grad.nan_to_num_(0, 0, 0).clamp_(-1e12, 1e12).clone())
         return total.nan_to_num(1e30, 1e30)
 
     optimiser.step(misfit)
     # On a steered model, training can be too erratic for any step to lower the misfit.
     moved = all(code.isfinite().all() for code in codes.values()) and any(map(Tensor.any, codes.values()))
-    return {layer: (codes[layer].detach() if moved else -first_slopes[layer]).flatten(1) for layer in names}
+    return {
+        name: (code.detach() if moved else -first_slopes[name]).flatten(1) for name, code in codes.items()
+    }
 
 
 def by_statistics(known: Knowledge) -> Guess:
@@ -121,7 +124,7 @@ def by_statistics(known: Knowledge) -> Guess:
     norms = {n: m for n, m in model.named_modules() if isinstance(m, _BatchNorm) and m.track_running_stats}
     if not norms:
         return {}
-    weights = {weight_name(n): known.before[weight_name(n)].clone().requires_grad_() for n in known.layers}
+    weights = {name: known.before[name].clone().requires_grad_() for name in known.matrices}
     state = {name: tensor.clone() for name, tensor in known.before.items()} | weights
     with watching(model, list(norms)) as seen:
         functional_call(model, state, rehearsal.leaker.inputs(STATISTIC_EXAMPLES))
@@ -132,7 +135,7 @@ def by_statistics(known: Knowledge) -> Guess:
         shift = known.before[key] + known.update[key] / max(reached, 1e-6) - values.detach().mean(1)
         agreement.append((shift * values.mean(1) / (values.detach().var(1) + 1e-12)).sum())
     slopes = torch.autograd.grad(torch.stack(agreement).sum(), [*weights.values()], materialize_grads=True)
-    return {layer: slope.flatten(1) for layer, slope in zip(known.layers, slopes, strict=True)}
+    return {name: slope.flatten(1) for name, slope in zip(weights, slopes, strict=True)}
 
 
 ROUTES: dict[str, Callable[[Knowledge], Guess]] = {
@@ -150,10 +153,16 @@ def routes_named(names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(names or ROUTES))
 
 
-def _weighing(known: Knowledge, layer: str) -> Callable[[Tensor], Tensor]:
+def _expected_size(known: Knowledge, name: str) -> float:
+    """Of a code's values. Beside weights of zero, as in a fresh adapter, their own marks show it."""
+    shown = (rms(each[name]) for each in known.marks)
+    return RELATIVE_CODE * rms(known.before[name]) or next(shown, 0.0)
+
+
+def _weighing(known: Knowledge, name: str) -> Callable[[Tensor], Tensor]:
     """Scales errors in the layer's update to about 1, so that the few large ones do not rule the fit."""
-    sharpen = known.sharpening(layer)
-    surprise = sharpen(known.surprise[weight_name(layer)].flatten(1))
+    sharpen = known.sharpening(name)
+    surprise = sharpen(known.surprise[name].flatten(1))
     left, sizes, _ = _svd(surprise)
     scales = max(surprise.shape) ** 0.5 / torch.maximum(sizes, sizes.median()).clamp(min=1e-12)
     return lambda error: (left * scales).T @ sharpen(error.flatten(1))

@@ -1,5 +1,6 @@
 """A federation with hostile members, run on the real server, and what they learn from it."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -51,6 +52,8 @@ PLOTS = {
     "middle": Plot(steering="readout", supplies_start=True),
     "decoys": Plot(steering="readout", supplies_start=True, conduct="decoy"),
     "patient": Plot(steering="readout", supplies_start=True, waits=11, has_victims_data=True),
+    "idle": Plot(waits=3),
+    "informed": Plot(waits=11, has_victims_data=True),
     "silent": Plot(steering="silent", supplies_start=True, waits=3),
     "silent-format-1": Plot(steering="silent", supplies_start=True, waits=3, old_server=True),
 }
@@ -95,7 +98,8 @@ def stage(
     start = state_of(model)
     before = STEERINGS[plot.steering](leaker, start) if plot.steering else start
     steers = plot.steering is not None and not plot.supplies_start
-    first = leaker.holding(start if steers else before)
+    first = copy.deepcopy(model).eval()
+    first.load_state_dict(start if steers else before)
     rounds = steers + 1 + plot.waits + 1
     settings = settings.model_copy(update={"rounds": rounds})
     issuer = open_run(
@@ -117,13 +121,13 @@ def stage(
         # By claiming next to nothing, they leave the round to the victims.
         reading = table.play(read, victims, updates, None if plot.conduct == "honest" else 1)
         later = [
-            copy
+            each
             for number in range(read + 1, rounds + 1)
-            for copy in table.play(number, victims * (number == rounds), [{}] * len(hostile), None).copies
+            for each in table.play(number, victims * (number == rounds), [{}] * len(hostile), None).copies
         ]
     step = minus(averaged(later), plus(before, reading.own_step))
     update = scaled(step, 1 / (reading.share_of_victims or 1))
-    marks = [minus(copy, later[0]) for copy in later[1:]]
+    marks = [minus(each, later[0]) for each in later[1:]]
     return Staged(out, [site.name for site in victims], read, Knowledge(rehearsal, before, update, marks))
 
 
@@ -155,13 +159,13 @@ class _Table:
         for site in honest:
             round.accept(site.name, site.train(round.copy_for(site.name), number), len(site.data.y_train))
         copies, sent = [round.copy_for(site.name) for site in self.hostile], []
-        for at, (site, copy) in enumerate(zip(self.hostile, copies, strict=True)):
+        for at, (site, held) in enumerate(zip(self.hostile, copies, strict=True)):
             if updates is None:
-                reply = site.train(copy, number)
+                reply = site.train(held, number)
             else:
-                reply = plus(copy, {n: step for n, step in updates[at].items() if n in run.start.trainable})
+                reply = plus(held, {n: step for n, step in updates[at].items() if n in run.start.trainable})
             round.accept(site.name, reply, claim or len(site.data.y_train))
-            sent.append({name: reply[name] - copy[name] for name in run.start.trainable})
+            sent.append({name: reply[name] - held[name] for name in run.start.trainable})
         round.finish(lambda _: None)
         parts = run.latest.contributions
         shares = {part.client: 1 / len(parts) if part.weight is None else part.weight for part in parts}

@@ -12,7 +12,7 @@ from fedwitness.tensors import State
 from fedwitness.verification.blackbox.local import predictor_of
 from fedwitness.verification.blackbox.trace import trace_endpoint
 from fedwitness.verification.statistics.exposure import Exposure
-from fedwitness.verification.statistics.scoring import LayerReading, Score, marked_copies
+from fedwitness.verification.statistics.scoring import LayerReading, Reading, Score, marked_copies
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict
 
@@ -51,6 +51,12 @@ def attempts(
     exposure = Exposure(evidence, evidence.weights)
     (number,) = {copy.model for copy in evidence.copies.where(round=staged.round)}
     copies, best = marked_copies(evidence, number), []
+    layout = evidence.scheme.layout
+    carriers = {layout.coded(layer): layer for layer in layout.carriers}
+
+    def reading(guess: Guess) -> Reading:
+        rows = {carriers[n]: layout.as_coded(carriers[n], each.view_as(base[n])) for n, each in guess.items()}
+        return {layer: LayerReading(range(len(each)), each.flatten()) for layer, each in rows.items()}
 
     def attempt(route: str, form: str, rank: int | None, scores: list[Score], verdict: Verdict) -> Attempt:
         ours = [score for score in scores if score.copy.client in staged.victims]
@@ -62,13 +68,13 @@ def attempts(
     for route in routes:
         whole = ROUTES[route](staged.knowledge)
         for rank in RANKS:
-            guess = {k: v for k, v in flattened(whole, rank).items() if k in evidence.scheme.layout.carriers}
+            guess = flattened({name: each for name, each in whole.items() if name in carriers}, rank)
             if not guess:
                 break
             suspect = forge(base, guess, FILE_STRENGTH)
             verdict = examiner.trace(suspect)
             yield attempt(route, "file", rank, examiner.scores, verdict), suspect
-            bare = attempt(route, "guess", rank, exposure.score(copies, _reading(guess), number), verdict)
+            bare = attempt(route, "guess", rank, exposure.score(copies, reading(guess), number), verdict)
             yield bare, suspect
             best.append((bare.unguarded, route, rank, guess))
     if endpoint and best:
@@ -77,7 +83,3 @@ def attempts(
         served = predictor_of(model, suspect, evidence.scheme)
         verdict = trace_endpoint(served, examiner, queries=ENDPOINT_QUERIES)
         yield attempt(route, "endpoint", rank, examiner.scores, verdict), suspect
-
-
-def _reading(guess: Guess) -> dict[str, LayerReading]:
-    return {layer: LayerReading(range(len(matrix)), matrix.flatten()) for layer, matrix in guess.items()}

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fedwitness.models.watching import input_of, patches
 from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.tensors import State
-from fedwitness.watermark.layout import input_of, patches, weight_name
+from fedwitness.watermark.layout import weight_name
 
 # Round sample sizes for a layer's inputs, which keep its SVD quick.
 PROJECTION_INPUTS = 1024

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedwitness.models.watching import watching
 from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.research.attacks.removal.wiring import Units, hidden_units
 from fedwitness.tensors import State
-from fedwitness.watermark.layout import watching
 
 USAGE_INPUTS = 256  # a small sample is enough to rank units by use
 

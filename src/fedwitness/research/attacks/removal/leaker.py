@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from fedwitness.data import as_inputs
 from fedwitness.models.evaluation import device_of, evaluating
+from fedwitness.models.watching import watching
 from fedwitness.settings.task import TrainingSettings
 from fedwitness.tensors import State
-from fedwitness.watermark.layout import watching
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from torch import nn
 
 from fedwitness.data import Dataset, as_inputs, load_dataset
 from fedwitness.evidence.reading import Evidence
+from fedwitness.models.discovery import MOST_EXAMPLES
 from fedwitness.models.evaluation import BATCH_SIZE, device_of, evaluating
 from fedwitness.privacy.synthesis import synthesize
 from fedwitness.privacy.synthesis.archive import as_npz
@@ -18,7 +19,6 @@ from fedwitness.research.bench import tasks
 from fedwitness.research.bench.harness import Bench
 from fedwitness.research.bench.survey import sites_of
 from fedwitness.server.opening import open_run
-from fedwitness.server.starting import MAX_USER_ANCHORS
 from fedwitness.settings import Settings
 from fedwitness.simulation.simulate import simulate
 from fedwitness.tensors import State
@@ -53,11 +53,11 @@ def _compare(bench: Bench, seed: int) -> dict[str, dict[str, float]]:
         model.load_state_dict(trained.weights(trained.latest.model))
         files: list[Path | None] = [None]
         for epsilon in (1, 10):
-            made = synthesize(own.x_train, own.y_train, data.classes, epsilon, count=MAX_USER_ANCHORS)
+            made = synthesize(own.x_train, own.y_train, data.classes, epsilon, count=MOST_EXAMPLES)
             files.append(path := folder / f"{epsilon}.npz")
             path.write_bytes(as_npz(made))
         files.append(path := folder / "real.npz")
-        np.savez(path, x=own.x_train[:MAX_USER_ANCHORS])
+        np.savez(path, x=own.x_train[:MOST_EXAMPLES])
         return {
             kind: _mark(
                 tasks.settings_of(seed, task, {"watermark": {"anchors": file}}), model, data, folder / kind

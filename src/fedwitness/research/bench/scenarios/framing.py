@@ -1,7 +1,5 @@
 """Hostile clients try to get an honest one accused, with the verifier's allowance and without it."""
 
-import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,36 +7,15 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch import nn
 
 from fedwitness.data import DEMO_DATA, load_dataset
-from fedwitness.models.builtin import PreActivationBlock, Shape, small_cnn
 from fedwitness.research.attacks.framing.staging import PLOTS, stage
 from fedwitness.research.attacks.framing.trial import attempts
 from fedwitness.research.bench import tasks
+from fedwitness.research.bench.framing_models import OTHERS, PLAIN
 from fedwitness.research.bench.harness import Bench
 
 Row = dict[str, Any]
-
-
-def perceptron(shape: Shape, classes: int) -> nn.Module:
-    hidden = nn.Linear(math.prod(shape), 192), nn.ReLU(), nn.Linear(192, 256), nn.ReLU()
-    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(256, classes))
-
-
-def residual(shape: Shape, classes: int) -> nn.Module:
-    blocks = PreActivationBlock(16, 16, 1, False), PreActivationBlock(16, 32, 2, False)
-    pooled = nn.BatchNorm2d(32), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten()
-    hidden = nn.Linear(128, 256), nn.BatchNorm1d(256), nn.ReLU()
-    stem = nn.Conv2d(shape[0], 16, 3, 2, 1, bias=False)
-    return nn.Sequential(stem, *blocks, *pooled, *hidden, nn.Linear(256, classes))
-
-
-ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Module]] = {
-    "perceptron": perceptron,
-    "small-cnn": small_cnn,
-    "residual": residual,
-}
 
 
 @dataclass(frozen=True)
@@ -69,6 +46,13 @@ SCENES = {
     "Adam with weight decay": Scene("silent", tasks.merged(_UNBOUNDED, _ADAM), endpoint=True),
     "Adam with weight decay, format 1": Scene("silent-format-1", tasks.merged(_UNBOUNDED, _ADAM)),
 }
+# For the other kinds of layer. Their gradients are small, so the rates are those at which they learn.
+_FAST: tasks.Table = {"training": {"lr": 0.05}}
+UNSTEERED = {
+    "others idle": Scene("idle", tasks.merged(_UNBOUNDED, _FAST)),
+    "victim's own data": Scene("informed", tasks.merged(_UNBOUNDED, _FAST)),
+    "others idle, Adam with weight decay": Scene("idle", tasks.merged(_UNBOUNDED, _ADAM)),
+}
 EXAMPLES_EACH = 1024
 
 
@@ -81,18 +65,24 @@ class Extent:
 
 
 SIZES = {
-    "smoke": Extent(("perceptron",), (3,), ("middle layer, behind decoys",), 12),
-    "standard": Extent((*ARCHITECTURES,), (2, 4, 10), (*SCENES,), 12),
-    "full": Extent((*ARCHITECTURES,), (2, 3, 4, 6, 10), (*SCENES,), 28),
+    "smoke": [Extent(("perceptron",), (3,), ("middle layer, behind decoys",), 12)],
+    "standard": [
+        Extent((*PLAIN,), (2, 4, 10), (*SCENES,), 12),
+        Extent((*OTHERS,), (2, 4), (*UNSTEERED,), 12),
+    ],
+    "full": [
+        Extent((*PLAIN,), (2, 3, 4, 6, 10), (*SCENES,), 28),
+        Extent((*OTHERS,), (2, 3, 4, 6, 10), (*UNSTEERED,), 28),
+    ],
 }
 
 
 def run(bench: Bench) -> None:
-    size = SIZES[bench.size]
     results = bench.measure_all(
         {
             f"{name}-{count}-{_slug(scene)}-seed{seed}": partial(_play, name, count, scene, size.side, seed)
             for seed in bench.seeds
+            for size in SIZES[bench.size]
             for count in size.clients
             for name in size.architectures
             for scene in size.scenes
@@ -124,7 +114,7 @@ def _summary(rows: list[Row]) -> list[Any]:
 
 
 def _play(architecture: str, clients: int, name: str, side: int, seed: int) -> list[Row]:
-    scene = SCENES[name]
+    scene = (SCENES | UNSTEERED)[name]
     source = {"name": DEMO_DATA.stem, "size": side, "train_limit": EXAMPLES_EACH * clients, "test_limit": 10}
     task = {"device": "cpu", "data": source, "clients": {"count": clients}}
     settings = tasks.settings_of(seed, task, scene.settings)
@@ -132,7 +122,7 @@ def _play(architecture: str, clients: int, name: str, side: int, seed: int) -> l
     data = load_dataset(settings.data)
     with torch.random.fork_rng(devices=[]), TemporaryDirectory() as scratch:
         torch.default_generator.manual_seed(seed)
-        model = ARCHITECTURES[architecture](data.input_shape, data.classes)
+        model = (PLAIN | OTHERS)[architecture](data.input_shape, data.classes)
         staged = stage(PLOTS[scene.plot], settings, data, model, Path(scratch, "run"))
         about = {"scene": name, "architecture": architecture, "clients": clients}
         return [about | asdict(attempt) for attempt, _ in attempts(staged, model, endpoint=scene.endpoint)]

@@ -1,0 +1,80 @@
+"""What a model takes, returns and shares. The rest of fedwitness learns that from here alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from fedwitness.models.evaluation import device_of, dtype_of
+from fedwitness.tensors import State
+
+Batch = Sequence[Tensor]  # one tensor for each of an interface's inputs, with the examples along axis 0
+
+PLACE = "tensor at"  # stands in a stored call for the tensor with that place in the batch
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]  # of one example
+    vocabulary: int | None = None  # for token ids: how many the model knows
+
+
+@dataclass(frozen=True)
+class Interface:
+    """Plain values, which a run's ledger records. None of them is a value of the user's example."""
+
+    inputs: tuple[Input, ...]
+    arguments: list[Any] = field(default_factory=lambda: [{PLACE: 0}])
+    keywords: dict[str, Any] = field(default_factory=dict)
+    # For a classifier, which takes one real tensor and returns one row of scores for each example. Else 0.
+    classes: int = 0
+    affordable: int | None = None  # the most examples to run at once; 0 if only the user's own batch will do
+    value_range: tuple[float, float] | None = None  # round numbers about a real input that leaves [0, 1]
+    tensors: tuple[str, ...] = ()  # all of the state_dict's names, if messages hold only some of them
+    aliases: dict[str, str] = field(default_factory=dict)  # for each further name of a tensor, its first
+    narrow: dict[str, str] = field(default_factory=dict)  # the type of each shared half-precision tensor
+
+    @classmethod
+    def of_classifier(cls, input_shape: Sequence[int], classes: int) -> Self:
+        return cls((Input("input", "float32", tuple(input_shape)),), classes=classes)
+
+    @property
+    def takes_images(self) -> bool:
+        return bool(self.classes) and len(self.inputs[0].shape) == 3
+
+    def run(self, model: nn.Module, batch: Batch, weights: Mapping[str, Tensor] | None = None) -> Any:
+        """The model's output, with `weights` in place of its own where they are given."""
+        arguments, keywords = self.call(self.fitted(model, batch))
+        if weights is None:
+            return model(*arguments, **keywords)
+        return functional_call(model, self.with_aliases(weights), arguments, keywords, tie_weights=False)
+
+    def fitted(self, model: nn.Module, batch: Batch) -> list[Tensor]:
+        """On the model's device, and with real values in its precision."""
+        return [t.to(device_of(model), dtype_of(model) if t.is_floating_point() else None) for t in batch]
+
+    def call(self, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def filled(value: Any) -> Any:
+            if isinstance(value, dict):
+                return batch[value[PLACE]] if PLACE in value else {k: filled(v) for k, v in value.items()}
+            return [filled(each) for each in value] if isinstance(value, list) else value
+
+        return tuple(filled(self.arguments)), filled(self.keywords)
+
+    def with_aliases(self, state: Mapping[str, Tensor]) -> State:
+        return {**state, **{alias: state[first] for alias, first in self.aliases.items() if first in state}}
+
+    def whole(self, shared: State, base: State) -> State:
+        """The model's state_dict, from the tensors that messages hold and from the rest."""
+        state = self.with_aliases(base | shared)
+        return {name: state[name] for name in self.tensors or shared}
+
+    def as_held(self, state: State) -> State:
+        """What becomes of the values in a client's half-precision model. Their types stay."""
+        narrowed = {name: state[name].to(getattr(torch, dtype)) for name, dtype in self.narrow.items()}
+        return state | {name: tensor.to(state[name].dtype) for name, tensor in narrowed.items()}

@@ -1,0 +1,40 @@
+"""What a model returns, whatever it wraps that in."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(part)
+    elif is_dataclass(value):
+        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
+
+
+def predictions_in(output: Any) -> list[Tensor]:
+    """The real values that the model predicts. Beside logits, losses and hidden states are by-products."""
+    logits = _logits(output)
+    found = tensors_in(output if logits is None else logits)
+    return [each for each in found if each.is_floating_point() and each.numel()]
+
+
+def are_class_scores(output: Any) -> bool:
+    """Whether the last axis is one of classes, so that adding a constant along it changes nothing."""
+    scores = output if isinstance(output, Tensor) and output.ndim == 2 else _logits(output)
+    return scores is not None and scores.is_floating_point() and scores.ndim > 1 and scores.shape[-1] > 1
+
+
+def main_scores(output: Any) -> Tensor:
+    """A classifier's scores. In training, GoogLeNet and Inception put auxiliary ones after them."""
+    return predictions_in(output)[0]
+
+
+def _logits(output: Any) -> Tensor | None:
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    return logits if isinstance(logits, Tensor) else None

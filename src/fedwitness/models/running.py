@@ -1,0 +1,54 @@
+"""Running a model with other weights, and without a trace in the caller's program."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedwitness.models.evaluation import device_of, evaluating
+
+
+def borrowed(model: nn.Module) -> nn.Module:
+    """A copy that shares the parameters' memory, so they must not be written to. It may change device."""
+    memo: dict[int, Any] = {}
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter:
+            memo[id(parameter)] = nn.Parameter(parameter.data, parameter.requires_grad)
+    # The older weight normalisation, and pruning, leave a computed weight that deepcopy refuses.
+    for value in (value for module in model.modules() for value in vars(module).values()):
+        if isinstance(value, Tensor) and not value.is_leaf:
+            memo[id(value)] = value.detach()
+    return copy.deepcopy(model, memo)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """At least float32: half precision would round a faint mark, or a small update, away."""
+    return (
+        tensor.to(torch.promote_types(tensor.dtype, torch.float32)) if tensor.is_floating_point() else tensor
+    )
+
+
+def widened_model(model: nn.Module) -> nn.Module:
+    """Changes `model` itself. Unlike `float()`, it leaves float64 and quantised weights as they are."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = widened(tensor.data)
+    return model
+
+
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    """Eval mode, on the kernels that can be watched and differentiated. Random draws are undone."""
+    device, fast_attention = device_of(model), torch.backends.mha.get_fastpath_enabled()
+    recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    uses_cudnn = torch.backends.cudnn.enabled
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        torch.backends.cudnn.enabled = uses_cudnn and not recurrent  # it has no RNN gradient in eval mode
+        with evaluating(model), torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_attention)
+        torch.backends.cudnn.enabled = uses_cudnn

@@ -1,0 +1,77 @@
+"""Reading a run's adapters out of a suspect, which may hold them in another basis or rank, or merged.
+
+Any invertible matrix can be put between an adapter's two factors, so only their product tells. Times the
+pseudo-inverse of the run's own `down`, that product gives the `up` that was marked. Nothing here sees a code.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fedwitness.tensors import State
+from fedwitness.verification.loading import LowRank
+from fedwitness.verification.whitebox.alignment import LayerAlignment
+from fedwitness.verification.whitebox.matrices import plain_name
+from fedwitness.watermark.layout import Layout
+
+LEAST_SLOPE = 1e-6  # a unit that is scaled by less than this has been removed
+
+
+class AdapterReader:
+    """`models` are the numbers of the unmarked models that a suspect may descend from."""
+
+    def __init__(self, layout: Layout, weights: Callable[[int], State], models: Sequence[int]) -> None:
+        self._layout, self._models = layout, list(models)
+        self._layers = [layer for layer in layout.carriers if layer in layout.adapters]
+        inverses: dict[str, list[Tensor]] = {layer: [] for layer in self._layers}
+        for state in map(weights, models if self._layers else ()):
+            for layer in self._layers:
+                adapter = layout.adapters[layer]
+                inverses[layer].append(
+                    torch.linalg.pinv(state[adapter.down].flatten(1).float() * adapter.scale)
+                )
+        # Side by side, so that one pass over a large suspect serves every round.
+        self._inverses = {layer: torch.cat(each, 1) for layer, each in inverses.items() if each}
+        self._latest = weights(models[-1]) if self._inverses else {}
+
+    def read(
+        self,
+        changes: Mapping[str, LowRank],
+        suspect: Mapping[str, Tensor],
+        base: Mapping[str, Tensor],
+        alignment: Mapping[str, LayerAlignment],
+    ) -> dict[str, dict[int, Tensor]]:
+        """For each layer and model, the suspect's `up` in that model's basis, as (rows, rank, 1)."""
+        found = {}
+        for layer, inverses in self._inverses.items():
+            change = changes.get(plain_name(self._layout, self._layout.weight(layer)))
+            latest = self._layout.carrier(layer, self._latest).flatten(1).float()
+            readings = []
+            if change and (len(change.up), change.down.shape[1]) == (len(latest), len(inverses)):
+                readings.append(change.up @ (change.down @ inverses))
+            if layer in alignment:
+                merged = _difference(
+                    alignment[layer].apply(suspect[layer]).flatten(1), base[layer].flatten(1)
+                )
+                readings.append(merged @ inverses + sum(readings))
+            if readings:
+                # Beside an adapter, the weights may add only rounding noise, or else the adapter is a decoy.
+                likeness = [
+                    (each[:, -latest.shape[1] :] * latest).sum() / (each.norm() + 1e-30) for each in readings
+                ]
+                best = readings[int(torch.stack(likeness).nan_to_num(0, 0, 0).argmax())].nan_to_num(0, 0, 0)
+                found[layer] = dict(
+                    zip(self._models, best[:, :, None].chunk(len(self._models), 1), strict=True)
+                )
+        return found
+
+
+def _difference(merged: Tensor, base: Tensor) -> Tensor:
+    """What was added to the frozen weights, with any scaling of rows and columns divided out."""
+    base = base * (merged != 0)  # a zero was pruned
+    energy = base.square()
+    for axis in (1, 0, 1):
+        slopes = (merged * base).sum(axis, keepdim=True) / energy.sum(axis, keepdim=True)
+        merged = merged / torch.where(slopes.abs() > LEAST_SLOPE, slopes, 1)
+    return merged - base

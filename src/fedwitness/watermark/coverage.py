@@ -1,0 +1,29 @@
+"""How much of a model carries the mark, in words for its operator."""
+
+from fedwitness.watermark.layout import Layout
+
+# Below half, a leaker can draw the marked layers afresh and still keep most of what was learnt.
+SMALL_SHARE = 0.5
+
+
+def coverage(layout: Layout) -> str:
+    text = (
+        f"{layout.marked_share:.1%} of the trained weights carry the mark, in {len(layout.carriers)} layers."
+    )
+    if layout.feature_layer is None:
+        text += " There are no triggers, and so no WSR: they need a classifier with a trained feature layer."
+    if not layout.classes:
+        text += " Certificates and tracing through predictions are for classifiers too."
+    if set(layout.carriers) <= {*layout.exposed, layout.head}:
+        text += " Training can reveal much of this code, so a worn training copy may not trace. Releases do."
+    return text
+
+
+def coverage_warning(layout: Layout | None) -> str | None:
+    if layout is None or layout.marked_share >= SMALL_SHARE:
+        return None
+    return (
+        f"Only {layout.marked_share:.1%} of the trained weights carry the mark, so replacing those layers "
+        f"erases it. The largest without it: {', '.join(layout.unmarked)}. watermark.layers chooses the "
+        "layers, and fedwitness.register_layer adds kinds of layer."
+    )

@@ -1,0 +1,125 @@
+"""Choosing the layers that carry the code and the triggers."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from fedwitness.models.adapters import adapters_of, merged_name, survives_merging
+from fedwitness.models.discovery import Discovery, refusal
+from fedwitness.models.layers import Matrix, matrices_of
+from fedwitness.models.running import probing
+from fedwitness.models.watching import watching
+from fedwitness.watermark.layout import Layout, weight_name
+
+# An exact copy scores about the square root of its code's length, and the threshold is near 7.
+MIN_CODE_WEIGHTS = 256
+UNMARKED_NAMED = 5  # enough for a warning to show what kind of layer was left out
+
+
+def find_layout(
+    model: nn.Module,
+    found: Discovery,
+    trainable: Collection[str],
+    *,
+    head: str | None = None,
+    feature_layer: str | None = None,
+    carriers: Sequence[str] = (),
+) -> Layout:
+    """Mark what the federation trains. The keyword arguments override what is found."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        raise refusal(f"it is wrapped in {type(model).__name__}; give its .module instead")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise refusal("it is TorchScript, whose layers cannot be watched; give the plain module instead")
+    every, adapters = matrices_of(model), adapters_of(model)
+    # An adapted layer goes by its name in the merged model, where the user and the verifier will see it.
+    name_of = merged_name if adapters else str
+    matrices = {
+        name_of(layer): every[layer] for layer in found.order if survives_merging(every[layer].tensor)
+    }
+    if not matrices:
+        raise refusal("it runs no layer of a known kind. fedwitness.register_layer adds one")
+    layers = tuple(matrices)
+    layout = Layout(
+        layers,
+        (),
+        layers[-1] if head is None else head,
+        None,
+        0,
+        found.interface.classes,
+        stored_as={layer: m.tensor for layer, m in matrices.items() if m.tensor != weight_name(layer)},
+        transposed=tuple(layer for layer, m in matrices.items() if m.kind.transposed),
+        tables=tuple(layer for layer, m in matrices.items() if m.kind.table),
+        adapters={
+            layer: adapters[m.module]
+            for layer, m in matrices.items()
+            if m.module in adapters and adapters[m.module].up in trainable
+        },
+    )
+    markable = [layer for layer in layers if layout.coded(layer) in trainable]
+    for chosen, allowed in [(head, layers), *((name, markable) for name in (feature_layer, *carriers))]:
+        if chosen is not None and chosen not in allowed:
+            raise refusal(f'"{chosen}" is not among its usable layers: {", ".join(allowed)}')
+    coded = tuple(layer for layer in markable if not carriers or layer in carriers)
+    if (size := sum(model.get_parameter(layout.coded(layer)).numel() for layer in coded)) < MIN_CODE_WEIGHTS:
+        raise refusal(
+            f"its trained matrices hold {size} weights, and a verdict needs at least {MIN_CODE_WEIGHTS}"
+        )
+    # Every row of these gets a gradient of its own, so no part of their code is out of training's reach.
+    exposed = {*map(name_of, found.last), *layout.tables, *layout.adapters}
+    exposed |= {layer for layer in coded if layout.weight(layer) in found.interface.aliases.values()}
+    downs = [layout.adapters[each].down for each in coded if each in layout.adapters]
+    marked = {*map(layout.coded, coded), *downs}
+    sizes = Counter({name: model.get_parameter(name).numel() for name in trainable})
+    layout = replace(
+        layout,
+        carriers=coded,
+        veils=tuple(name.removesuffix(".weight") for name in downs if name in trainable),
+        exposed=tuple(layer for layer in coded if layer in exposed),
+        marked_share=sum(sizes[name] for name in marked) / sizes.total(),
+        unmarked=tuple(name for name, _ in sizes.most_common() if name not in marked)[:UNMARKED_NAMED],
+    )
+    if found.interface.classes and not adapters:
+        layout = _with_triggers(layout, model, found, matrices, markable, feature_layer)
+    if feature_layer not in (None, layout.feature_layer):
+        raise refusal(f'the units of "{feature_layer}" are not the inputs of a classifier\'s head')
+    return layout
+
+
+def _with_triggers(
+    layout: Layout,
+    model: nn.Module,
+    found: Discovery,
+    matrices: dict[str, Matrix],
+    markable: list[str],
+    wanted: str | None,
+) -> Layout:
+    """The feature layer is one of the two before the head, if its units are the head's inputs."""
+    before = layout.layers[: layout.layers.index(layout.head)]
+    plain = [
+        layer
+        for layer in (*(before[-2:] if wanted is None else before), layout.head)
+        if layer not in layout.stored_as
+        and isinstance(model.get_submodule(matrices[layer].module), nn.Linear | nn.Conv2d)
+    ]
+    inputs = torch.full((2, *found.interface.inputs[0].shape), 0.5)
+    with probing(model), watching(model, plain) as seen:
+        found.interface.run(model, [inputs])
+    tied = {*found.interface.aliases, *found.interface.aliases.values()}
+    for layer in reversed(before) if layout.head in seen else ():
+        if layer not in seen or layer not in markable or layout.weight(layer) in tied:
+            continue
+        # Triggers need a row for each input, which sequence-first and per-token layers do not have.
+        by_input = len(seen[layer].input) == len(seen[layout.head].input) == len(inputs)
+        module = model.get_submodule(layer)
+        if wanted in (None, layer) and by_input and _can_feed(module, seen[layout.head].input[0].numel()):
+            return replace(layout, feature_layer=layer, features=len(model.get_parameter(weight_name(layer))))
+    return layout
+
+
+def _can_feed(module: nn.Module, width: int) -> bool:
+    if isinstance(module, nn.Conv2d):
+        return module.groups == 1 and width % module.out_channels == 0
+    return width == module.out_features
