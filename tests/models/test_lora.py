@@ -52,6 +52,12 @@ def test_a_training_copy_is_traced_as_it_was_received(tuned):
     assert (verdict.accused, verdict.round) == (["client-2"], 2)
 
 
+def test_a_training_copy_is_traced_after_training_and_merging(tuned):
+    _, run, _, own = tuned
+    verdict = fedwitness.trace(copy.deepcopy(own[2]).merge_and_unload().state_dict(), run)
+    assert (verdict.accused, verdict.clients[0].basis) == (["client-2"], "measured")
+
+
 def in_another_basis(model):
     for up, down in factors(model):
         basis = torch.randn(len(down), len(down)) + 3 * torch.eye(len(down))

@@ -82,7 +82,7 @@ def read_contents(content: Blob, folder: Folder, budget: Budget, blueprint: Blue
             return read_gguf(content, budget)
         case "onnx":
             try:
-                from fedwitness.verification.loading.onnx_graph import read_onnx
+                from fedwitness.verification.loading.onnx.reading import read_onnx
             except ImportError:
                 raise InputError("it is an ONNX model. To read it: pip install 'fedwitness[onnx]'") from None
             return read_onnx(content, folder, budget, blueprint)

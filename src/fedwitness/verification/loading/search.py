@@ -41,14 +41,22 @@ class Search:
         for placement in sorted(self._by_name(), key=lambda placement: placement.size, reverse=True):
             if not any(placement.sources & other.sources for other in self.found):
                 self._judge(placement)
-        for position, placement in enumerate(self.found):
-            if placement.missing:
-                self.found[position] = self._completed(placement)
+        for named in [placement for placement in self.found if placement.missing]:
+            if named in self.found:
+                whole = self._completed(named)
+                self.found[self.found.index(named)] = whole
+                self.found = [p for p in self.found if p is whole or not p.sources <= whole.sources]
         for prefix, members in self._subtrees(self._unused()):
             self._judge(self._without_names(prefix, members))
 
     def _unused(self, but_by: Placement | None = None) -> Tensors:
-        used = {name for placement in self.found if placement is not but_by for name in placement.sources}
+        """With `but_by`, the tensors of that copy are free, and so are parts that could be the rest of it."""
+        rivals = (
+            placement
+            for placement in self.found
+            if not but_by or (placement is not but_by and placement.tensors.keys() & but_by.tensors.keys())
+        )
+        used = {name for placement in rivals for name in placement.sources}
         return {name: tensor for name, tensor in self._tensors.items() if name not in used}
 
     def _judge(self, placement: Placement) -> None:

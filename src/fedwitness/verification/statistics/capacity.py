@@ -17,5 +17,5 @@ def capacity(energy: float, sizes: Tensor, noises: Tensor) -> float:
 
 
 def values_learnt(capacities: Tensor, hidden: Tensor) -> Tensor:
-    """The squared score that such information buys on `hidden` Gaussian values, by the rate-distortion bound."""
+    """The squared score that such information buys on `hidden` Gaussian values (rate-distortion)."""
     return -hidden * torch.expm1(-capacities / hidden.clamp(min=1))

@@ -97,7 +97,7 @@ class Exposure:
     def _readable(self, copy: Copy) -> tuple[float, float]:
         """What others would learn if the holder's whole update were its code.
 
-        First the squared score through ordinary layers. Then the capacity of the adapters, whose blur is white.
+        First the squared score through ordinary layers, then the capacity of the adapters.
         """
         if copy.stage != "train":
             return 0.0, 0.0
@@ -134,7 +134,7 @@ class Exposure:
 
     @cached_property
     def _blurs(self) -> tuple[Tensor, Tensor, Tensor]:
-        """By layer: its size, what marks leave on the mean of each model's later copies, and if it is an adapter."""
+        """By layer: its size, the blur on the mean of each model's later copies, and if that is white."""
         layout, start = self._layout, self._weights(0)
         sizes = [start[layout.coded(layer)].numel() for layer in self._precision]
         return (
