@@ -21,6 +21,7 @@ from fedwitness.evidence.entries import Checkpoint, Copy
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder, serialised
 from fedwitness.models import build_model
+from fedwitness.research.bench.harness import Result
 from fedwitness.research.bench.survey import accuracy_of
 from fedwitness.server.issuer import Issuer
 from fedwitness.settings import Settings
@@ -109,9 +110,13 @@ def rounds(settings: Settings) -> list[float]:
 
 def peak_memory(settings: Settings) -> float:
     """The most megabytes that a fresh process holds while it runs the federation."""
-    # A process that is forked or spawned from this one would inherit its peak.
+    return in_fresh_process(_simulate_and_weigh, settings)
+
+
+def in_fresh_process(job: Callable[..., Result], *arguments: object) -> Result:
+    # A process that is forked or spawned from this one would inherit its peak memory.
     with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
-        return pool.submit(_simulate_and_weigh, settings).result()
+        return pool.submit(job, *arguments).result()
 
 
 def _simulate_and_weigh(settings: Settings) -> float:

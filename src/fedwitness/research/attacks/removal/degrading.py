@@ -24,9 +24,7 @@ def prune(leaker: Leaker, state: State, share: float) -> State:
 
 def prune_layers(leaker: Leaker, state: State, share: float) -> State:
     """Zero the smallest weights of each layer."""
-    return _each_weight(
-        leaker, state, lambda weight: weight * (weight.abs() > _smallest(weight.abs(), share))
-    )
+    return _each_weight(leaker, state, lambda weight: pruned(weight, share))
 
 
 def relative_noise(leaker: Leaker, state: State, level: float) -> State:
@@ -41,28 +39,19 @@ def relative_noise(leaker: Leaker, state: State, level: float) -> State:
 def additive_noise(leaker: Leaker, state: State, level: float) -> State:
     """Gaussian noise in proportion to each layer's spread."""
     generator = leaker.generator()
-    return _each_weight(
-        leaker, state, lambda w: w + level * w.std() * torch.randn(w.shape, generator=generator)
-    )
+    return _each_weight(leaker, state, lambda weight: noised(weight, level, generator))
 
 
 def quantise(leaker: Leaker, state: State, bits: float) -> State:
     """Round to a symmetric grid with one step a layer, which is coarser than one a unit."""
-
-    def rounded(weight: Tensor) -> Tensor:
-        step = float(weight.abs().max()) / (2 ** (int(bits) - 1) - 1) or 1.0
-        return (weight / step).round() * step
-
-    return _each_weight(leaker, state, rounded)
+    return _each_weight(leaker, state, lambda weight: rounded(weight, int(bits)))
 
 
 def low_rank(leaker: Leaker, state: State, share: float) -> State:
     """Keep that share of each layer's singular values. The head keeps a direction for every class."""
     changed = {}
     for name in map(weight_name, leaker.layers[:-1]):
-        left, values, right = torch.linalg.svd(state[name].flatten(1), full_matrices=False)
-        rank = max(1, round(share * len(values)))
-        changed[name] = (left[:, :rank] * values[:rank] @ right[:rank]).view(state[name].shape)
+        changed[name] = truncated(state[name], max(1, round(share * min(state[name].flatten(1).shape))))
     return state | changed
 
 
@@ -88,6 +77,24 @@ def project(leaker: Leaker, state: State, energy: float) -> State:
         weight = state[weight_name(layer)]
         changed[weight_name(layer)] = (weight.flatten(1) @ kept.T @ kept).view(weight.shape)
     return state | changed
+
+
+def pruned(weight: Tensor, share: float) -> Tensor:
+    return weight * (weight.abs() > _smallest(weight.abs(), share))
+
+
+def noised(weight: Tensor, level: float, generator: torch.Generator | None = None) -> Tensor:
+    return weight + level * weight.std() * torch.randn(weight.shape, generator=generator)
+
+
+def rounded(weight: Tensor, bits: int) -> Tensor:
+    step = float(weight.abs().max()) / (2 ** (bits - 1) - 1) or 1.0
+    return (weight / step).round() * step
+
+
+def truncated(weight: Tensor, rank: int) -> Tensor:
+    left, values, right = torch.linalg.svd(weight.flatten(1), full_matrices=False)
+    return (left[:, :rank] * values[:rank] @ right[:rank]).view(weight.shape)
 
 
 def _each_weight(leaker: Leaker, state: State, change: Callable[[Tensor], Tensor]) -> State:

@@ -1,0 +1,11 @@
+import json
+
+
+def test_the_scenario_traces_each_leak_and_times_a_language_model(cli, tmp_path):
+    assert cli("bench", "models", "--size", "smoke", "--out", tmp_path).code == 0
+    leaks, (large,) = (
+        json.loads((tmp_path / "models" / "smoke" / f"{name}.json").read_text())["rows"]
+        for name in ("leaks", "large")
+    )
+    assert [(row["released: traced"], row["innocents accused"]) for row in leaks] == [("1/1", 0)] * 3
+    assert large["first copy (s)"] > large["each further copy (s)"] > 0
