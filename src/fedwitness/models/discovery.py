@@ -14,7 +14,7 @@ from fedwitness.errors import InputError
 from fedwitness.models.dataflow import Dataflow
 from fedwitness.models.interface import PLACE, Batch, Input, Interface
 from fedwitness.models.layers import matrices_of
-from fedwitness.models.outputs import are_class_scores, predictions_in
+from fedwitness.models.outputs import predictions_in
 from fedwitness.models.running import probing
 from fedwitness.tensors import tied_names
 
@@ -31,8 +31,29 @@ class Discovery:
     last: set[str]  # those that give an output directly
 
 
-def discover(model: nn.Module, input_shape: Sequence[int] | None = None, example: Any = None) -> Discovery:
-    """Give `example`, a batch as a tensor, a tuple of arguments or a dict of keywords, or else the shape."""
+def discover(
+    model: nn.Module,
+    input_shape: Sequence[int] | None = None,
+    example: Any = None,
+    classifier: bool | None = None,
+) -> Discovery:
+    """Give `example`, a batch as a tensor, a tuple of arguments or a dict of keywords, or else the shape.
+
+    No shape tells a row of class scores from one of regression values, which triggers would ruin. So unless
+    `classifier` says, a row counts as scores only for images, or where `input_shape` is given.
+    """
+    found = _try_inputs(model, input_shape, example)
+    if classifier and not found.interface.classes:
+        raise InputError(
+            "classifier=True needs a model that takes one real tensor and returns one row of two or more "
+            "scores for each example. Leave it out: the code marks any model."
+        )
+    if classifier is None:
+        classifier = input_shape is not None or found.interface.takes_images
+    return found if classifier else replace(found, interface=replace(found.interface, classes=0))
+
+
+def _try_inputs(model: nn.Module, input_shape: Sequence[int] | None, example: Any) -> Discovery:
     if not isinstance(model, nn.Module):
         raise refusal(f"it is a {type(model).__name__}, and not a torch.nn.Module")
     if (input_shape is None) == (example is None):
@@ -97,11 +118,11 @@ def _discover(model: nn.Module, interface: Interface, example: list[Tensor], is_
     )
     first = example[0]
     is_real = interface.arguments == [{PLACE: 0}] and first.is_floating_point() and not inputs[0].vocabulary
-    classifies = is_real and isinstance(output, Tensor) and are_class_scores(output) and len(output) == 3
+    is_row = isinstance(output, Tensor) and output.ndim == 2 and len(output) == 3 and output.shape[1] > 1
     interface = replace(
         interface,
         inputs=inputs,
-        classes=output.shape[1] if classifies and resizable else 0,
+        classes=output.shape[1] if is_real and is_row and resizable else 0,
         affordable=max(2, 3 * AFFORDABLE_VALUES // max(flow.values, 1)) if resizable else 0,
         value_range=_range_of(first) if is_real else None,
         aliases=tied_names(model),

@@ -24,10 +24,10 @@ def predictions_in(output: Any) -> list[Tensor]:
     return [each for each in found if each.is_floating_point() and each.numel()]
 
 
-def are_class_scores(output: Any) -> bool:
-    """Whether the last axis is one of classes, so that adding a constant along it changes nothing."""
-    scores = output if isinstance(output, Tensor) and output.ndim == 2 else _logits(output)
-    return scores is not None and scores.is_floating_point() and scores.ndim > 1 and scores.shape[-1] > 1
+def has_class_logits(output: Any) -> bool:
+    """Whether the output names logits over several classes, to which adding a constant changes nothing."""
+    logits = _logits(output)
+    return logits is not None and logits.ndim > 1 and logits.shape[-1] > 1
 
 
 def main_scores(output: Any) -> Tensor:

@@ -6,7 +6,7 @@ from fedwitness.watermark.layout import Layout
 SMALL_SHARE = 0.5
 
 
-def coverage(layout: Layout) -> str:
+def coverage(layout: Layout, wrapped: bool) -> str:
     text = (
         f"{layout.marked_share:.1%} of the trained weights carry the mark, in {len(layout.carriers)} layers."
     )
@@ -14,6 +14,8 @@ def coverage(layout: Layout) -> str:
         text += " There are no triggers, and so no WSR: they need a classifier with a trained feature layer."
     if not layout.classes:
         text += " Certificates and tracing through predictions are for classifiers too."
+    elif wrapped:
+        text += f" The {layout.classes} outputs are taken for class scores. If not, give classifier=False."
     if set(layout.carriers) <= {*layout.exposed, layout.head}:
         text += " Training can reveal much of this code, so a worn training copy may not trace. Releases do."
     return text

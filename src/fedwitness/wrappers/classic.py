@@ -42,13 +42,15 @@ class ClassicWitnessStrategy(Strategy):
         run: str | Path | None = None,
         *,
         example: Any = None,
+        classifier: bool | None = None,
         settings: SettingsLike = None,
         names: Names = None,
         resume: bool = False,
     ) -> None:
         self.strategy = strategy
         self._averages = getattr(strategy.aggregate_fit, "__func__", None) is FedAvg.aggregate_fit
-        wrapped = WrappedRun(run, model, discover(model, input_shape, example), settings, self._averages)
+        found = discover(model, input_shape, example, classifier)
+        wrapped = WrappedRun(run, model, found, settings, self._averages)
         self._witness = Witness(strategy, self._averages, wrapped, names, resume)
         self._witness.announce(self._witness.last_round)
         raw = any(isinstance(each, FedAvgAndroid) for _, each in strategies_in(strategy))

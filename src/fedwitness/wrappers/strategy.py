@@ -34,6 +34,7 @@ class WitnessStrategy(Strategy):
 
     `model` is any module, whole even if messages hold a part of it. `example` is a batch that it accepts: a
     tensor, a tuple of arguments or a dict of keywords. For one tensor, `input_shape` will do in its place.
+    `classifier` says whether a row of outputs holds class scores, and so whether to add triggers.
     `run` is a new folder for the evidence, or with `resume` one to go on in. `settings` is a TOML file or its
     tables. `names` maps node ids to the names that verdicts use. `window` limits how many copies `start` has
     out at once.
@@ -47,6 +48,7 @@ class WitnessStrategy(Strategy):
         run: str | Path | None = None,
         *,
         example: Any = None,
+        classifier: bool | None = None,
         settings: SettingsLike = None,
         names: Names = None,
         window: int | None = None,
@@ -54,7 +56,8 @@ class WitnessStrategy(Strategy):
     ) -> None:
         self.strategy = strategy
         averages = _inherits(strategy, FedAvg.aggregate_train)
-        wrapped = WrappedRun(run, model, discover(model, input_shape, example), settings, averages)
+        found = discover(model, input_shape, example, classifier)
+        wrapped = WrappedRun(run, model, found, settings, averages)
         self._witness, self._window = Witness(strategy, averages, wrapped, names, resume), window
         self._hooks = {name: getattr(strategy, name) for name in HOOKS}
         self._own_start = not _inherits(strategy, Strategy.start)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedwitness.models.discovery import refusal
 from fedwitness.models.interface import Batch
-from fedwitness.models.outputs import are_class_scores, predictions_in
+from fedwitness.models.outputs import has_class_logits, predictions_in
 from fedwitness.models.running import probing
 from fedwitness.models.watching import patches, watching
 from fedwitness.tensors import State
@@ -129,10 +129,11 @@ def _differentiate(
         raise refusal(
             f"it fails on made-up inputs like the example, or on watermark.anchors: {error}"
         ) from error
-    parts = [centred(t) if are_class_scores(output) else t for t in predictions_in(output) if t.requires_grad]
+    are_scores = scheme.interface.classes or has_class_logits(output)
+    parts = [centred(t) if are_scores else t for t in predictions_in(output) if t.requires_grad]
     if not parts:
         return 0.0
-    spreads = [rms(t if are_class_scores(output) else t - t.mean()) or rms(t) for t in parts]
+    spreads = [rms(t if are_scores else t - t.mean()) or rms(t) for t in parts]
     # Each further output counts as much as the first, relative to its own spread.
     slopes = [
         scheme.keys.stream(purpose, *[at][:at]).gaussian(*part.shape).sign_().to(part)
