@@ -47,6 +47,14 @@ def test_trained_and_released_copies_trace(tmp_path, kind):
     assert Verifier(run).trace(evidence.weights(2)).accused == []
 
 
+@pytest.mark.parametrize("classifier", [None, False, True])
+def test_a_row_of_outputs_gets_triggers_only_when_it_is_called_class_scores(tmp_path, capsys, classifier):
+    torch.manual_seed(0)
+    federate(perceptron(3), torch.randn(8, 20), tmp_path / "run", rounds=1, classifier=classifier)
+    assert bool(Evidence.open(tmp_path / "run").layout.feature_layer) == bool(classifier)
+    assert ("no triggers" in capsys.readouterr().err) != bool(classifier)
+
+
 def test_a_stolen_backbone_is_traced_under_a_new_head_or_none(tmp_path, capsys):
     model, example = build("Conv1d")
     _, own = federate(model, example, tmp_path / "run")
@@ -161,3 +169,8 @@ def test_an_unusable_example_is_refused_and_leaves_nothing(tmp_path, options, pr
     with pytest.raises(InputError, match=problem):
         WitnessStrategy(FedAvg(), signal(), run=tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_one_logit_is_no_row_of_class_scores(tmp_path):
+    with pytest.raises(InputError, match="two or more"):
+        WitnessStrategy(FedAvg(), perceptron(), (20,), tmp_path / "run", classifier=True)

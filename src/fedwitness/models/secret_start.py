@@ -37,7 +37,7 @@ class _SecretDraws(TorchDispatchMode):
             return result
         # The ends of the interval, or the mean and the deviation. Torch leaves out those at their defaults.
         given = args[1:] if kind in (_aten.uniform_, _aten.normal_) else ()
-        first, second = [*given, *[0.0, 1.0][len(given) :]]
+        first, second = (*given, *(0.0, 1.0)[len(given) :])[:2]
         if kind in _UNIFORM:
             return result.copy_(first + (second - first) * uniform_noise(result.shape).double())
         return result.copy_(first + gaussian_noise(result.shape, second))

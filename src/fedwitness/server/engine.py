@@ -46,7 +46,8 @@ class Engine:
     def begin_training(self, number: int, rule: Rule | None = None) -> TrainingRound:
         """`rule` takes the place of the one that the settings name."""
         if not hasattr(self, "training") and (layout := self.run.layout):
-            print(f"fedwitness: {coverage(layout, self.run.wrapped)}", file=sys.stderr)  # a log's INFO lines are usually off
+            # Printed, since a log's INFO lines are usually off.
+            print(f"fedwitness: {coverage(layout, self.run.wrapped)}", file=sys.stderr)
             if warning := coverage_warning(layout):
                 logger.warning("%s", warning)
         self.round = self.training = TrainingRound(self.issuer, number, rule or rule_for(self.issuer))

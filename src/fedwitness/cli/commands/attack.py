@@ -12,6 +12,7 @@ from fedwitness.reports.terminal import say, say_json, say_table
 
 if TYPE_CHECKING:
     from fedwitness.research.attacks.removal.workshop import Workshop
+    from fedwitness.tensors import State
 
 CLEANSE, FRAME = "neural-cleanse", "frame"
 
@@ -70,7 +71,6 @@ def attack(
     from fedwitness.research.attacks.removal.catalogue import apply_attack, find_attack
     from fedwitness.research.attacks.removal.workshop import open_workshop
     from fedwitness.settings import load_settings
-    from fedwitness.verification.loading.assembly import non_finite
 
     if name != FRAME and (plot or route):
         raise InputError(f"--plot and --route are for the attack {FRAME}.")
@@ -115,7 +115,7 @@ def attack(
             lr=lr,
             optimizer=optimizer and optimizer.value,
         )
-    if non_finite(attacked, states[-1]):
+    if _finite_names(states[-1]) - _finite_names(attacked):  # a mask may hold infinities from the start
         raise InputError("The attack diverged, so nothing was written. Lower --lr or --strength.")
     after = workshop.score(attacked)
     write_atomically(out, serialised({key: tensor.contiguous() for key, tensor in attacked.items()}))
@@ -133,6 +133,10 @@ def _check_output(out: Path | None, inputs: list[Path]) -> None:
     if out.exists() and any(out.resolve().is_relative_to(kept.resolve()) for kept in inputs):
         raise InputError(f"{out} is one of the inputs, and would be overwritten.")
     check_output(out, ".safetensors")
+
+
+def _finite_names(state: "State") -> set[str]:
+    return {name for name, tensor in state.items() if tensor.isfinite().all()}
 
 
 def _client_number(client: str) -> int:

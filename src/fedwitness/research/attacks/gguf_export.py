@@ -34,7 +34,7 @@ def write_gguf(
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     head = _OUTPUT if _OUTPUT in tensors else _EMBEDDING
     for name, tensor in tensors.items():
-        kind = _type_of(name, tensor, _Type[quantisation], is_head=name == head)
+        kind = _type_of(name, tensor, getattr(_Type, quantisation), is_head=name == head)
         values = _laid_out(name, tensor.detach().cpu().float(), config).contiguous().numpy()
         if values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
             kind = _Type.F16  # a row must be whole blocks

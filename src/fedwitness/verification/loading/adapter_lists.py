@@ -20,7 +20,8 @@ _USUAL_TARGET = re.compile(r"\b([qv](_proj|_lin)?|query|value)\.weight$")  # PEF
 
 def take_adapter_list(tensors: Tensors, blueprint: Blueprint) -> tuple[Tensors, list[Adapter]]:
     """If the file is a list with adapters in it: its other tensors, and each way that they may fit."""
-    names = sorted(max(grouped(tensors, without_numbers).values(), key=len, default=[]), key=natural_key)
+    largest: list[str] = max(grouped(tensors, without_numbers).values(), key=len, default=[])
+    names = sorted(largest, key=natural_key)
     if 2 * len(names) <= len(tensors):
         return tensors, []
     pairs, others = _split(names, tensors, blueprint)

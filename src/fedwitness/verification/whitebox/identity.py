@@ -14,7 +14,8 @@ def identical_copies(
     evidence: Evidence, like: State, state: Mapping[str, Tensor], changes: Mapping[str, LowRank]
 ) -> tuple[list[int], list[str]]:
     """The ledger indices of such copies, and a note. `like` is any of the run's models."""
-    layout, factors = evidence.scheme.layout, {}
+    layout = evidence.scheme.layout
+    factors: State = {}
     for layer, adapter in layout.adapters.items():
         if change := changes.get(plain_name(layout, layout.weight(layer))):
             factors |= {adapter.up: change.stored_up, adapter.down: change.down}
