@@ -2,7 +2,6 @@
 
 import io
 import os
-import runpy
 import shlex
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 import tomlkit
 from flwr.serverapp.strategy import FedAvg
-from manual import ROOT, blocks
+from manual import ROOT, blocks, run_script
 from torch import nn
 
 import fedwitness
@@ -31,10 +30,7 @@ def shell(cli, tmp_path, monkeypatch):
             return outcome.code, outcome.out + outcome.err
         if program == "python":
             (script,) = map(Path.resolve, map(Path, arguments))
-            monkeypatch.syspath_prepend(script.parent)
-            runpy.run_path(str(script), run_name="__main__")
-            for module in script.parent.glob("*.py"):
-                sys.modules.pop(module.stem, None)
+            run_script(script)
         elif program != "pip":  # fedwitness is installed already
             subprocess.run(line, shell=True, check=True)
         return 0, ""

@@ -1,11 +1,10 @@
 import json
-import runpy
 import shutil
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+from manual import run_script
 from models.zoo import llama
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
@@ -16,12 +15,12 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize("api", ["message", "classic"])
-def test_a_checkpoint_leaked_from_an_adopted_app_traces_to_its_site(api, tmp_path, monkeypatch, cli):
+def test_a_checkpoint_leaked_from_an_adopted_app_traces_to_its_site(api, tmp_path, cli):
     app, out = shutil.copytree(EXAMPLES / "flower_apps", tmp_path / "app"), tmp_path / "out"
     assert not any(
         "import fedwitness" in text or "from fedwitness" in text for text in _client_side(app, api)
     )
-    _run_and_remove(app, monkeypatch, api, out, "--backend", "inline", "--rounds", 2)
+    _run_and_remove(app, api, out, "--backend", "inline", "--rounds", 2)
 
     assert Evidence.open(out / "run").latest.round == 2
     traced = cli("trace", out / "site-2.pt", "--run", out / "run", "--json")
@@ -40,7 +39,7 @@ def test_the_own_model_example_runs_and_its_release_traces(tmp_path, cli):
     assert json.loads(cli("trace", leak, "--run", run, "--json").out)["accused"] == ["client-5"]
 
 
-def test_the_lora_example_releases_an_adapter_that_traces(tmp_path, monkeypatch, cli):
+def test_the_lora_example_releases_an_adapter_that_traces(tmp_path, cli):
     app, out, base = shutil.copytree(EXAMPLES / "lora", tmp_path / "app"), tmp_path / "out", tmp_path / "base"
     model, words = llama(), Tokenizer(models.WordLevel(unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -49,7 +48,7 @@ def test_the_lora_example_releases_an_adapter_that_traces(tmp_path, monkeypatch,
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(base)
     model.save_pretrained(base)
 
-    _run_and_remove(app, monkeypatch, out, "--model", base)
+    _run_and_remove(app, out, "--model", base)
 
     assert cli("release", out / "run", "--client", "client-1", "--out", out / "adapter").code == 0
     released, trained = (
@@ -61,15 +60,8 @@ def test_the_lora_example_releases_an_adapter_that_traces(tmp_path, monkeypatch,
     assert "adapters on 14" in trained.out
 
 
-def _run_and_remove(app, monkeypatch, *arguments):
-    with monkeypatch.context() as patch:
-        patch.syspath_prepend(app)
-        patch.setattr(sys, "argv", ["run.py", *map(str, arguments)])
-        try:
-            runpy.run_path(str(app / "run.py"))
-        finally:
-            for module in app.glob("*.py"):
-                sys.modules.pop(module.stem, None)
+def _run_and_remove(app, *arguments):
+    run_script(app / "run.py", *arguments)
     shutil.rmtree(app)  # the run must stand alone
 
 

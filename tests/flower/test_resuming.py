@@ -191,11 +191,12 @@ def test_a_run_does_not_go_on_with_another_strategy_other_settings_or_damaged_st
 
 
 @pytest.mark.parametrize("retry", ["same wrapper", "new wrapper", "resume, with other settings"])
-def test_a_refused_start_does_not_block_the_retry(retry, tmp_path):
+@pytest.mark.parametrize(("size", "reason"), [(3, "hold 0 weights"), (977, "arrays")])
+def test_a_refused_start_does_not_block_the_retry(retry, size, reason, tmp_path):
     app = App()
     strategy = WitnessStrategy(FedAvg(), app.model, SHAPE, tmp_path, settings=MARKED)
-    with inline_grid(app.message_client(), CLIENTS) as grid, pytest.raises(InputError, match="whole model"):
-        strategy.start(grid, ArrayRecord({"only": torch.ones(3)}))
+    with inline_grid(app.message_client(), CLIENTS) as grid, pytest.raises(InputError, match=reason):
+        strategy.start(grid, ArrayRecord({"only": torch.ones(size)}))
     if retry == "same wrapper":
         app.run("message", strategy, rounds=1)
     else:

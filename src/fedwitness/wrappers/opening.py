@@ -1,7 +1,8 @@
 """The run folder of a wrapped strategy, whose ledger holds only the settings that the wrapper applies."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -73,10 +74,19 @@ class WrappedRun:
         logger.warning("%s held a run that never sent a copy. A new run replaces it.", self._folder)
         return self._open(resume=False)
 
-    def narrow_to(self, sent: State) -> list[str]:
-        """The model's names for what the app sends. They are what the next new run shares."""
-        self._shared = shared_in(self._model, sent)
-        return self._shared
+    def names_of(self, sent: State) -> list[str]:
+        """The model's names for what the app sends."""
+        return shared_in(self._model, sent)
+
+    @contextmanager
+    def sharing(self, names: list[str]) -> Iterator[None]:
+        """New runs share these tensors from now on, unless the run that is opened here is refused."""
+        before, self._shared = self._shared, names
+        try:
+            yield
+        except InputError:
+            self._shared = before
+            raise
 
     def _open(self, resume: bool) -> Issuer:
         return open_run(

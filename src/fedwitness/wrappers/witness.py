@@ -66,10 +66,11 @@ class Witness:
         run = self.engine.run
         if run.copies or run.latest.round or self.engine.holds_model(arrays):
             return
-        if self._run.narrow_to(from_record(arrays)) != run.start.tensors:
+        if (names := self._run.names_of(from_record(arrays))) != run.start.tensors:
             self.close()
             self._run.discard_if_unused()
-            self._open(resume=False)
+            with self._run.sharing(names):
+                self._open(resume=False)
 
     def announce(self, rounds: int | None) -> None:
         """Tell `status` how many rounds the app means to run. The ledger makes no such promise."""

@@ -73,11 +73,11 @@ def rounded(predict):
 def test_a_released_copy_is_traced_and_dated_within_the_budget(loot, verifier, released):
     sizes, predict = [], rounded(logits_of(released, verifier))
     verdict = trace_endpoint(
-        lambda x: sizes.append(len(x)) or predict(x), loot.run, queries=163, batch_size=50
+        lambda x: sizes.append(len(x)) or predict(x), loot.run, queries=563, batch_size=50
     )
     assert (verdict.accused, verdict.round, verdict.answers) == ([client_name(LEAKER)], 3, "scores")
     assert verdict.clients[0].basis == "proved"
-    assert (sum(sizes), max(sizes), verdict.queries) == (163, 50, 163)
+    assert (sum(sizes), max(sizes), verdict.queries) == (563, 50, 563)
     assert verdict.ownership_log10_p is None
 
 

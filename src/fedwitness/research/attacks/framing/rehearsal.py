@@ -83,7 +83,10 @@ class Rehearsal:
         model, fed, terms = self.model(), list[Tensor](), []
 
         def keep(_: nn.Module, __: object, output: Tensor) -> None:
-            inputs = fed.pop().flatten(0, -2)
+            inputs = fed.pop()
+            while inputs.ndim > output.ndim:  # positions were pooled between the two layers
+                inputs = inputs.mean(1)
+            inputs = inputs.flatten(0, -2)
             output.register_hook(lambda slope: terms.append(slope.detach().flatten(0, -2).T @ inputs))
 
         with ExitStack() as hooks:
