@@ -10,7 +10,7 @@ from fedwitness.data.npz import read_npz_images
 from fedwitness.errors import InputError
 
 
-def read_inputs(path: Path, shape: tuple[int, ...]) -> tuple[Tensor, list[str] | None]:
+def read_unlabelled(path: Path, shape: tuple[int, ...]) -> tuple[Tensor, list[str] | None]:
     """An image, a folder of images or an .npz file, brought to `shape`. Files also give their names."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from fedwitness.deployment.common.address import Address
 from fedwitness.deployment.common.site_keys import as_hex, load_private_key
-from fedwitness.deployment.common.stored import Stored
+from fedwitness.deployment.common.stored import StoredFile
 from fedwitness.deployment.common.tls import load_certificate
 from fedwitness.errors import InputError
 from fedwitness.evidence.fingerprint import fingerprint
@@ -22,7 +22,7 @@ MODEL_CODE = "model"
 RECEIVED = "received"
 
 
-class Description(Stored):
+class Description(StoredFile):
     name: str
     address: str
     public_key: str = Field(pattern=r"^([0-9a-f]{2})+$")

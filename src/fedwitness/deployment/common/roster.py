@@ -7,7 +7,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from pydantic import BaseModel, Field, field_validator
 
 from fedwitness.deployment.common.site_keys import as_pem
-from fedwitness.deployment.common.stored import Stored
+from fedwitness.deployment.common.stored import StoredFile
 from fedwitness.errors import InputError
 
 # Within a federation's folder.
@@ -35,7 +35,7 @@ class Member(BaseModel):
         return value
 
 
-class Roster(Stored):
+class Roster(StoredFile):
     address: str
     hosts: list[str]  # that the server's certificate names
     sites: dict[str, Member] = Field(default_factory=dict)

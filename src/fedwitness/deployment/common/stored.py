@@ -11,7 +11,7 @@ from fedwitness.files import write_atomically
 MAX_FILE_BYTES = 16 << 20
 
 
-class Stored(BaseModel):
+class StoredFile(BaseModel):
     format: Literal[1] = 1
 
     @classmethod

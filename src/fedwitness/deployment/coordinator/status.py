@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from fedwitness.certify.notices import run_notices
-from fedwitness.deployment.common.stored import Stored
+from fedwitness.deployment.common.stored import StoredFile
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Drop, Receipt, Revocation, Withheld
 from fedwitness.evidence.fingerprint import fingerprint
@@ -23,7 +23,7 @@ from fedwitness.evidence.spending import privacy_statement
 LOOK_SECONDS, REWRITE_SECONDS, STALE_SECONDS = 0.5, 5.0, 20.0
 
 
-class Activity(Stored):
+class Activity(StoredFile):
     """Not evidence: only the server's last word on itself."""
 
     rounds: int | None  # an app on Flower's classic API does not tell its strategy

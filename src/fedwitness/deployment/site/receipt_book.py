@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fedwitness.deployment.common.stored import Stored
+from fedwitness.deployment.common.stored import StoredFile
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.head import MAX_LINE_BYTES
@@ -21,7 +21,7 @@ BOOK = "receipts.jsonl"
 logger = logging.getLogger(__name__)
 
 
-class Page(Stored):
+class Page(StoredFile):
     head: SignedHead
     receipt: str
 

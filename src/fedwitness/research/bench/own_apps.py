@@ -24,7 +24,7 @@ Examples = tuple[Tensor, Tensor]
 Measure = Callable[[Tensor, Tensor], Tensor]  # of outputs and targets: a mean over the examples
 
 
-def accuracy(scores: Tensor, labels: Tensor) -> Tensor:
+def share_correct(scores: Tensor, labels: Tensor) -> Tensor:
     return 100 * (scores.argmax(1) == labels).float().mean()
 
 
@@ -38,7 +38,7 @@ class OwnApp:
     shares: Sequence[Tensor]
     optimiser: Callable[[Iterator[nn.Parameter]], torch.optim.Optimizer]
     loss: Measure = cross_entropy
-    metric: Measure = accuracy
+    metric: Measure = share_correct
     to_figure: Callable[[float], float] = float  # of the metric's mean, as a root or an exponential
     batch_size: int = 32
 
@@ -78,14 +78,14 @@ def shared_by(model: nn.Module) -> State:
 
 
 @dataclass
-class Outcome:
+class Federated:
     models: list[State] = field(default_factory=list)  # the unmarked ones of the last two rounds
     received: dict[int, State] = field(default_factory=dict)  # by each site, in the last round
 
 
-def federate(app: OwnApp, rounds: int, seed: int, **wrapping: Any) -> Outcome:
+def federate_app(app: OwnApp, rounds: int, seed: int, **wrapping: Any) -> Federated:
     """Flower's FedAvg, wrapped if there are `wrapping` arguments. `seed` fixes the sites' batches."""
-    server, client, outcome = ServerApp(), ClientApp(), Outcome()
+    server, client, outcome = ServerApp(), ClientApp(), Federated()
     local = copy.deepcopy(app.model)
     strategy: Strategy = FedAvg(fraction_evaluate=0, min_available_nodes=len(app.shares))
     if wrapping:

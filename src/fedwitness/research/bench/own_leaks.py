@@ -16,7 +16,7 @@ COALITION = 3
 
 
 @dataclass(frozen=True)
-class Leak:
+class AppLeak:
     make: Callable[[OwnApp, Sequence[State]], nn.Module]  # from the copies of the first sites
     members: int = 1
     form: str = "state_dict"  # or "folder", for `save_pretrained`, or a GGUF quantisation
@@ -68,23 +68,23 @@ def _half_rank(app: OwnApp, copies: Sequence[State]) -> nn.Module:
 
 
 OF_ANY_MODEL = {
-    "as sent": Leak(_as_sent),
-    "tuned": Leak(_tuned),
-    "new last layer, tuned": Leak(partial(_tuned, new_head=True)),
+    "as sent": AppLeak(_as_sent),
+    "tuned": AppLeak(_tuned),
+    "new last layer, tuned": AppLeak(partial(_tuned, new_head=True)),
 }
 OF_PRETRAINED = OF_ANY_MODEL | {
-    **{f"pruned {s:.0%}": Leak(partial(_edited, partial(pruned, share=s))) for s in (0.3, 0.6)},
-    "noise 0.2": Leak(partial(_edited, partial(noised, level=0.2))),
-    **{f"{bits} bits": Leak(partial(_edited, partial(rounded, bits=bits))) for bits in (8, 5)},
-    f"mean of {COALITION}": Leak(_mean, COALITION),
-    **{f"public + rank {rank}": Leak(partial(_near_public, rank)) for rank in (32, 8, 2)},
+    **{f"pruned {s:.0%}": AppLeak(partial(_edited, partial(pruned, share=s))) for s in (0.3, 0.6)},
+    "noise 0.2": AppLeak(partial(_edited, partial(noised, level=0.2))),
+    **{f"{bits} bits": AppLeak(partial(_edited, partial(rounded, bits=bits))) for bits in (8, 5)},
+    f"mean of {COALITION}": AppLeak(_mean, COALITION),
+    **{f"public + rank {rank}": AppLeak(partial(_near_public, rank)) for rank in (32, 8, 2)},
 }
 OF_ADAPTERS = {
-    "adapter": Leak(_as_sent, form="folder"),
-    "merged": Leak(_merged, form="folder"),
-    "GGUF, 8 bits": Leak(_merged, form="Q8_0"),
-    "GGUF, 4 bits": Leak(_merged, form="Q4_0"),
-    "tuned": Leak(_tuned, form="folder"),
-    "rank halved": Leak(_half_rank, form="folder"),
-    f"mean of {COALITION}": Leak(_mean, COALITION, "folder"),
+    "adapter": AppLeak(_as_sent, form="folder"),
+    "merged": AppLeak(_merged, form="folder"),
+    "GGUF, 8 bits": AppLeak(_merged, form="Q8_0"),
+    "GGUF, 4 bits": AppLeak(_merged, form="Q4_0"),
+    "tuned": AppLeak(_tuned, form="folder"),
+    "rank halved": AppLeak(_half_rank, form="folder"),
+    f"mean of {COALITION}": AppLeak(_mean, COALITION, "folder"),
 }

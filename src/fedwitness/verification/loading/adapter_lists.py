@@ -6,7 +6,7 @@ No client's code is consulted, so a wrong arrangement can lose a trace but not f
 import re
 from collections.abc import Iterator
 
-from fedwitness.verification.loading.adapters import Adapter, Factors
+from fedwitness.verification.loading.adapters import Factors, SavedAdapter
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.layers import dotted
 from fedwitness.verification.loading.pairing import grouped, without_numbers
@@ -18,7 +18,7 @@ _MAX_ARRANGEMENTS = 16  # a block of four equal layers, two of them adapted, has
 _USUAL_TARGET = re.compile(r"\b([qv](_proj|_lin)?|query|value)\.weight$")  # PEFT's default for most models
 
 
-def take_adapter_list(tensors: Tensors, blueprint: Blueprint) -> tuple[Tensors, list[Adapter]]:
+def take_adapter_list(tensors: Tensors, blueprint: Blueprint) -> tuple[Tensors, list[SavedAdapter]]:
     """If the file is a list with adapters in it: its other tensors, and each way that they may fit."""
     largest: list[str] = max(grouped(tensors, without_numbers).values(), key=len, default=[])
     names = sorted(largest, key=natural_key)
@@ -33,7 +33,9 @@ def take_adapter_list(tensors: Tensors, blueprint: Blueprint) -> tuple[Tensors, 
     prefix, note = names[0].rpartition(".")[0], "placed unnamed adapters by their order and shapes"
     if len(arrangements) > 1:
         note += ", which leave several arrangements open"
-    adapters = [Adapter(prefix, f"arrangement {n}", each, [note]) for n, each in enumerate(arrangements, 1)]
+    adapters = [
+        SavedAdapter(prefix, f"arrangement {n}", each, [note]) for n, each in enumerate(arrangements, 1)
+    ]
     return _named(others, tensors, prefix, blueprint), adapters
 
 

@@ -51,7 +51,7 @@ class Factors(NamedTuple):
 
 
 @dataclass
-class Adapter:
+class SavedAdapter:
     """One adapter's factors for all its layers."""
 
     prefix: str
@@ -72,7 +72,7 @@ class Adapter:
         return changes
 
 
-def take_adapters(tensors: Tensors, blueprint: Blueprint) -> tuple[Tensors, list[Adapter], list[str]]:
+def take_adapters(tensors: Tensors, blueprint: Blueprint) -> tuple[Tensors, list[SavedAdapter], list[str]]:
     """The other tensors, with PEFT's wrappers out of their names; the adapters that fit; and notes."""
     if any("lora" in name and _FACTOR.fullmatch(name) for name in blueprint.own):
         return tensors, [], []  # the run's model holds its adapters as ordinary layers
@@ -119,12 +119,12 @@ def _is_packed(name: str, blueprint: Blueprint) -> bool:
     return blueprint.own_names[name].endswith("in_proj_weight")
 
 
-def _placed(name: str, layers: dict[str, Tensors], blueprint: Blueprint) -> list[Adapter]:
+def _placed(name: str, layers: dict[str, Tensors], blueprint: Blueprint) -> list[SavedAdapter]:
     """One adapter for each prefix under which the layers' names match, such as a model's and its EMA's."""
     weights = targets(blueprint)
     ours = [Layer(layer, {"up": blueprint.required[weight]}) for layer, weight in weights.items()]
     theirs = [Layer(layer, factors) for layer, factors in layers.items() if len(factors) == 2]
-    adapters: list[Adapter] = []
+    adapters: list[SavedAdapter] = []
     used: set[Layer] = set()
     for match in match_names(theirs, ours, blueprint):
         if used.isdisjoint(match.pairs.values()):
@@ -133,6 +133,6 @@ def _placed(name: str, layers: dict[str, Tensors], blueprint: Blueprint) -> list
                 for a, b in match.pairs.items()
             }
             if fitting := {weight: f for weight, f in found.items() if f.fit(blueprint.required[weight])}:
-                adapters.append(Adapter(match.prefix, name, fitting))
+                adapters.append(SavedAdapter(match.prefix, name, fitting))
                 used.update(match.pairs.values())
     return adapters

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedwitness.verification.loading.blobs import Blob
 from fedwitness.verification.loading.limits import MAX_DEPTH, MAX_DIMENSIONS, Budget
 from fedwitness.verification.loading.pickles import InertObject, Reference, read_pickle
-from fedwitness.verification.loading.quantised import scaled
+from fedwitness.verification.loading.quantised import dequantised_later
 from fedwitness.verification.loading.stored import Stored
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -192,7 +192,7 @@ class Decoder:
         if values is None or scale is None:
             return None
         self.saw_quantised = True
-        return scaled(values, scale, self._tensor(zero_point), axis)
+        return dequantised_later(values, scale, self._tensor(zero_point), axis)
 
     def _torchao(self, call: InertObject) -> Stored | None:
         """A torchao weight, if it has one stored value for each of its own: packed ones are of no use."""

@@ -25,7 +25,7 @@ _CLEARLY_NEARER = 2  # times: a BatchNorm counts as fused unless the values plai
 
 
 @dataclass(eq=False)
-class Placement:
+class Assembly:
     """One attempt to read the run's model out of the file's tensors under `prefix`."""
 
     prefix: str
@@ -73,32 +73,32 @@ class Placement:
             self.tensors.pop(dotted(layer, "bias"), None)
 
 
-def assemble(prefix: str, pairs: Pairs, blueprint: Blueprint, *, may_be_fused: bool = True) -> Placement:
-    placement = Placement(prefix, blueprint, pairs)
+def assemble(prefix: str, pairs: Pairs, blueprint: Blueprint, *, may_be_fused: bool = True) -> Assembly:
+    assembly = Assembly(prefix, blueprint, pairs)
     for ours, theirs in pairs.items():
         for leaf, tensor in theirs.tensors.items():
             if (name := dotted(ours.name, leaf)) in blueprint.tensors:
-                placement.tensors[name] = tensor
-                placement.sources.add(dotted(theirs.name, leaf))
-    for name, tensor in list(placement.tensors.items()):
+                assembly.tensors[name] = tensor
+                assembly.sources.add(dotted(theirs.name, leaf))
+    for name, tensor in list(assembly.tensors.items()):
         if reason := _misfit(name, tensor, blueprint.tensors[name]):
-            placement.leave_out(name, reason)
-    _check_input_widths(placement)
+            assembly.leave_out(name, reason)
+    _check_input_widths(assembly)
     for layer in pairs:
-        _check_output_widths(placement, layer)
+        _check_output_widths(assembly, layer)
     fused = [
         norm.name
         for norm, feeder in blueprint.feeders.items()
-        if feeder in pairs and (may_be_fused or norm in pairs) and _undo_fusion(placement, norm, feeder)
+        if feeder in pairs and (may_be_fused or norm in pairs) and _undo_fusion(assembly, norm, feeder)
     ]
     if fused:
-        placement.notes.append(f"restored fused BatchNorm layers as identities: {listed(fused, 4)}")
-    for name in placement.missing:
-        twin = next((other for other in blueprint.twins.get(name, ()) if other in placement.tensors), None)
-        if twin and name not in placement.left_out:
-            placement.tensors[name] = placement.tensors[twin]
-            placement.notes.append("restored tied weights that were stored once")
-    return placement
+        assembly.notes.append(f"restored fused BatchNorm layers as identities: {listed(fused, 4)}")
+    for name in assembly.missing:
+        twin = next((other for other in blueprint.twins.get(name, ()) if other in assembly.tensors), None)
+        if twin and name not in assembly.left_out:
+            assembly.tensors[name] = assembly.tensors[twin]
+            assembly.notes.append("restored tied weights that were stored once")
+    return assembly
 
 
 def _misfit(name: str, tensor: Stored, ours: Stored) -> str | None:
@@ -110,40 +110,40 @@ def _misfit(name: str, tensor: Stored, ours: Stored) -> str | None:
     return None if tensor.dtype.is_floating_point else "integers with no scale"
 
 
-def _check_input_widths(placement: Placement) -> None:
+def _check_input_widths(assembly: Assembly) -> None:
     """Removing or adding units changes two layers. So a lone change of input width marks a new layer."""
-    ours, theirs = placement.blueprint.required, placement.tensors
-    other_rows = {name for name in placement.matrices if theirs[name].shape[0] != ours[name].shape[0]}
-    for name in placement.matrices:
-        unexplained = name == placement.blueprint.input_weight or not other_rows - {name}
+    ours, theirs = assembly.blueprint.required, assembly.tensors
+    other_rows = {name for name in assembly.matrices if theirs[name].shape[0] != ours[name].shape[0]}
+    for name in assembly.matrices:
+        unexplained = name == assembly.blueprint.input_weight or not other_rows - {name}
         if unexplained and theirs[name].shape[1] != ours[name].shape[1]:
-            placement.leave_out(name, "another input width")
+            assembly.leave_out(name, "another input width")
 
 
-def _check_output_widths(placement: Placement, layer: Layer) -> None:
+def _check_output_widths(assembly: Assembly, layer: Layer) -> None:
     """Widths may differ from the run's, but a layer's vectors must have a value for each of its units."""
     leaves = ("weight", "bias", "running_mean", "running_var")
-    names = [name for leaf in leaves if (name := dotted(layer.name, leaf)) in placement.tensors]
-    ours, theirs = placement.blueprint.tensors, placement.tensors
+    names = [name for leaf in leaves if (name := dotted(layer.name, leaf)) in assembly.tensors]
+    ours, theirs = assembly.blueprint.tensors, assembly.tensors
     for name in names[1:]:
         # The units run along a weight's first axis or, in a transposed layer, its second.
         axes = [axis for axis, size in enumerate(ours[names[0]].shape[:2]) if (size,) == ours[name].shape]
         if axes and not any(theirs[name].shape == theirs[names[0]].shape[axis : axis + 1] for axis in axes):
-            placement.leave_out(name, "not as wide as the rest of its layer")
+            assembly.leave_out(name, "not as wide as the rest of its layer")
 
 
-def _undo_fusion(placement: Placement, norm: Layer, feeder: Layer) -> bool:
+def _undo_fusion(assembly: Assembly, norm: Layer, feeder: Layer) -> bool:
     """Give an absent BatchNorm back as an identity, if the layer before it has taken it in."""
-    theirs, tensors = placement.pairs[feeder], placement.tensors
+    theirs, tensors = assembly.pairs[feeder], assembly.tensors
     bias, weight = theirs.tensors.get("bias"), tensors.get(dotted(feeder.name, "weight"))
     if bias is None or weight is None or bias.shape != weight.shape[:1]:
         return False
     has_own_bias = "bias" in feeder.tensors
-    if norm in placement.pairs:
+    if norm in assembly.pairs:
         mean_name = dotted(norm.name, "running_mean")
         if not has_own_bias and mean_name in tensors and tensors[mean_name].shape == bias.shape:
             tensors[mean_name] = tensors[mean_name].mapped(lambda mean: mean - bias.values())
-            placement.sources.add(dotted(theirs.name, "bias"))
+            assembly.sources.add(dotted(theirs.name, "bias"))
         return False
     if has_own_bias and _looks_unfused(theirs, feeder, norm):
         return False
@@ -153,7 +153,7 @@ def _undo_fusion(placement: Placement, norm: Layer, feeder: Layer) -> bool:
     if not has_own_bias:
         identity |= {"bias": bias} if "bias" in norm.tensors else {"running_mean": bias.mapped(torch.neg)}
     tensors |= {dotted(norm.name, leaf): identity[leaf] for leaf in norm.tensors if leaf in identity}
-    placement.sources.add(dotted(theirs.name, "bias"))
+    assembly.sources.add(dotted(theirs.name, "bias"))
     return True
 
 

@@ -26,7 +26,9 @@ def dequantise(values: Tensor, scale: Tensor, zero_point: Tensor | None, axis: i
     return result * _spread(scale.float(), values, axis)
 
 
-def scaled(values: Stored, scale: Stored, zero_point: Stored | None, axis: int | None = None) -> Stored:
+def dequantised_later(
+    values: Stored, scale: Stored, zero_point: Stored | None, axis: int | None = None
+) -> Stored:
     """`dequantise`, put off until the tensor is read."""
     return Stored(
         values.shape,
@@ -84,7 +86,9 @@ def _decode_beside_scale(name: str, tensor: Stored, tensors: Tensors) -> bool:
         return False
     stem = scale[: scale.rindex("scale")]
     zero_point = _first_present((stem + end for end in ("zero_point", "zero_points", "zp")), tensors)
-    tensors[name] = scaled(tensor, tensors.pop(scale), tensors.pop(zero_point) if zero_point else None)
+    tensors[name] = dequantised_later(
+        tensor, tensors.pop(scale), tensors.pop(zero_point) if zero_point else None
+    )
     return True
 
 
@@ -94,7 +98,7 @@ def _decode_eight_bits(layer: str, tensors: Tensors) -> bool:
         return False
     scale = tensors.pop(f"{layer}SCB").mapped(lambda largest: largest / _INT8_MAX)
     tensors.pop(f"{layer}weight_format", None)
-    tensors[f"{layer}weight"] = replace(scaled(weight, scale, None, 0), may_be_transposed=True)
+    tensors[f"{layer}weight"] = replace(dequantised_later(weight, scale, None, 0), may_be_transposed=True)
     return True
 
 

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from fedwitness.verification.loading.assembly import Placement, assemble
+from fedwitness.verification.loading.assembly import Assembly, assemble
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.encodings import plain_weights
 from fedwitness.verification.loading.layers import (
@@ -36,12 +36,12 @@ class Search:
         self._blueprint, self._ordered = blueprint, ordered
         self._tensors = {name: t for name, t in tensors.items() if t.size and not _MOMENT_LEAF.search(name)}
         self._most_to_pair = _PAIRED_PER_TENSOR * len(blueprint.tensors) + _PAIRED_BESIDES
-        self.found: list[Placement] = []  # the copies, whole or in part, no two from the same tensors
-        self.doubtful: list[Placement] = []  # attempts that may as well be of another architecture
-        for placement in sorted(self._by_name(), key=lambda placement: placement.size, reverse=True):
-            if not any(placement.sources & other.sources for other in self.found):
-                self._judge(placement)
-        for named in [placement for placement in self.found if placement.missing]:
+        self.found: list[Assembly] = []  # the copies, whole or in part, no two from the same tensors
+        self.doubtful: list[Assembly] = []  # attempts that may as well be of another architecture
+        for assembly in sorted(self._by_name(), key=lambda assembly: assembly.size, reverse=True):
+            if not any(assembly.sources & other.sources for other in self.found):
+                self._judge(assembly)
+        for named in [assembly for assembly in self.found if assembly.missing]:
             if named in self.found:
                 whole = self._completed(named)
                 self.found[self.found.index(named)] = whole
@@ -49,41 +49,41 @@ class Search:
         for prefix, members in self._subtrees(self._unused()):
             self._judge(self._without_names(prefix, members))
 
-    def _unused(self, but_by: Placement | None = None) -> Tensors:
+    def _unused(self, but_by: Assembly | None = None) -> Tensors:
         """With `but_by`, the tensors of that copy are free, and so are parts that could be the rest of it."""
         rivals = (
-            placement
-            for placement in self.found
-            if not but_by or (placement is not but_by and placement.tensors.keys() & but_by.tensors.keys())
+            assembly
+            for assembly in self.found
+            if not but_by or (assembly is not but_by and assembly.tensors.keys() & but_by.tensors.keys())
         )
-        used = {name for placement in rivals for name in placement.sources}
+        used = {name for assembly in rivals for name in assembly.sources}
         return {name: tensor for name, tensor in self._tensors.items() if name not in used}
 
-    def _judge(self, placement: Placement) -> None:
-        (self.found if self._is_ours(placement) else self.doubtful).append(placement)
+    def _judge(self, assembly: Assembly) -> None:
+        (self.found if self._is_ours(assembly) else self.doubtful).append(assembly)
 
-    def _is_ours(self, placement: Placement) -> bool:
+    def _is_ours(self, assembly: Assembly) -> bool:
         """Whether this is a part of the run's model, and not a chance fit. Values are read last of all."""
-        placed, same_shape, _ = placement.size
+        placed, same_shape, _ = assembly.size
         wanted = len(self._blueprint.matrices)
         if not placed:
-            return not placement.missing
+            return not assembly.missing
         in_file = sum(is_matrix(name, tensor) for name, tensor in self._tensors.items())
         return (
             2 * same_shape > wanted
             or same_shape == in_file > 1
-            or (placed >= _NEARLY_ALL * wanted and self._blueprint.input_weight not in placement.left_out)
-            or placement.resembles_ours()
+            or (placed >= _NEARLY_ALL * wanted and self._blueprint.input_weight not in assembly.left_out)
+            or assembly.resembles_ours()
         )
 
-    def _by_name(self) -> Iterator[Placement]:
+    def _by_name(self) -> Iterator[Assembly]:
         for match in match_names(layers_of(self._tensors), self._blueprint.layers, self._blueprint):
-            placement = assemble(match.prefix, match.pairs, self._blueprint)
+            assembly = assemble(match.prefix, match.pairs, self._blueprint)
             if match.wrappers:
-                placement.notes.append(f"removed from within names: {listed(match.wrappers, 4)}")
-            yield placement
+                assembly.notes.append(f"removed from within names: {listed(match.wrappers, 4)}")
+            yield assembly
 
-    def _completed(self, named: Placement) -> Placement:
+    def _completed(self, named: Assembly) -> Assembly:
         """A copy whose names placed only a part of it, with what structure can add."""
         free = self._unused(but_by=named)
         prefix, members = named.prefix, _under(named.prefix, free)
@@ -102,13 +102,13 @@ class Search:
             for ours, theirs in named.pairs.items()
             if not {without_numbers(ours.name), without_numbers(theirs.name)} & unsure
         }
-        placement = self._by_structure(prefix, members, sure)
-        if _names_of(placement.pairs) == _names_of(named.pairs) or placement.size[:2] < named.size[:2]:
+        assembly = self._by_structure(prefix, members, sure)
+        if _names_of(assembly.pairs) == _names_of(named.pairs) or assembly.size[:2] < named.size[:2]:
             return named
-        while prefix and not all(name.startswith(f"{prefix}.") for name in placement.sources):
+        while prefix and not all(name.startswith(f"{prefix}.") for name in assembly.sources):
             prefix = prefix.rpartition(".")[0]
-        placement.prefix = prefix
-        return placement
+        assembly.prefix = prefix
+        return assembly
 
     def _subtrees(self, tensors: Tensors) -> Iterator[tuple[str, Tensors]]:
         """The innermost prefixes that hold enough matrices and kernels to be the model, or else the root."""
@@ -133,13 +133,13 @@ class Search:
             if len(members := _under(prefix, tensors)) <= self._most_to_pair:
                 yield prefix, members
 
-    def _without_names(self, prefix: str, tensors: Tensors) -> Placement:
+    def _without_names(self, prefix: str, tensors: Tensors) -> Assembly:
         leaves = self._blueprint.leaves
         if any(name.rpartition(".")[2] in leaves for name, tensor in tensors.items() if tensor.ndim > 1):
             return self._by_structure(prefix, tensors, {})
         return self._by_position(prefix, tensors) or self._by_values(prefix, tensors)
 
-    def _by_structure(self, prefix: str, tensors: Tensors, sure: Pairs) -> Placement:
+    def _by_structure(self, prefix: str, tensors: Tensors, sure: Pairs) -> Assembly:
         """The layers have other names, but their tensors are still called weight, bias and so on."""
         blueprint, leaves = self._blueprint, self._blueprint.leaves | {COUNTER}
         taken = {layer.name for layer in sure.values()}
@@ -153,7 +153,7 @@ class Search:
             ours
         ):  # a larger network has layers of every kind to spare
             if not (sure or _any_alike(pairs)):
-                return Placement(prefix, blueprint)
+                return Assembly(prefix, blueprint)
             if len(resized := [a for a, b in pairs.items() if a.has_matrix and a.shapes != b.shapes]) == 1:
                 del pairs[resized[0]]  # one layer of a new head; pruning would have changed two
         pairs = sure | pairs
@@ -166,12 +166,12 @@ class Search:
         spare = [layer for layer in theirs if layer.kind in open_kinds and layer not in paired]
         # A BatchNorm that could not be placed must not pass for a fused one.
         may_be_fused = not any(layer.is_batch_norm for layer in spare)
-        placement = assemble(prefix, pairs, blueprint, may_be_fused=may_be_fused)
-        placement.notes.append("placed renamed layers by their shapes, values and order")
-        placement.undecided = [layer.name for layer in spare]
-        return placement
+        assembly = assemble(prefix, pairs, blueprint, may_be_fused=may_be_fused)
+        assembly.notes.append("placed renamed layers by their shapes, values and order")
+        assembly.undecided = [layer.name for layer in spare]
+        return assembly
 
-    def _by_position(self, prefix: str, tensors: Tensors) -> Placement | None:
+    def _by_position(self, prefix: str, tensors: Tensors) -> Assembly | None:
         """A list in the order of the state_dict, as Flower saves it, or of the parameters, as an EMA is."""
         commonest = max(grouped(tensors, without_numbers).values(), key=len)
         numbered = sorted(commonest, key=natural_key)
@@ -185,7 +185,7 @@ class Search:
                     return self._from_names(prefix, dict(zip(layout, names, strict=True)), note)
         return None
 
-    def _by_values(self, prefix: str, tensors: Tensors) -> Placement:
+    def _by_values(self, prefix: str, tensors: Tensors) -> Assembly:
         """Neither names nor order are left, so each tensor is paired alone."""
         blueprint = self._blueprint
         ours = [alone(name, t) for name, t in _weights(blueprint).items()]
@@ -196,14 +196,14 @@ class Search:
             ]
         pairs = pair_layers(ours, theirs, ordered=False)
         names = _names_of(pairs) if _any_alike(pairs) else {}
-        placement = self._from_names(prefix, names, "placed renamed tensors by their shapes and values")
+        assembly = self._from_names(prefix, names, "placed renamed tensors by their shapes and values")
         open_kinds = {layer.kind for layer in ours if layer.name not in names}
-        placement.undecided = [
-            layer.name for layer in theirs if layer.kind in open_kinds and layer.name not in placement.sources
+        assembly.undecided = [
+            layer.name for layer in theirs if layer.kind in open_kinds and layer.name not in assembly.sources
         ]
-        return placement
+        return assembly
 
-    def _from_names(self, prefix: str, names: dict[str, str], note: str) -> Placement:
+    def _from_names(self, prefix: str, names: dict[str, str], note: str) -> Assembly:
         """`names` gives the file's name for each of the template's own."""
         blueprint = self._blueprint
         plain, _ = plain_weights(
@@ -211,10 +211,10 @@ class Search:
         )
         renamed = {layer.name: layer for layer in layers_of(plain)}
         pairs = {layer: renamed[layer.name] for layer in blueprint.layers if layer.name in renamed}
-        placement = assemble(prefix, pairs, blueprint)
-        placement.sources = set(names.values())
-        placement.notes.append(note)
-        return placement
+        assembly = assemble(prefix, pairs, blueprint)
+        assembly.sources = set(names.values())
+        assembly.notes.append(note)
+        return assembly
 
 
 def _under(prefix: str, tensors: Tensors) -> Tensors:

@@ -7,8 +7,8 @@ import torch
 
 from fedwitness.errors import InputError
 from fedwitness.verification.loading.adapter_config import AdapterConfig
-from fedwitness.verification.loading.adapters import Adapter, LowRank
-from fedwitness.verification.loading.assembly import Placement
+from fedwitness.verification.loading.adapters import LowRank, SavedAdapter
+from fedwitness.verification.loading.assembly import Assembly
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.search import Search
 from fedwitness.verification.loading.state import SuspectState, explained
@@ -33,7 +33,7 @@ class Selection:
 
 def select(
     search: Search,
-    adapters: list[Adapter],
+    adapters: list[SavedAdapter],
     config: AdapterConfig,
     tensors: Tensors,
     blueprint: Blueprint,
@@ -54,11 +54,11 @@ def select(
     if not candidates:
         raise InputError(_why_none(search, tensors, blueprint))
     chosen, errors = Selection(), []
-    for placement, adapter in candidates:
+    for assembly, adapter in candidates:
         if len(chosen.states) == MAX_STATES:
             chosen.notes.append(f"left out further copies: only {MAX_STATES} are read")
             break
-        label, state = _label(placement, adapter, chosen), SuspectState(placement, source)
+        label, state = _label(assembly, adapter, chosen), SuspectState(assembly, source)
         try:
             with explained(source):
                 changes = adapter.read(config, blueprint) if adapter else {}
@@ -72,33 +72,33 @@ def select(
             continue
         if not any(_is_within(state, changes, chosen.states[k], chosen.adapters[k]) for k in chosen.states):
             chosen.states[label], chosen.adapters[label] = state, changes
-            chosen.notes += _notes_on(placement, adapter, f" in {label}" * (len(candidates) > 1))
+            chosen.notes += _notes_on(assembly, adapter, f" in {label}" * (len(candidates) > 1))
     if not chosen.states:
         raise errors[0]
-    used = {name for placement, _ in candidates for name in placement.sources}
+    used = {name for assembly, _ in candidates for name in assembly.sources}
     if spare := [name for name, t in tensors.items() if t.ndim > 1 and name not in used and "weight" in name]:
         chosen.notes.append(f"ignored weights that have no place in the run's model: {listed(spare, 4)}")
     return chosen
 
 
 def _with_adapters(
-    placements: list[Placement], adapters: list[Adapter], search: Search, blueprint: Blueprint
-) -> list[tuple[Placement, Adapter | None]]:
+    placements: list[Assembly], adapters: list[SavedAdapter], search: Search, blueprint: Blueprint
+) -> list[tuple[Assembly, SavedAdapter | None]]:
     """A copy appears once for each of its adapters: a file does not say which of several was in use."""
-    candidates: list[tuple[Placement, Adapter | None]] = []
-    for placement in placements:
-        own = [adapter for adapter in adapters if adapter.prefix == placement.prefix]
-        candidates += [(placement, adapter) for adapter in own] or [(placement, None)]
+    candidates: list[tuple[Assembly, SavedAdapter | None]] = []
+    for assembly in placements:
+        own = [adapter for adapter in adapters if adapter.prefix == assembly.prefix]
+        candidates += [(assembly, adapter) for adapter in own] or [(assembly, None)]
     for adapter in adapters:
-        if not any(adapter.prefix == placement.prefix for placement in placements):
+        if not any(adapter.prefix == assembly.prefix for assembly in placements):
             # An adapter that fits vouches for a head that was trained and saved with it.
             beside = (each for each in search.doubtful if each.prefix == adapter.prefix and not each.resized)
-            candidates.append((next(beside, Placement(adapter.prefix, blueprint)), adapter))
+            candidates.append((next(beside, Assembly(adapter.prefix, blueprint)), adapter))
     return candidates
 
 
-def _label(placement: Placement, adapter: Adapter | None, chosen: Selection) -> str:
-    label = placement.prefix or "model"
+def _label(assembly: Assembly, adapter: SavedAdapter | None, chosen: Selection) -> str:
+    label = assembly.prefix or "model"
     if label in chosen.states and adapter:
         label = f"{label} ({adapter.name})"
     return f"{label} ({len(chosen.states) + 1})" if label in chosen.states else label
@@ -114,34 +114,34 @@ def _is_within(
     ) and all(name in other and torch.equal(state[name], other[name]) for name in state)
 
 
-def _notes_on(placement: Placement, adapter: Adapter | None, where: str) -> list[str]:
-    blueprint = placement.blueprint
+def _notes_on(assembly: Assembly, adapter: SavedAdapter | None, where: str) -> list[str]:
+    blueprint = assembly.blueprint
     own = blueprint.own_names
-    notes = [f"removed the prefix {placement.prefix}."] if placement.prefix else []
-    dtypes = {tensor.dtype for name, tensor in placement.tensors.items() if name in blueprint.required}
+    notes = [f"removed the prefix {assembly.prefix}."] if assembly.prefix else []
+    dtypes = {tensor.dtype for name, tensor in assembly.tensors.items() if name in blueprint.required}
     if others := sorted(str(dtype).removeprefix("torch.") for dtype in dtypes - {torch.float32}):
         notes.append(f"converted from {listed(others)}")
-    if placement.resized:
+    if assembly.resized:
         notes.append(
-            f"kept widths that differ from the run's: {listed(map(own.__getitem__, placement.resized), 4)}"
+            f"kept widths that differ from the run's: {listed(map(own.__getitem__, assembly.resized), 4)}"
         )
-    notes += placement.notes
+    notes += assembly.notes
     if adapter:
         notes += [f"read low-rank adapters on {len(adapter.factors)} of the model's layers", *adapter.notes]
     if left_out := [
-        f"{own[name]} ({why})" for name, why in placement.left_out.items() if name in blueprint.required
+        f"{own[name]} ({why})" for name, why in assembly.left_out.items() if name in blueprint.required
     ]:
         notes.append(f"left out{where}, and not scored: {listed(left_out, _NAMED_IN_NOTE)}")
-    absent = [name for name in placement.missing if name not in placement.left_out]
-    if adapter and 2 * len(placement.matrices) <= len(blueprint.matrices) and absent:
+    absent = [name for name in assembly.missing if name not in assembly.left_out]
+    if adapter and 2 * len(assembly.matrices) <= len(blueprint.matrices) and absent:
         return [*notes, "the base model's weights are not in the file"]
     if matrices := [own[name] for name in absent if name in blueprint.matrices]:
         count = f"{len(matrices)} of the model's {len(blueprint.matrices)} weight layers"
         notes.append(f"missing{where}, and not scored, are {count}: {listed(matrices, _NAMED_IN_NOTE)}")
     if vectors := [own[name] for name in absent if name not in blueprint.matrices]:
         notes.append(f"biases, normalisation or constants that are missing{where}: {listed(vectors, 4)}")
-    if placement.undecided and matrices:
-        notes.append(f"could not tell which layers these are: {listed(placement.undecided, 4)}")
+    if assembly.undecided and matrices:
+        notes.append(f"could not tell which layers these are: {listed(assembly.undecided, 4)}")
     return notes
 
 

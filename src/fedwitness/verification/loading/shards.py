@@ -31,7 +31,7 @@ _USUAL = (
 _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state\w*)\.(pt|pth|bin)")
 
 
-class Checkpoint(NamedTuple):
+class CheckpointFiles(NamedTuple):
     path: Path  # the file to read, or one in the folder of `parts`
     parts: Sequence[str] = ()  # the files to read as shards instead
     notes: Sequence[str] = ()
@@ -78,21 +78,21 @@ def read_shards(names: Sequence[str], folder: Folder, budget: Budget, blueprint:
     )
 
 
-def set_around(shard: Path) -> Checkpoint | None:
+def set_around(shard: Path) -> CheckpointFiles | None:
     """The checkpoint that the file is one shard of, if there is one."""
     if shard.suffix == ".distcp" and (shard.parent / INDEX_FILE).exists():
-        return Checkpoint(inside(shard.parent, INDEX_FILE))
+        return CheckpointFiles(inside(shard.parent, INDEX_FILE))
     _, indexes = _survey(shard.parent)
     if index := next((index for index, names in indexes.items() if shard.name in names), None):
-        return Checkpoint(inside(shard.parent, index))
-    return Checkpoint(shard, names) if len(names := numbered_siblings(shard.name)) > 1 else None
+        return CheckpointFiles(inside(shard.parent, index))
+    return CheckpointFiles(shard, names) if len(names := numbered_siblings(shard.name)) > 1 else None
 
 
-def checkpoint_in(folder: Path) -> Checkpoint:
+def checkpoint_in(folder: Path) -> CheckpointFiles:
     """The checkpoint in a folder: the one that its library would load, or else the only one."""
     models, indexes = _survey(folder)
     if INDEX_FILE in models:
-        return Checkpoint(inside(folder, INDEX_FILE))
+        return CheckpointFiles(inside(folder, INDEX_FILE))
     in_indexes = {name for names in indexes.values() for name in names}
     choices = [*indexes, *(name for name in models if name not in in_indexes)]
     choices = [name for name in choices if not _TRAINER_STATE.fullmatch(name)] or choices
@@ -107,7 +107,7 @@ def checkpoint_in(folder: Path) -> Checkpoint:
     others = [printable(name) for name in choices if name not in chosen]
     notes = [f"did not read these other checkpoints in the folder: {listed(others)}"] if others else []
     parts = [part for name in chosen for part in indexes.get(name, [name])] if len(chosen) > 1 else []
-    return Checkpoint(inside(folder, chosen[0]), parts, notes)
+    return CheckpointFiles(inside(folder, chosen[0]), parts, notes)
 
 
 def _survey(folder: Path) -> tuple[list[str], dict[str, list[str]]]:

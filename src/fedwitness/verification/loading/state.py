@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedwitness.errors import FedwitnessError, InputError
-from fedwitness.verification.loading.assembly import Placement
+from fedwitness.verification.loading.assembly import Assembly
 from fedwitness.verification.loading.encodings import weight_norm_factor
 from fedwitness.verification.loading.stored import Tensors
 from fedwitness.verification.loading.tree import printable
@@ -50,18 +50,18 @@ class SuspectState(Mapping[str, Tensor]):
     float32, or the template's type for counters and masks. It raises `InputError` if it meets damage.
     """
 
-    def __init__(self, placement: Placement, source: str) -> None:
+    def __init__(self, assembly: Assembly, source: str) -> None:
         self._source = source
-        self._ours = ours = placement.blueprint.own
+        self._ours = ours = assembly.blueprint.own
         self._tensors: Tensors = {}
         lengths = {
             plain.name: ours[own].shape
-            for own, plain in placement.blueprint.plain_names.items()
+            for own, plain in assembly.blueprint.plain_names.items()
             if plain.factor
         }
-        is_whole = not placement.missing
-        for own, (name, factor) in placement.blueprint.plain_names.items():
-            if tensor := placement.tensors.get(name):
+        is_whole = not assembly.missing
+        for own, (name, factor) in assembly.blueprint.plain_names.items():
+            if tensor := assembly.tensors.get(name):
                 if factor is not None:
                     tensor = weight_norm_factor(tensor, factor, lengths[name])
                 self._tensors[own] = tensor

@@ -61,7 +61,7 @@ def load_suspect(path: Path, template: Mapping[str, Tensor]) -> Suspect:
     """
     blueprint = Blueprint(template)
     with explained(str(path)):
-        checkpoint = shards.checkpoint_in(path) if path.is_dir() else shards.Checkpoint(path)
+        checkpoint = shards.checkpoint_in(path) if path.is_dir() else shards.CheckpointFiles(path)
         try:
             suspect = _load(checkpoint, blueprint, str(path))
         except InputError:
@@ -88,7 +88,7 @@ def suspect_from_tensors(tensors: Mapping[str, Any], template: Mapping[str, Tens
     return Suspect(chosen.states, chosen.adapters, sha256, contents.form, tuple(dict.fromkeys(chosen.notes)))
 
 
-def _load(checkpoint: shards.Checkpoint, blueprint: Blueprint, source: str) -> Suspect:
+def _load(checkpoint: shards.CheckpointFiles, blueprint: Blueprint, source: str) -> Suspect:
     path, parts, folder_notes = checkpoint
     budget = Budget(blueprint.own)
     folder = Folder(path.parent, budget)

@@ -17,7 +17,7 @@ from fedwitness.data import as_inputs, load_dataset
 from fedwitness.evidence.reading import Evidence
 from fedwitness.research.bench import tasks
 from fedwitness.research.bench.harness import Bench
-from fedwitness.research.bench.own_apps import OwnApp, federate
+from fedwitness.research.bench.own_apps import OwnApp, federate_app
 from fedwitness.research.bench.own_tasks import regression_data, regression_model
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.tensors import state_of
@@ -107,7 +107,7 @@ def _measure(app: OwnApp, arm: str, seed: int, rounds: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         wrapped = arm not in ("plain", "reordered")
         wrapping = {"input_shape": app.train[0].shape[1:], "run": folder, "settings": _settings(app, arm)}
-        outcome = federate(app, rounds, 2 * seed + (arm == "reordered"), **(wrapping if wrapped else {}))
+        outcome = federate_app(app, rounds, 2 * seed + (arm == "reordered"), **(wrapping if wrapped else {}))
         entries = list(Evidence.open(folder).checkpoints) if wrapped else []
     clipped = [(part.norm or 0) > (c.update_clip or 0) for c in entries for part in c.contributions]
     # The mean of two rounds is steadier than the last alone.

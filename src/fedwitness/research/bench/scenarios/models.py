@@ -18,8 +18,8 @@ from fedwitness import Verifier, release
 from fedwitness.data import load_dataset
 from fedwitness.research.bench import large_models, own_leaks, own_tasks, tasks
 from fedwitness.research.bench.harness import Bench
-from fedwitness.research.bench.own_apps import OwnApp, federate
-from fedwitness.research.bench.own_leaks import Leak
+from fedwitness.research.bench.own_apps import OwnApp, federate_app
+from fedwitness.research.bench.own_leaks import AppLeak
 from fedwitness.simulation.sites import client_name
 from fedwitness.tensors import State
 
@@ -29,11 +29,11 @@ LEAK_EXAMPLES = 500  # on which a leak is scored: within 2 points, which tells a
 
 
 @dataclass(frozen=True)
-class Task:
+class Subject:
     build: Callable[[float], OwnApp]
     metric: str
     rounds: int  # few, so that a CPU can repeat them
-    leaks: Mapping[str, Leak]
+    leaks: Mapping[str, AppLeak]
 
 
 def run(bench: Bench) -> None:
@@ -72,19 +72,19 @@ def run(bench: Bench) -> None:
     bench.table("large", [*header, "trace (s)", "tracing (times the model)"], rows)
 
 
-def _tasks(bench: Bench) -> dict[str, Task]:
+def _tasks(bench: Bench) -> dict[str, Subject]:
     def resnet(scale: float) -> OwnApp:
         source = tasks.settings_of(0, {"data": {"path": bench.data("cifar10")}}).data
         assert source
         return own_tasks.pretrained_resnet(load_dataset(source), scale)
 
     return {
-        "regression": Task(own_tasks.regression, "RMSE", 12, own_leaks.OF_ANY_MODEL),
-        "conv1d": Task(own_tasks.signals, "accuracy (%)", 10, own_leaks.OF_ANY_MODEL),
-        "unet3d": Task(own_tasks.volumes, "Dice (%)", 6, own_leaks.OF_ANY_MODEL),
-        "lora": Task(own_tasks.language_model, "perplexity", 3, own_leaks.OF_ADAPTERS),
-        "text": Task(own_tasks.text_classifier, "accuracy (%)", 3, own_leaks.OF_PRETRAINED),
-        "resnet": Task(resnet, "accuracy (%)", 3, own_leaks.OF_PRETRAINED),
+        "regression": Subject(own_tasks.regression, "RMSE", 12, own_leaks.OF_ANY_MODEL),
+        "conv1d": Subject(own_tasks.signals, "accuracy (%)", 10, own_leaks.OF_ANY_MODEL),
+        "unet3d": Subject(own_tasks.volumes, "Dice (%)", 6, own_leaks.OF_ANY_MODEL),
+        "lora": Subject(own_tasks.language_model, "perplexity", 3, own_leaks.OF_ADAPTERS),
+        "text": Subject(own_tasks.text_classifier, "accuracy (%)", 3, own_leaks.OF_PRETRAINED),
+        "resnet": Subject(resnet, "accuracy (%)", 3, own_leaks.OF_PRETRAINED),
     }
 
 
@@ -92,25 +92,27 @@ def _columns(plain: list[Figures], marked: list[Figures]) -> list[tuple[list[Fig
     return [(plain, "start"), (plain, "alone"), (plain, "score"), (marked, "score"), (marked, "released")]
 
 
-def _seeded(measure: Callable[[Task, OwnApp, int], Figures], task: Task, scale: float, seed: int) -> Figures:
+def _seeded(
+    measure: Callable[[Subject, OwnApp, int], Figures], task: Subject, scale: float, seed: int
+) -> Figures:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return measure(task, task.build(scale), seed)
 
 
-def _plain(task: Task, app: OwnApp, seed: int) -> Figures:
+def _plain(task: Subject, app: OwnApp, seed: int) -> Figures:
     alone = copy.deepcopy(app.model)
     for epoch in range(task.rounds):
         app.fit(alone, app.shares[0], epoch)
-    together = app.holding(federate(app, task.rounds, seed).models[-1])
+    together = app.holding(federate_app(app, task.rounds, seed).models[-1])
     return {"start": app.score(app.model), "alone": app.score(alone), "score": app.score(together)}
 
 
-def _marked(task: Task, app: OwnApp, seed: int) -> Figures:
+def _marked(task: Subject, app: OwnApp, seed: int) -> Figures:
     with TemporaryDirectory() as scratch:
         run, out, sites = Path(scratch, "run"), Path(scratch, "copy.safetensors"), range(own_leaks.COALITION)
         example = app.train[0][: app.batch_size]
-        outcome = federate(app, task.rounds, seed, run=run, example=example, settings={"device": "cpu"})
+        outcome = federate_app(app, task.rounds, seed, run=run, example=example, settings={"device": "cpu"})
         released = []
         for site in sites:
             written = release(run, client_name(site), out, model=copy.deepcopy(app.model))
@@ -127,7 +129,7 @@ def _marked(task: Task, app: OwnApp, seed: int) -> Figures:
     return {"score": score, "released": of_copy, "leaks": leaks}
 
 
-def _trace(verifier: Verifier, app: OwnApp, leak: Leak, copies: Sequence[State], scored: bool) -> Figures:
+def _trace(verifier: Verifier, app: OwnApp, leak: AppLeak, copies: Sequence[State], scored: bool) -> Figures:
     model, guilty = leak.make(app, copies), {client_name(site) for site in range(leak.members)}
     with TemporaryDirectory() as scratch:
         suspect, started = _saved(model, leak.form, Path(scratch)), time.perf_counter()
