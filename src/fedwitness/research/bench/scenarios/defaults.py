@@ -106,7 +106,10 @@ def _regression(examples: int) -> OwnApp:
 def _measure(app: OwnApp, arm: str, seed: int, rounds: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         wrapped = arm not in ("plain", "reordered")
-        wrapping = {"input_shape": app.train[0].shape[1:], "run": folder, "settings": _settings(app, arm)}
+        x = app.train[0]
+        # `input_shape` says that the model is a classifier.
+        inputs = {"example": x[: app.batch_size]} if app.loss is mse_loss else {"input_shape": x.shape[1:]}
+        wrapping = {**inputs, "run": folder, "settings": _settings(app, arm)}
         outcome = federate_app(app, rounds, 2 * seed + (arm == "reordered"), **(wrapping if wrapped else {}))
         entries = list(Evidence.open(folder).checkpoints) if wrapped else []
     clipped = [(part.norm or 0) > (c.update_clip or 0) for c in entries for part in c.contributions]
