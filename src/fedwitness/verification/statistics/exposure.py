@@ -24,8 +24,8 @@ from fedwitness.verification.statistics.scoring import ALL_LAYERS, Basis, Readin
 # Marks avoid the directions that inputs excite most, so even a tiny update can be read there. The best
 # attacks in `bench framing` learn under one direction of a layer from such an update. Two are granted.
 FAINT_DIRECTIONS = 2
-# The ceiling, however large the update: a share of the layer, and some whole directions. It is three
-# times what the best attack learns, and still lets a copy, or a mean of two, be traced in a large layer.
+# The ceiling, however large the update: a share of the layer, and some whole directions. No attack in
+# `bench framing` reaches it, and it still lets a copy, or a mean of two, be traced in a large layer.
 MOST_SHARE, MOST_DIRECTIONS = 0.25, 10
 
 
