@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fedwitness.certify.certification import certify_run
     from fedwitness.certify.prediction import predict
     from fedwitness.certify.request import Sampling, Threat
+    from fedwitness.data.columns import read_table
     from fedwitness.models.layers import register_layer
     from fedwitness.server.release import release
     from fedwitness.settings import load_settings
@@ -36,6 +37,7 @@ _HOMES = {
     "certify_run": "certify.certification",
     "load_settings": "settings",
     "predict": "certify.prediction",
+    "read_table": "data.columns",
     "register_layer": "models.layers",
     "release": "server.release",
     "run_apps": "simulation.backends",
@@ -58,6 +60,7 @@ __all__ = [
     "certify_run",
     "load_settings",
     "predict",
+    "read_table",
     "register_layer",
     "release",
     "run_apps",

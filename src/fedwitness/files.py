@@ -1,8 +1,13 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that a crash cannot leave half done, and reads that fail with a reason."""
 
+import errno
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from fedwitness.errors import InputError
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -26,3 +31,16 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """A file that is absent or closed to us is the user's to mend."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error

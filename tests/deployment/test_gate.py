@@ -70,7 +70,7 @@ def box(tmp_path):
     box = Sandbox(tmp_path)
     box.link = Link(LiveRoster(box.federation))
     box.grid = LinkGrid(box.link, LIMIT)
-    hello = Hello(outline=Task.of_server(box.settings).outline, delivered=False)
+    hello = Hello(**Task.of_server(box.settings).outline.model_dump(), delivered=False)
     gate = Gate(box.link, box.grid, LIMIT, lambda _: hello)
     with ExitStack() as stack:
         stack.enter_context(public_port(gate, box.federation, Address.parse(box.address)))

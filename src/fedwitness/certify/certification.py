@@ -135,9 +135,13 @@ def certify_run(
 
 
 def _test_data(subject: Subject, path: str | Path | None) -> tuple[Tensor, Tensor]:
-    start = subject.runs[0].start
+    run, start = subject.runs[0], subject.runs[0].start
     try:
-        data = subject.dataset if path is None else load_local(path, start.input_shape, start.classes)
+        data = (
+            subject.dataset
+            if path is None
+            else load_local(path, start.input_shape, start.classes, run.encoding)
+        )
     except InputError as error:
         raise error if path else InputError(f"{error} Give labelled test data with --data.") from None
     return (data.x_test, data.y_test) if len(data.y_test) else (data.x_train, data.y_train)

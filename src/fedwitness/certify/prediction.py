@@ -49,7 +49,7 @@ def predict(
     opened = open_runs(runs, public_keys, trust_model_code or model is not None)
     shape, names = opened[0].start.input_shape, None
     if not isinstance(inputs, Tensor):
-        inputs, names = read_unlabelled(Path(inputs), shape)
+        inputs, names = read_unlabelled(Path(inputs), shape, opened[0].encoding)
     if inputs.shape[1:] != shape or not len(inputs):
         raise InputError(f"The model takes inputs of shape {shape}; these have shape {tuple(inputs.shape)}.")
     names = names or list(map(str, range(len(inputs))))

@@ -4,19 +4,28 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fedwitness.data.folders import SUFFIXES, image_files, read_images
+from fedwitness.data.columns import read_features
+from fedwitness.data.folders import image_files
+from fedwitness.data.image_files import SUFFIXES, read_images
 from fedwitness.data.images import conform, to_tensor
 from fedwitness.data.npz import read_npz_images
+from fedwitness.data.tables import is_table
+from fedwitness.encoding import Encoding
 from fedwitness.errors import InputError
 
 
-def read_unlabelled(path: Path, shape: tuple[int, ...]) -> tuple[Tensor, list[str] | None]:
-    """An image, a folder of images or an .npz file, brought to `shape`. Files also give their names."""
+def read_unlabelled(
+    path: Path, shape: tuple[int, ...], encoding: Encoding
+) -> tuple[Tensor, list[str] | None]:
+    """An image, a folder of images, a table or an .npz file, brought to `shape`. Images give their names."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
+    if is_table(path) or encoding.columns:
+        return read_features(path, encoding), None
     channels, size = (shape[0], (shape[1], shape[2])) if len(shape) == 3 else (None, None)
     if not path.is_dir() and path.suffix.lower() not in SUFFIXES:
-        return conform(to_tensor(read_npz_images(path), str(path)), channels, size, str(path)), None
+        found = to_tensor(read_npz_images(path), str(path), signals=len(shape) == 2)
+        return conform(found, channels, size, str(path)), None
     files, root = (image_files(path), path) if path.is_dir() else ([path], path.parent)
     if not files:
         raise InputError(f"{path} holds no images.")

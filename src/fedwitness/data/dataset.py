@@ -1,24 +1,29 @@
 """A data set in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedwitness.encoding import Encoding
 from fedwitness.tensors import digest
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Inputs are uint8 NCHW images or a float32 N x D table. Labels and domains are int64, from 0."""
+    """Inputs are uint8 NCHW images, or float32: a table, N x D, or signals, N x channels x time.
+
+    Labels and domains are int64, from 0.
+    """
 
     x_train: Tensor
     y_train: Tensor
     x_test: Tensor
     y_test: Tensor
     domain_train: Tensor
+    encoding: Encoding = field(default_factory=Encoding)
 
     @property
     def input_shape(self) -> tuple[int, ...]:

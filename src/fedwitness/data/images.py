@@ -1,5 +1,6 @@
 """Bringing arrays of any usual layout and scale to uint8 NCHW."""
 
+import logging
 import math
 
 import numpy as np
@@ -15,10 +16,29 @@ ROUNDING_SLACK = 1e-3  # how far float pixels may stray from their range by roun
 # Fractional pixels that peak between 1 and this are more likely normalised than very dark.
 DARKEST_FRACTIONAL_PEAK = 32
 CHUNK_VALUES = 1 << 22  # converted to float32 at once: 16 MiB
+# Grey images are hardly ever so low, and so many times as wide. An ECG has 12 leads.
+MOST_LEADS, STRIP_ASPECT = 16, 4
+
+logger = logging.getLogger(__name__)
 
 
-def to_tensor(array: np.ndarray, source: str) -> Tensor:
-    """Images as uint8 NCHW, or a two-dimensional array as a float32 table."""
+def are_signals(array: np.ndarray, source: str) -> bool:
+    """Whether an array of three axes is N x channels x time, and not grey images."""
+    if array.ndim != 3 or array.dtype.kind not in "iuf" or array.dtype == np.uint8 or not array.size:
+        return False
+    (channels, length), are_pixels = array.shape[1:], array.min() >= 0 and array.max() <= 255
+    is_narrow = channels <= MOST_LEADS and length >= (STRIP_ASPECT if are_pixels else 2) * channels
+    if found := is_narrow or (not are_pixels and length >= STRIP_ASPECT * channels):
+        logger.warning(
+            "%s is read as signals, %d x %d, unscaled. If it holds images, set data.signals = false; true "
+            "ends this warning.",
+            *(source, channels, length),
+        )
+    return bool(found)
+
+
+def to_tensor(array: np.ndarray, source: str, signals: bool = False) -> Tensor:
+    """Images as uint8 NCHW. A table, which has two axes, and signals are float32."""
     if array.dtype.kind not in "biuf":
         raise InputError(f"{source} holds {array.dtype} values, not numbers.")
     if array.ndim not in (2, 3, 4) or array.size == 0:
@@ -27,6 +47,10 @@ def to_tensor(array: np.ndarray, source: str) -> Tensor:
         )
     if not (np.isfinite(array.min()) and np.isfinite(array.max())):
         raise InputError(f"{source} holds NaN or infinite values.")
+    if signals:
+        if array.ndim != 3:
+            raise InputError(f"{source} has shape {array.shape}. Signals are N x channels x time.")
+        return torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
     if array.ndim == 2:
         return _to_table(array, source)
     pixels = _to_bytes(_channels_first(array, source), source)
@@ -66,7 +90,7 @@ def _to_bytes(array: np.ndarray, source: str) -> np.ndarray:
     if low < -ROUNDING_SLACK or high > 255 + ROUNDING_SLACK or dim:
         raise InputError(
             f"{source} has pixels from {low:g} to {high:g}. Save images in [0, 1] or 0..255, "
-            "and leave any normalisation to the model."
+            "and leave any normalisation to the model. For N x channels x time, set data.signals = true."
         )
     if array.dtype == np.uint8 and not unit_scale:
         return array
@@ -83,7 +107,8 @@ def conform(x: Tensor, channels: int | None, size: tuple[int, int] | None, sourc
     if channels is None and size is None:
         return x
     if x.ndim != 4:
-        raise InputError(f"{source} holds a table of {x.shape[1]} columns, where images are needed.")
+        found = f"a table of {x.shape[1]} columns" if x.ndim == 2 else "signals"
+        raise InputError(f"{source} holds {found}, where images are needed.")
     shape = (channels or x.shape[1], *(size or x.shape[2:]))
     if shape == x.shape[1:]:
         return x

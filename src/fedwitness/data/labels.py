@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fedwitness.data.dataset import Examples
-from fedwitness.data.images import to_tensor
+from fedwitness.data.images import are_signals, to_tensor
+from fedwitness.encoding import MAX_CLASSES, folded, listed, tidied
 from fedwitness.errors import InputError
 
-MAX_CLASSES = 100_000  # a round limit: larger labels are more likely ids than classes
 
-
-def from_splits(splits: Sequence[tuple[np.ndarray, np.ndarray]], source: str) -> Examples:
+def from_splits(
+    splits: Sequence[tuple[np.ndarray, np.ndarray]], source: str, signals: bool | None = None
+) -> Examples:
     """Join a training split and an optional test split, so that both get one scale and one numbering."""
     splits = [splits[0], *(split for split in splits[1:] if split[0].size or split[1].size)]
     labels = [_one_per_row(y, source) for _, y in splits]
@@ -25,11 +26,13 @@ def from_splits(splits: Sequence[tuple[np.ndarray, np.ndarray]], source: str) ->
                 f"{source} has training inputs of shape {splits[0][0].shape} but test inputs of {x.shape}."
             )
     parts = [x for x, _ in splits]
-    if len(parts) == 2 and parts[0].ndim > 2 and all(x.size and x.dtype.kind in "biuf" for x in parts):
+    joined = np.concatenate(parts) if len(parts) > 1 else parts[0]
+    signals = are_signals(joined, source) if signals is None else signals
+    if len(parts) == 2 and joined.ndim > 2 and joined.dtype.kind in "biuf" and parts[0].size and not signals:
         peaks = [float(x.max()) for x in parts]
         if 0 < min(peaks) <= 1 and max(peaks) > 2:
             raise InputError(f"{source} has one split scaled to [0, 1] and the other to 0..255.")
-    inputs = to_tensor(np.concatenate(parts) if len(parts) > 1 else parts[0], source)
+    inputs = to_tensor(joined, source, signals)
     y, names = number_classes(np.concatenate(labels), source)
     return Examples(inputs, y, len(y) - len(labels[0]), names)
 
@@ -51,8 +54,39 @@ def number_classes(y: np.ndarray, source: str) -> tuple[np.ndarray, tuple[str, .
             return numbers.astype(np.int64), tuple(map(str, names))
         y = y.astype(np.int64)
     if y.dtype.kind not in "biuf" or not 0 <= float(y.min()) <= float(y.max()) < MAX_CLASSES or (y % 1).any():
-        raise InputError(f"{source} has labels that are not whole numbers from 0 to {MAX_CLASSES - 1}.")
+        span = f" They run from {float(y.min()):g} to {float(y.max()):g}." if y.dtype.kind in "iuf" else ""
+        raise InputError(f"{source} has labels that are not whole numbers from 0 to {MAX_CLASSES - 1}.{span}")
     return y.astype(np.int64), ()
+
+
+def match_classes(names: Sequence[str], classes: Sequence[str], source: str, owner: str) -> list[int]:
+    """The place of each name among `classes`. Letter case counts only where it tells two classes apart."""
+    place_of: dict[tuple[object, str], int | None] = {}
+    for form in (str, tidied, folded):
+        for place, name in enumerate(map(form, classes)):
+            place_of[form, name] = None if (form, name) in place_of else place
+    tried = [[place_of.get((form, form(name))) for form in (str, tidied, folded)] for name in names]
+    places = [next((place for place in each if place is not None), -1) for each in tried]
+    if unknown := [name for name, place in zip(names, places, strict=True) if place < 0]:
+        raise InputError(
+            f"{source} has classes that {owner} lacks: {listed(unknown)}. Its classes are {listed(classes)}."
+        )
+    return places
+
+
+def renumbered(
+    y: np.ndarray, own: Sequence[str], classes: Sequence[str], source: str, owner: str
+) -> np.ndarray:
+    """Labels that index the names `own`, as places among `classes`.
+
+    Without such names they stand for themselves, unless one of `classes` is named by a number.
+    """
+    if not (own or any(name.strip().isdecimal() for name in classes)):
+        return y
+    used, y = np.unique(y, return_inverse=True)
+    padded = {str(int(name)): name for name in classes if name.strip().isdecimal()}  # 7 is the class 07
+    names = [own[n] if own else padded.get(str(n), str(n)) for n in used]
+    return np.array(match_classes(names, classes, source, owner))[y]
 
 
 def stratified_order(y: Tensor) -> Tensor:

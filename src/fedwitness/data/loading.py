@@ -1,35 +1,43 @@
 """From settings or a path to tensors."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fedwitness.data.columns import column_names, encode, fit_columns, labels_of
 from fedwitness.data.dataset import Dataset, Examples
-from fedwitness.data.folders import image_files, read_folder, read_images
+from fedwitness.data.folders import image_files, read_folder
 from fedwitness.data.idx import NAME as IDX_NAME
 from fedwitness.data.idx import idx_files, read_idx, read_idx_folder
+from fedwitness.data.image_files import read_images
 from fedwitness.data.images import conform, to_tensor
-from fedwitness.data.labels import spread, stratified_order
+from fedwitness.data.labels import renumbered, spread, stratified_order
 from fedwitness.data.named import read_named
 from fedwitness.data.npz import read_npz, read_npz_images
+from fedwitness.data.tables import is_table, read_cells
+from fedwitness.encoding import Encoding, listed
 from fedwitness.errors import InputError
+from fedwitness.files import reading
 from fedwitness.settings.task import DataSettings
 
 HELD_OUT_SHARE = 0.2  # the usual 80/20 split
+
+logger = logging.getLogger(__name__)
 
 
 def load_dataset(settings: DataSettings) -> Dataset:
     """The data that the settings name. Where it has no test split, a fixed fifth is held out."""
     size = (settings.size, settings.size) if settings.size else None
-    if settings.name:
-        named = read_named(settings.name, settings.download_to)
-        found = [(settings.name, named)]
+    paths, encoding = [settings.path] if settings.path else settings.domains, Encoding()
+    if settings.label:
+        found, encoding = _read_tables(paths, settings.label, settings)
+    elif settings.name:
+        found = [(settings.name, read_named(settings.name, settings.download_to))]
     else:
-        paths = [settings.path] if settings.path else settings.domains
-        found = [(str(path), _read(path, settings.channels, size)) for path in paths]
+        found = [(str(path), _read(path, settings.channels, size, settings.signals)) for path in paths]
 
     first_source, first = found[0]
     channels: int | None = settings.channels
@@ -37,10 +45,12 @@ def load_dataset(settings: DataSettings) -> Dataset:
         channels = channels or max(examples.x.shape[1] for _, examples in found)
     columns: list[list[Tensor]] = []
     for domain, (source, examples) in enumerate(found):
-        if examples.class_names != first.class_names:
+        if bool(examples.class_names) != bool(first.class_names):
             raise InputError(f"{first_source} and {source} do not name the same classes.")
-        y = torch.from_numpy(examples.y)
-        train, test = _split_rows(y, examples.test_count, source)
+        train, test = _split_rows(torch.from_numpy(examples.y), examples.test_count, source)
+        y = torch.from_numpy(
+            renumbered(examples.y, examples.class_names, first.class_names, source, first_source)
+        )
         train, test = _limit(train, y, settings.train_limit), _limit(test, y, settings.test_limit)
         x_train, x_test = (conform(examples.x[rows], channels, size, source) for rows in (train, test))
         if columns and x_train.shape[1:] != columns[0][0].shape[1:]:
@@ -49,34 +59,71 @@ def load_dataset(settings: DataSettings) -> Dataset:
                 f"{tuple(x_train.shape[1:])}. For images, set data.size."
             )
         columns.append([x_train, y[train], x_test, y[test], torch.full_like(train, domain)])
-    return Dataset(*(columns[0] if len(columns) == 1 else map(torch.cat, zip(*columns, strict=True))))
+    x_train, y_train, x_test, y_test, domains = (
+        columns[0] if len(columns) == 1 else map(torch.cat, zip(*columns, strict=True))
+    )
+    encoding = encoding.model_copy(update={"classes": first.class_names})
+    return Dataset(x_train, y_train, x_test, y_test, domains, encoding)
 
 
-def load_local(path: str | Path, input_shape: tuple[int, ...], classes: int | None = None) -> Dataset:
-    """A site's own data, brought to the model's input shape. Nothing is held out.
+def load_local(
+    path: str | Path,
+    input_shape: tuple[int, ...],
+    classes: int | None = None,
+    encoding: Encoding | None = None,
+) -> Dataset:
+    """A site's own data, as the federation's model takes it. Nothing is held out.
 
     Give the federation's number of `classes` to have the labels checked against it.
     """
+    path, encoding = Path(path), encoding or Encoding()
     channels, size = (input_shape[0], (input_shape[1], input_shape[2])) if input_shape[2:] else (None, None)
-    examples = _read(Path(path), channels, size)
-    x, y = conform(examples.x, channels, size, str(path)), torch.from_numpy(examples.y)
+    if is_table(path) or encoding.columns:
+        examples = _read_encoded(path, encoding)
+    else:
+        examples = _read(path, channels, size, signals=len(input_shape) == 2)
+    x = conform(examples.x, channels, size, str(path))
     if x.shape[1:] != tuple(input_shape):
         raise InputError(f"{path} has inputs of shape {tuple(x.shape[1:])}; the model takes {input_shape}.")
-    if classes and examples.class_names and len(examples.class_names) != classes:
-        raise InputError(
-            f"{path} names {len(examples.class_names)} classes and the federation has {classes}, so their "
-            "numbers would not match. Label by number, or add an empty folder for each class that is missing."
-        )
+    if examples.class_names and not encoding.classes:
+        encoding = _numbered_here(path, examples.class_names, classes, encoding)
+    y = torch.from_numpy(
+        renumbered(examples.y, examples.class_names, encoding.classes, str(path), "the federation")
+    )
     if classes and y.max() >= classes:
-        raise InputError(f"{path} has label {int(y.max())}; the federation's run from 0 to {classes - 1}.")
+        hint = " Its labels start at 1: take 1 off each." if (y.min(), y.max()) == (1, classes) else ""
+        raise InputError(
+            f"{path} has label {int(y.max())}; the federation's run from 0 to {classes - 1}.{hint}"
+        )
     count = len(y) - examples.test_count
-    return Dataset(x[:count], y[:count], x[count:], y[count:], torch.zeros(count, dtype=torch.int64))
+    return Dataset(
+        x[:count], y[:count], x[count:], y[count:], torch.zeros(count, dtype=torch.int64), encoding
+    )
+
+
+def _numbered_here(path: Path, names: tuple[str, ...], classes: int | None, encoding: Encoding) -> Encoding:
+    """For a federation that has no list of classes."""
+    fix = "The operator can give the names as deployment.classes."
+    if encoding.columns:
+        raise InputError(f"{path} has the labels {listed(names)}, and the federation's are numbers.")
+    if classes and len(names) != classes:
+        raise InputError(
+            f"{path} names {len(names)} classes and the federation has {classes}, so their numbers would not "
+            f"match. Label by number, or add an empty folder for each class that is missing. {fix}"
+        )
+    if classes:
+        logger.warning(
+            "The federation has no names for its classes, so those in %s are numbered from 0 in this order, "
+            "which must be the same at every site: %s. %s",
+            *(path, listed(names), fix),
+        )
+    return Encoding(classes=names)
 
 
 def load_images(path: str | Path, shape: tuple[int, int, int], limit: int) -> Tensor:
     """At most `limit` images as uint8 of the given (channels, height, width). Labels are not needed."""
     path = Path(path)
-    with _reading(path):
+    with reading(path):
         if not path.is_dir():
             array = read_idx(path) if IDX_NAME.fullmatch(path.name) else read_npz_images(path)
         elif idx := [file for (_, role), file in sorted(idx_files(path).items()) if role == "images"]:
@@ -89,21 +136,36 @@ def load_images(path: str | Path, shape: tuple[int, int, int], limit: int) -> Te
     return conform(images[spread(len(images), limit)], shape[0], shape[1:], str(path))
 
 
-def _read(path: Path, channels: int | None, size: tuple[int, int] | None) -> Examples:
-    with _reading(path):
+def _read(path: Path, channels: int | None, size: tuple[int, int] | None, signals: bool | None) -> Examples:
+    with reading(path):
         if path.is_dir():
             return read_idx_folder(path) if idx_files(path) else read_folder(path, channels, size)
         if IDX_NAME.fullmatch(path.name):
             raise InputError(f"{path} is one IDX file of a set. Give the folder that holds them.")
-        return read_npz(path)
+        if is_table(path):
+            raise InputError(f"{path} is a table. Name its column of labels as data.label.")
+        return read_npz(path, False if size else signals)
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
+def _read_tables(
+    paths: list[Path], label: str, settings: DataSettings
+) -> tuple[list[tuple[str, Examples]], Encoding]:
+    tables = [read_cells(path, [label], label) for path in paths]
+    labels, sample = [labels_of(table, label) for table in tables], []
+    for table, (y, _) in zip(tables, labels, strict=True):
+        _, test = _split_rows(torch.from_numpy(y), 0, str(table.path))
+        sample.append((table, test.numpy() if settings.encode_from == "test" else np.arange(len(y))))
+    encoding = fit_columns(sample, label, settings.ignore, settings.text_columns)
+    return [
+        (str(table.path), Examples(encode(table, encoding), y, 0, names))
+        for table, (y, names) in zip(tables, labels, strict=True)
+    ], encoding
+
+
+def _read_encoded(path: Path, encoding: Encoding) -> Examples:
+    table = read_cells(path, column_names(path, encoding), encoding.label)
+    y, names = labels_of(table, encoding.label or "")
+    return Examples(encode(table, encoding), y, 0, names)
 
 
 def _split_rows(y: Tensor, test_count: int, source: str) -> tuple[Tensor, Tensor]:

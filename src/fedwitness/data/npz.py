@@ -35,7 +35,7 @@ DAMAGE = (
 )
 
 
-def read_npz(path: Path) -> Examples:
+def read_npz(path: Path, signals: bool | None = False) -> Examples:
     with _open(path) as archive:
         train = _pair(archive, TRAIN, path) or _pair(archive, UNSPLIT, path)
         if train is None and sorted(archive.files) == ["arr_0", "arr_1"]:  # np.savez(path, x, y)
@@ -46,7 +46,7 @@ def read_npz(path: Path) -> Examples:
                 "(with x_test and y_test, if there is a test split), or x and y."
             )
         test = _pair(archive, TEST, path) or _pair(archive, VALIDATION, path)
-    return from_splits([train, test] if test else [train], str(path))
+    return from_splits([train, test] if test else [train], str(path), signals)
 
 
 def read_npz_images(path: Path) -> np.ndarray:
@@ -95,8 +95,8 @@ def _open(path: Path) -> Iterator[NpzFile]:
                 f"{path} holds pickled Python objects, which are never loaded. Save plain numeric arrays."
             ) from error
         raise InputError(
-            f"{path} is not a readable .npz file: {error}. Data is an .npz file, or a folder of IDX files "
-            "or of images."
+            f"{path} is not a readable .npz file: {error}. Data is an .npz, .csv or .tsv file, or a folder "
+            "of IDX files or of images."
         ) from error
 
 

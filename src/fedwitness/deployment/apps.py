@@ -20,7 +20,7 @@ def coordinate(grid: Grid, context: Context) -> None:
     # Each side imports only its own half: a site has no use for the code that handles secrets.
     from fedwitness.deployment.common.roster import LiveRoster
     from fedwitness.deployment.common.task import Task
-    from fedwitness.deployment.coordinator.round_loop import Coordinator
+    from fedwitness.deployment.coordinator.round_loop import Coordinator, require_delivered
     from fedwitness.deployment.coordinator.serving import open_deployed_run
     from fedwitness.reports.progress import show_round
     from fedwitness.reports.terminal import progress
@@ -32,11 +32,10 @@ def coordinate(grid: Grid, context: Context) -> None:
     task = Task.of_server(settings)
     issuer = open_deployed_run(Path(os.environ[RUN]), settings, task)
     with issuer.run:
-        coordinator = Coordinator(issuer, settings, grid, roster, task.test_data, progress)
+        coordinator = Coordinator(issuer, settings, grid, roster, task, progress)
         missed = coordinator.run(lambda checkpoint: show_round(checkpoint, settings.rounds))
-    progress(
-        f"The final model did not reach {', '.join(missed)}." if missed else "Every site has the final model."
-    )
+    require_delivered(missed)
+    progress("Every site has the final model.")
 
 
 @client_app.train()

@@ -38,7 +38,7 @@ def host(
     task, control = Task.of_server(settings), Address("127.0.0.1", control_port)
     address, limit = listen_address(members, listen), reply_limit(settings, task)
     open_deployed_run(out, settings, task).run.close()  # a mistake shows here, and not at `flwr run`
-    link, hello = Link(members), Hello(outline=task.outline, delivered=False)
+    link, hello = Link(members), Hello(**task.outline.model_dump(), delivered=False)
     superlink = create_app()
     superlink.state.linkstate_factory = superlink.state.runtime_state_factory = link.factory
     with ExitStack() as stack:

@@ -22,6 +22,11 @@ def model_code(settings: ModelSettings) -> dict[str, bytes]:
     return kept
 
 
+def same_program(source: bytes, other: bytes) -> bool:
+    """Comments and layout aside."""
+    return source == other or ast.dump(ast.parse(source)) == ast.dump(ast.parse(other))
+
+
 def _files_of(module: str, folder: Path) -> Iterator[Path]:
     for part in module.split("."):
         yield from filter(Path.is_file, (folder / f"{part}.py", folder / part / "__init__.py"))

@@ -17,6 +17,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from torch import nn
 
+from fedwitness.encoding import ENCODING, Encoding
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Checkpoint, Copy, Enrolment, Entry, Strength
@@ -162,6 +163,13 @@ class Evidence:
         if hashlib.sha256(content).hexdigest() != self.start.files[name]:
             raise EvidenceError(f"{self.folder / name} is not the file that the ledger records.")
         return content
+
+    @cached_property
+    def encoding(self) -> Encoding:
+        """Empty where the classes are numbers and the data is no table, and in format 1."""
+        if ENCODING not in self.start.files:
+            return Encoding()
+        return Encoding.parse(self.fixed_file(ENCODING), self.folder / ENCODING)
 
     @cached_property
     def keys(self) -> Keys:

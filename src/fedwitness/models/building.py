@@ -17,6 +17,7 @@ from fedwitness.models.factory import call_factory
 from fedwitness.settings.task import ModelSettings
 
 CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
+MAX_BUILT_IN_PARAMETERS = 10**9  # 4 GB, of which a round holds several copies
 
 
 def build_model(
@@ -29,13 +30,25 @@ def build_model(
         if settings.factory:
             model = call_factory(settings.factory, settings.folder).cpu()
         else:
-            model = BUILT_IN[settings.name or "small-cnn"](input_shape, classes)
+            model = _built_in(settings.name or "small-cnn", input_shape, classes)
         head = _try_out(model, input_shape, classes)
     if settings.weights:
         _load_weights(model, settings.weights)
     if settings.freeze_backbone:
         _freeze_backbone(model, head)
     return model
+
+
+def _built_in(name: str, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+    with torch.device("meta"):
+        size = sum(each.numel() for each in BUILT_IN[name](input_shape, classes).parameters())
+    if size > MAX_BUILT_IN_PARAMETERS:
+        raise InputError(
+            f"{name} would have {size:,} parameters for inputs of shape {input_shape} and {classes:,} "
+            f"classes. The limit is {MAX_BUILT_IN_PARAMETERS:,}. Use smaller inputs, or your own "
+            "model.factory."
+        )
+    return BUILT_IN[name](input_shape, classes)
 
 
 def _try_out(model: nn.Module, input_shape: tuple[int, ...], classes: int) -> nn.Module | None:
@@ -58,7 +71,11 @@ def _try_out(model: nn.Module, input_shape: tuple[int, ...], classes: int) -> nn
         found = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
         raise InputError(f"The model must return one row of class scores an input; for 2 it gave {found}.")
     if scores.shape[1] < classes:
-        raise InputError(f"The model has {scores.shape[1]} outputs, but the data has {classes} classes.")
+        hint = " If the labels start at 1, take 1 off each." if scores.shape[1] == classes - 1 else ""
+        raise InputError(
+            f"The model has {scores.shape[1]} outputs, but the data has {classes} classes: labels count from "
+            f"0, and its highest is {classes - 1}.{hint}"
+        )
     return ran[-1] if ran else None
 
 

@@ -20,13 +20,24 @@ def _image(shape: Shape) -> Shape:
     if len(shape) != 3 or min(shape[1:]) < 4:
         raise InputError(
             f"This model needs images of at least 4x4 pixels, and the inputs have shape {shape}. "
-            'For a table, use model.name = "softmax" or your own model.factory.'
+            'For a table or signals, use model.name = "mlp" or "softmax", or your own model.factory.'
         )
     return shape
 
 
 def softmax(shape: Shape, classes: int) -> nn.Module:
     return _sequence(flatten=nn.Flatten(), head=nn.Linear(math.prod(shape), classes))
+
+
+def mlp(shape: Shape, classes: int) -> nn.Module:
+    return _sequence(
+        flatten=nn.Flatten(),
+        fc1=nn.Linear(math.prod(shape), 128),
+        relu1=nn.ReLU(),
+        fc2=nn.Linear(128, 256),
+        relu2=nn.ReLU(),
+        head=nn.Linear(256, classes),
+    )
 
 
 def small_cnn(shape: Shape, classes: int) -> nn.Module:
@@ -125,4 +136,5 @@ BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
     "preresnet-18": partial(preresnet, depths=(2, 2, 2, 2), bottleneck=False),
     "preresnet-50": partial(preresnet, depths=(3, 4, 6, 3), bottleneck=True),
     "softmax": softmax,
+    "mlp": mlp,
 }

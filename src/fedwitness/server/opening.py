@@ -7,8 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from fedwitness.encoding import ENCODING, Encoding
 from fedwitness.errors import InputError
+from fedwitness.evidence import paths
 from fedwitness.evidence.creation import is_run
+from fedwitness.evidence.model_code import model_code, same_program
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models.discovery import Discovery
 from fedwitness.models.running import borrowed
@@ -34,6 +37,7 @@ def open_run(
     applied: dict[str, Any] | None = None,
     found: Discovery | None = None,
     shared: Sequence[str] = (),
+    encoding: Encoding | None = None,
 ) -> Issuer:
     """The caller closes `issuer.run`. With `resume`, a folder that holds no run yet starts one.
 
@@ -49,9 +53,18 @@ def open_run(
     if resume:
         run = Recorder(folder)
     else:
-        run = start_run(folder, settings, model, input_shape, classes, training_data, applied, found, shared)
+        run = start_run(
+            folder, settings, model, input_shape, classes, training_data, applied, found, shared, encoding
+        )
     try:
         _refuse_changes(run, settings, model, input_shape, applied)
+        if edited := _edited_code(run, settings):
+            raise InputError(
+                f"{folder} was started with another {edited}, and its ledger must stay true. Put back the "
+                f"code that it keeps in {paths.MODEL_CODE}/, or start a new run."
+            )
+        if encoding and run.encoding.digest not in (None, encoding.digest):
+            raise InputError(f"{folder} was started with other classes or columns: see its {ENCODING}.")
         if run.training_digest != training_data:
             raise InputError(f"{folder} was started with other training data, and its ledger must stay true.")
         issuer = Issuer(run, run.fitted(model) if resume else model, settings.device)
@@ -80,6 +93,7 @@ def _refuse_changes(
     )
     if run.start.format == 1 and now.get("aggregation.liars") == 0:
         before["aggregation.liars"] = 0  # format 1 has no such setting, and cuts no claim
+    before["data.signals"] = now["data.signals"] = None  # the inputs' shape tells what it came to
     changed = [key for key in sorted(before | now) if before.get(key) != now.get(key)]
     if changed:
         lines = "".join(f"\n  {key}: was {before.get(key)!r}, is {now.get(key)!r}" for key in changed)
@@ -91,6 +105,13 @@ def _refuse_changes(
     is_same = shapes.items() <= whole.items() and run.is_architecture(model)
     if not is_same or (run.start.classes and run.start.input_shape != input_shape):
         raise InputError(f"{run.folder} was started with another model, or with inputs of another shape.")
+
+
+def _edited_code(run: Recorder, settings: Settings) -> str | None:
+    for name, source in model_code(settings.model).items():
+        if name in run.start.files and not same_program(run.fixed_file(name), source):
+            return name.removeprefix(f"{paths.MODEL_CODE}/")
+    return None
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

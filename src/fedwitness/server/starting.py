@@ -11,6 +11,7 @@ from torch import nn
 from fedwitness.certify.defences.clipping import Bounds
 from fedwitness.data import load_images
 from fedwitness.data.npz import read_inputs
+from fedwitness.encoding import ENCODING, Encoding
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.anchors import IMAGES, INPUT
@@ -40,6 +41,7 @@ def start_run(
     applied: dict[str, Any] | None = None,
     found: Discovery | None = None,
     shared: Sequence[str] = (),
+    encoding: Encoding | None = None,
 ) -> Recorder:
     """Start a run from the model's present weights. A model that cannot be marked leaves nothing behind.
 
@@ -54,6 +56,8 @@ def start_run(
         raise InputError("The model must have trainable parameters, all finite, and messages must hold them.")
     layout = _layout(settings.watermark, model, found, trainable) if settings.watermark.enabled else None
     files = model_code(settings.model)
+    if encoding and encoding.digest:
+        files[ENCODING] = encoding.as_bytes()
     if base:
         files[paths.BASE] = serialised(base)
     if config := adapters.config_of(model):

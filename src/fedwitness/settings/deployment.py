@@ -1,10 +1,14 @@
 """How a server treats sites on other machines."""
 
+import math
 from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
+from fedwitness.encoding import MAX_CLASSES, tidied
 from fedwitness.settings.section import Section
+
+MAX_INPUT_VALUES = 1 << 26  # a colour image of 4,096 x 4,096 fits, and a batch of two takes half a gigabyte
 
 
 class DeploymentSettings(Section):
@@ -14,4 +18,29 @@ class DeploymentSettings(Section):
     max_reply_mb: PositiveFloat | None = None  # by default, twice the model's size and a margin
     # A server without [data] cannot read these off its examples.
     input_shape: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=3)] | None = None
-    classes: int | None = Field(None, ge=2)
+    classes: int | tuple[str, ...] | None = None  # their number, or their names
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.classes if isinstance(self.classes, tuple) else ()
+
+    @property
+    def class_count(self) -> int | None:
+        return len(self.classes) if isinstance(self.classes, tuple) else self.classes
+
+    @field_validator("input_shape")
+    @classmethod
+    def _input_fits(cls, shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if shape and math.prod(shape) > MAX_INPUT_VALUES:
+            raise ValueError(f"has over {MAX_INPUT_VALUES:,} values, the limit for one input")
+        return shape
+
+    @field_validator("classes")
+    @classmethod
+    def _classes_fit(cls, classes: int | tuple[str, ...] | None) -> int | tuple[str, ...] | None:
+        count = len(classes) if isinstance(classes, tuple) else classes
+        if count is not None and not 2 <= count <= MAX_CLASSES:
+            raise ValueError(f"must be from 2 to {MAX_CLASSES:,} classes (found {count})")
+        if isinstance(classes, tuple) and len(set(map(tidied, classes)) - {""}) < len(classes):
+            raise ValueError("has an empty name, or one name twice")
+        return classes

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.settings.section import Section
-from fedwitness.settings.task import ClientSettings
+from fedwitness.settings.task import ClientSettings, DataSettings
 
 # The noise grows with the clip, so "auto", which only stops outliers, would drown the updates.
 PRIVATE_DEFAULTS = {"weights": "equal", "update_clip": 1.0, "model_clip": "off", "noise": "off"}
@@ -39,18 +39,26 @@ def with_private_defaults(table: Any) -> Any:
     """The whole configuration, with the [aggregation] defaults that suit its [privacy] table."""
     if not isinstance(table, Mapping) or table.get("privacy") is None:
         return table
+    if isinstance(data := table.get("data"), Mapping) and data.get("label"):
+        table = {**table, "data": {"encode_from": "test", **data}}
     aggregation = table.get("aggregation", {})
     if not isinstance(aggregation, Mapping):
         return table
     return {**table, "aggregation": {**PRIVATE_DEFAULTS, **aggregation}}
 
 
-def check_privacy(aggregation: AggregationSettings, clients: ClientSettings) -> None:
-    if conflicts := list(_conflicts(aggregation, clients)):
+def check_privacy(
+    aggregation: AggregationSettings, clients: ClientSettings, data: DataSettings | None
+) -> None:
+    if conflicts := list(_conflicts(aggregation, clients, data)):
         raise ValueError("[privacy] cannot keep its promise:" + "".join(f"\n    {c}" for c in conflicts))
 
 
-def _conflicts(aggregation: AggregationSettings, clients: ClientSettings) -> Iterator[str]:
+def _conflicts(
+    aggregation: AggregationSettings, clients: ClientSettings, data: DataSettings | None
+) -> Iterator[str]:
+    if data and data.label and data.encode_from == "all":
+        yield 'data.encode_from = "all" publishes means and categories of the training rows. Use "test".'
     if aggregation.rule not in ("fedavg", "topagg"):
         yield (
             f'aggregation.rule = "{aggregation.rule}" lets one client change what the others count for. '

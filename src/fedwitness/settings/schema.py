@@ -1,6 +1,7 @@
 """The whole configuration, and reading it with every mistake reported at once."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +26,11 @@ from fedwitness.settings.task import (
 from fedwitness.settings.watermark import WatermarkSettings
 
 MAX_FILE_BYTES = 1 << 20  # far above any real configuration, so that a wrong file is refused early
+# tomllib's time and memory grow with the square of a key's parts. Ours have three at most.
+MAX_KEY_PARTS = 32
+TOO_DEEP = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}"""
+)
 
 
 class Settings(Section):
@@ -49,7 +55,7 @@ class Settings(Section):
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
         if self.privacy:
-            check_privacy(self.aggregation, self.clients)
+            check_privacy(self.aggregation, self.clients, self.data)
         if self.attack:
             self.attack.check_fits(self.clients.count, self.rounds, self.training)
         if not self.aggregation.rebase and self.watermark.enabled and self.watermark.has_code:
@@ -71,7 +77,10 @@ def load_settings(path: str | Path) -> Settings:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than {MAX_FILE_BYTES} bytes, the limit for a configuration.")
-        table = tomllib.loads(content.decode("utf-8-sig"))
+        text = content.decode("utf-8-sig")
+        if TOO_DEEP.search(text):
+            raise InputError(f"{path} has a key of over {MAX_KEY_PARTS} dotted parts, the limit.")
+        table = tomllib.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

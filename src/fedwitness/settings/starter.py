@@ -39,7 +39,7 @@ NOTES = {
     "privacy.delta": "the chance that the guarantee fails",
     "simulation.backend": '"inline" runs the clients in one process, without Ray',
     "deployment.input_shape": "of one example: channels, height, width",
-    "deployment.classes": "labels run from 0 to one less than this",
+    "deployment.classes": 'their number, or their names: ["normal", "pneumonia"]',
     "deployment.round_timeout": "seconds to wait for a site's reply",
 }
 SIMULATION_ONLY = ("data.partition", "data.alpha", "clients.count", "simulation.")

@@ -9,7 +9,7 @@ from fedwitness.settings.section import LocalPath, Section
 
 
 class ModelSettings(Section):
-    name: Literal["small-cnn", "digits-cnn", "preresnet-18", "preresnet-50", "softmax"] | None = None
+    name: Literal["small-cnn", "digits-cnn", "preresnet-18", "preresnet-50", "softmax", "mlp"] | None = None
     factory: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
     folder: LocalPath = Field(Path(), validate_default=True)  # where the factory's module is looked for
     weights: LocalPath | None = None
@@ -26,6 +26,11 @@ class DataSettings(Section):
     name: str | None = None
     path: LocalPath | None = None
     domains: list[LocalPath] = Field(default_factory=list)
+    label: str | None = Field(None, pattern=r"\S")  # of a table: the column to predict
+    ignore: list[str] = Field(default_factory=list)
+    text_columns: list[str] = Field(default_factory=list)  # categories that look like numbers
+    encode_from: Literal["all", "test"] = "all"  # the rows that give a table's scales and categories
+    signals: bool | None = None  # whether arrays of three axes are signals; by default, by their shape
     download_to: LocalPath | None = None
     size: int | None = Field(None, ge=4, le=1024)
     channels: Literal[1, 3] | None = None
@@ -39,6 +44,10 @@ class DataSettings(Section):
     def _one_source(self) -> Self:
         if sum(map(bool, (self.name, self.path, self.domains))) != 1:
             raise ValueError("give exactly one of name, path and domains")
+        if self.label and self.name:
+            raise ValueError("label names a column of the table in path, and has no effect with name")
+        if (self.ignore or self.text_columns) and not self.label:
+            raise ValueError("ignore and text_columns are for a table, which needs label too")
         if self.partition == "domains" and not self.domains:
             raise ValueError('partition = "domains" needs the list domains')
         for key, partition in (("alpha", "dirichlet"), ("classes_per_client", "classes")):

@@ -41,7 +41,14 @@ def simulate(
     backdoor = Backdoor(settings.attack, data, client_name) if settings.attack else None
     model = build_model(settings.model, data.input_shape, data.classes, settings.seed)
     issuer = open_run(
-        Path(out), settings, model, data.input_shape, data.classes, resume, training_data=data.training_digest
+        Path(out),
+        settings,
+        model,
+        data.input_shape,
+        data.classes,
+        resume,
+        training_data=data.training_digest,
+        encoding=data.encoding,
     )
 
     def serve(grid: Grid, names: Mapping[int, str]) -> None:

@@ -27,6 +27,7 @@ def provision(
     ] = None,
 ) -> None:
     """Make the certificates and a start-up kit for each site. Run it again to add or revoke sites."""
+    from fedwitness.deployment.common.kit import KEY
     from fedwitness.deployment.common.roster import KITS
     from fedwitness.deployment.provisioning import folder as provisioning
     from fedwitness.evidence.fingerprint import fingerprint
@@ -44,6 +45,12 @@ def provision(
         rows.append([name, fingerprint(member.public_key), where])
     say_table(["site", "key fingerprint", "kit"], rows)
     say(f"\nSend each site its own kit, privately. Sites connect to {roster.address}.")
+    kits = [out / KITS / name for name in roster.active]
+    if keyless := [kit.name for kit in kits if kit.is_dir() and not (kit / KEY).exists()]:
+        say(
+            f"The kits of {', '.join(keyless)} hold no key. A site that has an earlier kit copies these "
+            "files over it. One that made its own key gives that with --key."
+        )
     say(f"At the server: fedwitness server {config} --federation {out} --out RUN")
     say("At each site:  fedwitness client KIT --data PATH")
 

@@ -30,16 +30,16 @@ def server(
 
             return host(config, federation, out, listen, control_port, progress)
 
+        from fedwitness.deployment.coordinator.round_loop import require_delivered
         from fedwitness.deployment.coordinator.serving import serve
         from fedwitness.evidence.reading import Evidence
         from fedwitness.evidence.spending import privacy_statement
         from fedwitness.reports.progress import show_round
 
         missed = serve(settings, federation, out, listen, progress, lambda c: show_round(c, settings.rounds))
-    if missed:
-        progress(f"The final model did not reach {', '.join(missed)}. Run this command again to deliver it.")
     say(privacy_statement(Evidence.open(out)))
     say(f"The run is in {out}. It holds the secret keys: keep it private.")
+    require_delivered(missed)
 
 
 def register(app: typer.Typer) -> None:

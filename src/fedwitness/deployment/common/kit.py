@@ -9,10 +9,11 @@ from pydantic import Field, PositiveInt
 
 from fedwitness.deployment.common.address import Address
 from fedwitness.deployment.common.site_keys import as_hex, load_private_key
-from fedwitness.deployment.common.stored import StoredFile
 from fedwitness.deployment.common.tls import load_certificate
+from fedwitness.encoding import ENCODING, Encoding
 from fedwitness.errors import InputError
 from fedwitness.evidence.fingerprint import fingerprint
+from fedwitness.stored import StoredFile
 
 # Within a kit.
 DESCRIPTION = "kit.json"
@@ -49,7 +50,10 @@ class Kit:
         description = Description.read(folder / DESCRIPTION)
         load_certificate(folder / AUTHORITY)
         if key_file is None and not (folder / KEY).exists():
-            raise InputError(f"{folder} has no {KEY}. If the site keeps its own key, give it with --key.")
+            raise InputError(
+                f"{folder} has no {KEY}. Copy it from the site's earlier kit. If the site keeps its own key, "
+                "give it with --key."
+            )
         key_file = key_file or folder / KEY
         key = load_private_key(key_file)
         if as_hex(key.public_key()) != description.public_key:
@@ -64,6 +68,11 @@ class Kit:
     @property
     def name(self) -> str:
         return self.description.name
+
+    @property
+    def encoding(self) -> Encoding:
+        """The first kits have none."""
+        return Encoding.read(self.folder / ENCODING) if (self.folder / ENCODING).exists() else Encoding()
 
     @property
     def authority(self) -> Path:

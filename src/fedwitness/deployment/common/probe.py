@@ -27,11 +27,18 @@ KEY_HEADER, TIME_HEADER, SIGNATURE_HEADER = "flwr-public-key", "flwr-timestamp",
 HOST_MISMATCH_CODES, DATE_CODES = (62, 64), (9, 10)  # OpenSSL's X509_V_ERR values
 
 
-class Hello(BaseModel):
+class Outline(BaseModel):
+    """Digests by which a site and the server see that they have one task."""
+
+    outline: str  # of the shapes of inputs, outputs and weights
+    code: str | None = None
+    encoding: str | None = None  # None where labels are numbers
+
+
+class Hello(Outline):
     protocol: int = PROTOCOL
     fedwitness: str = VERSION
     flower: str = FLOWER
-    outline: str  # of the task
     delivered: bool  # this site has signed for the final model
 
 
@@ -83,10 +90,18 @@ def check_versions(hello: Hello) -> None:
         raise Problem("versions", what, "Install the version that the server runs.")
 
 
-def check_outline(hello: Hello, outline: str) -> None:
-    if hello.outline != outline:
-        fix = "Ask the operator for a new kit, provisioned with the server's configuration."
+def check_outline(server: Outline, site: Outline) -> None:
+    fix = (
+        "Ask the operator to run `fedwitness provision` with the server's configuration, and send the update."
+    )
+    if server.outline != site.outline:
         raise Problem("model", "The kit's model is not the one that the server trains.", fix)
+    if server.code not in (None, site.code):
+        raise Problem("model", "The kit's code is not that of the model that the server trains.", fix)
+    if server.encoding and site.encoding and server.encoding != site.encoding:
+        raise Problem(
+            "data", "This site has other classes or columns than the server, or another order.", fix
+        )
 
 
 def trusting(authority: Path) -> ssl.SSLContext:

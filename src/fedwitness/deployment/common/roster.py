@@ -7,8 +7,8 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from pydantic import BaseModel, Field, field_validator
 
 from fedwitness.deployment.common.site_keys import as_pem
-from fedwitness.deployment.common.stored import StoredFile
 from fedwitness.errors import InputError
+from fedwitness.stored import StoredFile
 
 # Within a federation's folder.
 AUTHORITY = "ca.crt"
@@ -24,6 +24,7 @@ APP = "app"
 class Member(BaseModel):
     public_key: str
     revoked: bool = False
+    kit: str | None = None  # a digest of the files last made for the site
 
     @field_validator("public_key")
     @classmethod

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from flwr.app import ConfigRecord, RecordDict
 from flwr.serverapp import Grid
 
-from fedwitness.data import Dataset
 from fedwitness.deployment.common.roster import LiveRoster
+from fedwitness.deployment.common.task import Task
 from fedwitness.deployment.coordinator.status import Activity, publishing
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Checkpoint, Enrolment, Revocation
@@ -31,6 +31,15 @@ class TooFewUpdates(InputError):
     pass
 
 
+def require_delivered(missed: Mapping[str, str]) -> None:
+    if missed:
+        lines = "".join(f"\n  {name}: {reason}" for name, reason in missed.items())
+        raise InputError(
+            f"Training is finished, but the final model did not reach every site. Start the server again to "
+            f"deliver it.{lines}"
+        )
+
+
 class Coordinator(Federation):
     def __init__(
         self,
@@ -38,13 +47,16 @@ class Coordinator(Federation):
         settings: Settings,
         grid: Grid,
         roster: LiveRoster,
-        test_data: Dataset | None,
+        task: Task,
         say: Callable[[str], None],
     ) -> None:
         timeout = settings.deployment.round_timeout
-        super().__init__(issuer, settings, grid, self._admitted, test_data, timeout=timeout, window=EVERYONE)
+        super().__init__(
+            issuer, settings, grid, self._admitted, task.test_data, timeout=timeout, window=EVERYONE
+        )
         self._roster, self._say, self._run = roster, say, issuer.run
         self._revoked = {entry.client for entry in issuer.run.of_kind(Revocation)}
+        self._outline, self._encodings = task.outline, dict[str, str]()
         self._gathered = False
         self._said: tuple[str, float] = ("", 0.0)
         self._doing: tuple[str, frozenset[str]] = ("starting", frozenset())
@@ -55,8 +67,8 @@ class Coordinator(Federation):
                 "Sums are scaled for clients.count = %d, but %d sites are provisioned.", counted, provisioned
             )
 
-    def run(self, on_round: Callable[[Checkpoint], None]) -> list[str]:
-        """Finish the run and hand out its model. Returns the sites that did not get it."""
+    def run(self, on_round: Callable[[Checkpoint], None]) -> dict[str, str]:
+        """Finish the run and hand out its model. Returns the sites that did not get it, with the reasons."""
         with publishing(self._run.folder, self._activity):
             for checkpoint in self.rounds():
                 on_round(checkpoint)
@@ -119,23 +131,37 @@ class Coordinator(Federation):
         for client, reply in self._send(round, chosen):
             awaited -= {client, *round.dropped}
             self._doing = doing, awaited
+            self._compare_classes(client, reply.pop("site", None))
             yield client, reply
+
+    def _compare_classes(self, client: str, about: object) -> None:
+        """Where the federation has no names for its classes, the sites' own can still be seen to differ."""
+        digest = str(about.get("encoding", "")) if isinstance(about, ConfigRecord) else ""
+        if digest and client not in self._encodings:
+            if others := [name for name, theirs in self._encodings.items() if theirs != digest]:
+                logger.warning(
+                    "%s and %s name or order their classes differently, so their labels may be swapped. Give "
+                    "the names as deployment.classes, provision again, and start a new run.",
+                    *(others[0], client),
+                )
+            self._encodings[client] = digest
 
     def _config(self, round: Round) -> ConfigRecord:
         config = super()._config(round)
         config["training"] = self.settings.training.model_dump_json()
+        config["outline"] = self._outline.model_dump_json()
         config["seed"] = 0  # sites order their batches by it; the run's own seed stays on the server
         return config
 
-    def _deliver(self) -> list[str]:
-        attempts = Counter[str]()
+    def _deliver(self) -> dict[str, str]:
+        attempts, reasons = Counter[str](), dict[str, str]()
         until = time.monotonic() + self.settings.deployment.round_timeout
         self.delivered |= set(filter(self.engine.signatures.has_final_model, self._members()))
         while True:
             missing = [name for name in self._members() if name not in self.delivered]
             due = [name for name in missing if attempts[name] < MAX_ATTEMPTS]
             if not due or time.monotonic() > until:
-                return missing
+                return {name: reasons.get(name, "it was not connected") for name in missing}
             if chosen := {node: name for node, name in self._admitted().items() if name in due}:
                 attempts.update(chosen.values())
                 round = self.engine.begin(self._run.latest.round, "release")
@@ -143,6 +169,7 @@ class Coordinator(Federation):
                     round.settle(client)
                     self.delivered.add(client)
                 round.drop_unanswered()
+                reasons |= round.dropped
             else:
                 self._waiting("the final model is ready", due)
                 time.sleep(POLL_SECONDS)

@@ -1,7 +1,6 @@
 """All of the server's side, in one process: the SuperLink, its gate and the round loop."""
 
 import copy
-import errno
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from fedwitness.deployment.coordinator.round_loop import Coordinator
 from fedwitness.errors import InputError
 from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.entries import Checkpoint
+from fedwitness.files import is_disk_full
 from fedwitness.models.secret_start import secret_weights
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
@@ -41,19 +41,17 @@ def serve(
     listen: str | None = None,
     say: Callable[[str], None] = logger.info,
     on_round: Callable[[Checkpoint], None] = lambda _: None,
-) -> list[str]:
-    """Start or resume the run in `out`, and see it to its end. Returns the sites without the final model."""
+) -> dict[str, str]:
+    """Start or resume the run in `out`, and see it to its end. Returns why any site lacks the final model."""
     members, task = LiveRoster(federation), Task.of_server(settings)
     limit, address = reply_limit(settings, task), listen_address(members, listen)
     issuer = open_deployed_run(out, settings, task)
     with issuer.run, _explaining_a_full_disk(out):
         link = Link(members)
         grid = LinkGrid(link, limit)
-        coordinator = Coordinator(issuer, settings, grid, members, task.test_data, say)
-        outline = task.outline
-        gate = Gate(
-            link, grid, limit, lambda name: Hello(outline=outline, delivered=name in coordinator.delivered)
-        )
+        coordinator = Coordinator(issuer, settings, grid, members, task, say)
+        outline = task.outline.model_dump()
+        gate = Gate(link, grid, limit, lambda name: Hello(**outline, delivered=name in coordinator.delivered))
         with public_port(gate, federation, address):
             done = issuer.run.latest.round
             say(f"Listening on {address}." + (f" Resuming after round {done}." if done else ""))
@@ -72,7 +70,7 @@ def _explaining_a_full_disk(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_disk_full(error):
             raise
         raise InputError(
             f"Cannot write to {out}: {error.strerror}. No finished round is lost. Make room and start the "
@@ -96,7 +94,7 @@ def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:
                 len(known),
                 known[0],
             )
-    return open_run(out, settings, model, task.input_shape, task.classes, resume=True)
+    return open_run(out, settings, model, task.input_shape, task.classes, resume=True, encoding=task.encoding)
 
 
 def reply_limit(settings: Settings, task: Task) -> int:

@@ -11,7 +11,6 @@ from typing import Any
 from pydantic import Field
 
 from fedwitness.certify.notices import run_notices
-from fedwitness.deployment.common.stored import StoredFile
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Drop, Receipt, Revocation, Withheld
 from fedwitness.evidence.fingerprint import fingerprint
@@ -19,6 +18,7 @@ from fedwitness.evidence.paths import ACTIVITY
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import is_locked
 from fedwitness.evidence.spending import privacy_statement
+from fedwitness.stored import StoredFile
 
 LOOK_SECONDS, REWRITE_SECONDS, STALE_SECONDS = 0.5, 5.0, 20.0
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedwitness.deployment.common import roster
 from fedwitness.deployment.common.address import Address
-from fedwitness.deployment.common.kit import Kit
+from fedwitness.deployment.common.kit import MODEL_CODE, Kit
 from fedwitness.deployment.common.probe import (
     FLOWER,
     TIMEOUT,
@@ -24,6 +24,7 @@ from fedwitness.deployment.common.probe import (
 )
 from fedwitness.deployment.common.roster import LiveRoster
 from fedwitness.deployment.common.tls import RENEW_WITHIN, load_certificate, time_left
+from fedwitness.encoding import listed
 from fedwitness.errors import InputError
 from fedwitness.evidence.fingerprint import fingerprint
 
@@ -84,43 +85,48 @@ def _in_order(passes: dict[str, str | None], failure: Problem | None) -> Iterato
 
 def _examine_work(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[Finding]:
     from fedwitness.client.site import Site
-    from fedwitness.data import load_local
     from fedwitness.deployment.common.task import Task
     from fedwitness.deployment.site.participant import ONE_STEP, rehearse
     from fedwitness.tensors import pick_device
 
-    task = None
     try:
         task = Task.of_site(kit)
         if hello:
             check_outline(hello, task.outline)
-        size = sum(parameter.numel() for parameter in task.model.parameters())
-        yield Finding("model", True, f"{size:,} parameters" + (", as on the server" if hello else ""))
-    except Problem as problem:
-        yield Finding("model", False, problem.what, problem.fix)
     except InputError as error:
-        yield Finding("model", False, str(error), "Install what the model imports, or ask for a new kit.")
+        yield _failure("model", error, "Install what the model imports, or ask for a new kit.")
+        yield Finding("data", None, "it is read as the model needs it")
+        return
+    size = sum(parameter.numel() for parameter in task.model.parameters())
+    is_installed = "factory" in kit.description.model and not (kit.folder / MODEL_CODE).is_dir()
+    likeness = "; its code is installed, and not compared" if is_installed else ", as on the server"
+    yield Finding("model", True, f"{size:,} parameters" + (likeness if hello else ""))
     if data is None:
         yield Finding("data", None, "give --data to check it")
         return
-    about = kit.description
     try:
-        examples = load_local(data, about.input_shape, about.classes)
+        examples, task = task.reading(data)
+        if hello:
+            check_outline(hello, task.outline)
     except InputError as error:
-        fix = f"Give an .npz file or a folder, with labels from 0 to {about.classes - 1}."
-        yield Finding("data", False, str(error), fix)
+        known = listed(task.encoding.classes) or f"from 0 to {task.classes - 1}"
+        form = "a .csv or .tsv file" if task.encoding.columns else "an .npz file or a folder"
+        yield _failure("data", error, f"Give {form}, with labels {known}.")
         return
-    classes = len(examples.y_train.unique())
-    yield Finding(
-        "data", True, f"{len(examples.y_train):,} examples of {classes} of the {about.classes} classes"
-    )
-    if task:
-        site = Site(kit.name, task.model, examples, ONE_STEP, pick_device())
-        try:
-            rehearse(site)
-            yield Finding("training", True, f"one step ran on {site.device}")
-        except InputError as error:
-            yield Finding("training", False, str(error), "Show this to whoever wrote the model.")
+    count, classes = len(examples.y_train), len(examples.y_train.unique())
+    yield Finding("data", True, f"{count:,} examples of {classes} of the {task.classes} classes")
+    site = Site(kit.name, task.model, examples, ONE_STEP, pick_device())
+    try:
+        rehearse(site)
+        yield Finding("training", True, f"one step ran on {site.device}")
+    except InputError as error:
+        yield Finding("training", False, str(error), "Show this to whoever wrote the model.")
+
+
+def _failure(check: str, error: InputError, fix: str) -> Finding:
+    if isinstance(error, Problem):
+        return Finding(check, False, error.what, error.fix)
+    return Finding(check, False, str(error), fix)
 
 
 def _examine_output(out: Path) -> Finding:

@@ -1,7 +1,9 @@
 """Making a federation's folder, and changing who belongs to it."""
 
 import difflib
+import hashlib
 import re
+import shutil
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from fedwitness.deployment.common.address import DEFAULT_PORT, Address
 from fedwitness.deployment.common.bundle import PYPROJECT
 from fedwitness.deployment.common.roster import LiveRoster, Member, Roster
 from fedwitness.deployment.common.site_keys import as_hex, generate_key, load_public_key
+from fedwitness.encoding import ENCODING
 from fedwitness.errors import InputError
 from fedwitness.files import write_atomically
 from fedwitness.settings import Settings
@@ -64,9 +67,12 @@ def provision(
                 input_shape=task.input_shape,
                 classes=task.classes,
             )
-            if (folder / roster.KITS / name).is_dir():  # a kit that was handed over is not made again
-                files = code | {kit.AUTHORITY: (folder / roster.AUTHORITY).read_bytes()}
-                _fill_kit(folder / roster.KITS / name, description, files)
+            files = code | {
+                kit.AUTHORITY: (folder / roster.AUTHORITY).read_bytes(),
+                ENCODING: task.encoding.as_bytes(),
+                kit.DESCRIPTION: description.as_bytes(),
+            }
+            _issue(folder, name, now.sites[name], files)
         write_atomically(folder / roster.APP / "pyproject.toml", PYPROJECT)
         now.write(folder / roster.ROSTER)
     return now
@@ -108,7 +114,9 @@ def _parse_sites(sites: Sequence[str]) -> dict[str, str | None]:
     for site in sites:
         name, has_key, key_file = site.partition("=")
         name = _normal(name)
-        if not SITE_NAME.fullmatch(name):
+        # The vowel signs of Hindi, Thai or Tamil are marks, which \w does not match. None starts a word.
+        letters = name[:1] + "".join("a" if unicodedata.category(c) in ("Mn", "Mc") else c for c in name[1:])
+        if not SITE_NAME.fullmatch(letters):
             raise InputError(
                 f"{name!r:.80} cannot name a site: use up to 64 letters and digits, with . _ or - between "
                 "them, and one --site for each."
@@ -158,8 +166,16 @@ def _certify(folder: Path, before: Roster, now: Roster) -> None:
         write_atomically(folder / roster.SERVER_AUTHORITY, authority.read_bytes())
 
 
-def _fill_kit(folder: Path, description: kit.Description, files: Mapping[str, bytes]) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(folder / name, content)
-    description.write(folder / kit.DESCRIPTION)
+def _issue(folder: Path, name: str, member: Member, files: Mapping[str, bytes]) -> None:
+    """A kit that was handed over is made again only if it has changed. Its key left with it."""
+    target = folder / roster.KITS / name
+    digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
+    if member.kit == digest and not target.is_dir():
+        return
+    target.mkdir(mode=0o700, exist_ok=True)
+    if (target / kit.MODEL_CODE).is_dir():
+        shutil.rmtree(target / kit.MODEL_CODE)
+    for path, content in files.items():
+        (target / path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(target / path, content)
+    member.kit = digest

@@ -9,13 +9,13 @@ from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
 from fedwitness.client.app import make_client_app
 from fedwitness.client.site import Site
-from fedwitness.data import load_local
 from fedwitness.deployment.common.kit import Kit
+from fedwitness.deployment.common.probe import Outline, Problem, check_outline
 from fedwitness.deployment.common.task import Task
 from fedwitness.deployment.site.receipt_book import Page, ReceiptBook
 from fedwitness.errors import InputError
 from fedwitness.evidence.receipts import SignedHead
-from fedwitness.files import write_atomically
+from fedwitness.files import is_disk_full, write_atomically
 from fedwitness.flower._internals import ErrorCode
 from fedwitness.flower.records import from_record
 from fedwitness.settings.task import TrainingSettings
@@ -50,20 +50,23 @@ class Participant:
         say: Callable[[str], None] = logger.info,
     ) -> None:
         self.kit, self.out, self._keep_copies, self._say = kit, out, keep_copies, say
-        task = Task.of_site(kit)
+        examples, task = Task.of_site(kit).reading(data)
         self.outline = task.outline
-        examples = load_local(data, task.input_shape, task.classes)
         self.site = Site(kit.name, task.model, examples, ONE_STEP, pick_device(device))
         self._app = make_client_app(lambda _: self.site)
         self._books: dict[str, ReceiptBook] = {}
         self.final_model: Path | None = None
+        self.disk_is_full = False  # as the last message found it
 
     def __call__(self, message: Message, context: Context) -> Message:
         try:
-            return self._answer(message, context)
+            reply, self.disk_is_full = self._answer(message, context), False
+            return reply
         except Exception as error:
             # Other errors can quote paths or data, which stay here.
             reason = str(error) if isinstance(error, BadMessage) else f"{type(error).__name__} at the site"
+            if is_disk_full(error):
+                reason, self.disk_is_full = "the site's disk is full", True
             unforeseen = not isinstance(error, BadMessage | InputError | OSError)
             logger.error("Cannot answer the server: %s", error, exc_info=unforeseen)
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
@@ -74,6 +77,10 @@ class Participant:
             head = SignedHead.model_validate_json(str(config["head"]))
             self.site.training = TrainingSettings.model_validate_json(str(config["training"]))
             self.site.seed, wanted = int(str(config["seed"])), config["receipts-wanted"]
+            if "outline" in config:  # behind a stock SuperNode, the site has had no greeting
+                check_outline(Outline.model_validate_json(str(config["outline"])), self.outline)
+        except Problem as problem:
+            raise BadMessage(problem.what) from problem
         except (KeyError, ValueError) as error:
             raise BadMessage("the message is not from a fedwitness server of this version") from error
         book, delivery = self._take_copy(message, head), head.delivery
@@ -84,6 +91,7 @@ class Participant:
             loss = reply.content.metric_records["metrics"].get("loss")
             self._say(f"round {delivery.round}: {delivery.stage}" + (f", loss {loss:.4f}" if loss else ""))
         entries = [each for each in wanted if isinstance(each, int)] if isinstance(wanted, list) else []
+        reply.content["site"] = ConfigRecord({"encoding": self.outline.encoding or ""})
         reply.content["receipts"] = ConfigRecord(dict(book.receipts(entries)))
         return reply
 

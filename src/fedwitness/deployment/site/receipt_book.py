@@ -8,13 +8,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fedwitness.deployment.common.stored import StoredFile
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.head import MAX_LINE_BYTES
 from fedwitness.evidence.receipts import SignedHead
 from fedwitness.evidence.signing import line_hash
 from fedwitness.files import sync_folder
+from fedwitness.stored import StoredFile
 
 BOOK = "receipts.jsonl"
 

@@ -28,14 +28,7 @@ def take_part(
     out = participant.out
     out.mkdir(mode=0o700, parents=True, exist_ok=True)
     known_server = any(out.glob(f"*/{BOOK}"))
-    watch = Watch(
-        participant.kit,
-        participant.outline,
-        patience,
-        known_server,
-        lambda: bool(participant.final_model),
-        say,
-    )
+    watch = Watch(participant, patience, known_server, say)
     try:
         with FileLock(out / ".lock", timeout=0):
             rehearse(participant.site)

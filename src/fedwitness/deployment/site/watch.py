@@ -4,8 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from fedwitness.deployment.common.kit import Kit
 from fedwitness.deployment.common.probe import Problem, check_outline, check_versions, greet
+from fedwitness.deployment.site.participant import Participant
 from fedwitness.errors import InputError
 
 FIRST_PATIENCE, PATIENCE = 120.0, 86400.0
@@ -17,17 +17,11 @@ class Watch(threading.Thread):
     """Sets `ended` when the site should stop, with `error` if it failed."""
 
     def __init__(
-        self,
-        kit: Kit,
-        outline: str,
-        patience: float | None,
-        known_server: bool,
-        has_final_model: Callable[[], bool],
-        say: Callable[[str], None],
+        self, participant: Participant, patience: float | None, known_server: bool, say: Callable[[str], None]
     ) -> None:
         super().__init__(name="watch", daemon=True)
-        self._kit, self._outline, self._patience, self._known_server = kit, outline, patience, known_server
-        self._has_final_model, self._say = has_final_model, say
+        self._participant, self._kit, self._say = participant, participant.kit, say
+        self._patience, self._known_server = patience, known_server
         self.reachable, self.ended = threading.Event(), threading.Event()
         self.on_end: Callable[[], None] = lambda: None
         self.error: BaseException | None = None
@@ -50,8 +44,13 @@ class Watch(threading.Thread):
             except Problem as problem:
                 self.reachable.clear()
                 silence = time.monotonic() - heard
-                if self._has_final_model() and silence >= min(LAST_PATIENCE, self._limit):
+                if self._participant.final_model and silence >= min(LAST_PATIENCE, self._limit):
                     return
+                if self._participant.disk_is_full:
+                    raise InputError(
+                        f"The disk that holds {self._participant.out} is full, so this site could not keep "
+                        "what it was sent, and the server has stopped. Make room, and start both again."
+                    ) from None
                 if problem.lasting:
                     raise
                 if silence >= self._limit:
@@ -67,7 +66,7 @@ class Watch(threading.Thread):
         hello = greet(self._kit)
         if hello:
             check_versions(hello)
-            check_outline(hello, self._outline)
+            check_outline(hello, self._participant.outline)
         if not self.reachable.is_set():
             self._say(f"Connected to {self._kit.address} as {self._kit.name}.")
             self._known_server = True
@@ -77,7 +76,7 @@ class Watch(threading.Thread):
     def _pause(self) -> None:
         until = time.monotonic() + EVERY_SECONDS
         while not self.ended.wait(EAGER_SECONDS) and time.monotonic() < until:
-            if self._has_final_model() or not self.reachable.is_set():
+            if self._participant.final_model or not self.reachable.is_set():
                 return
 
     @property

@@ -43,13 +43,13 @@ def open_workshop(
     """The leaker has the file `data`, or else that client's share of the configured data."""
     settings = source.settings if isinstance(source, Evidence) else source
     if isinstance(source, Evidence) and data:
-        dataset = load_local(data, source.start.input_shape, source.start.classes)
+        dataset = load_local(data, source.start.input_shape, source.start.classes, source.encoding)
         shape, classes = source.start.input_shape, source.start.classes
     elif settings.data:
         dataset = load_dataset(settings.data)
         shape, classes = dataset.input_shape, dataset.classes
         if data:
-            dataset = load_local(data, shape, classes)
+            dataset = load_local(data, shape, classes, dataset.encoding)
     else:
         raise InputError(
             "These settings have no [data] table. Give --run, and the leaker's data with --data."

@@ -1,4 +1,4 @@
-"""The small JSON files of a deployment."""
+"""Small JSON files, each with the version of its format."""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from fedwitness.errors import InputError
-from fedwitness.files import write_atomically
+from fedwitness.files import reading, write_atomically
 
 MAX_FILE_BYTES = 16 << 20
 
@@ -16,11 +16,13 @@ class StoredFile(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        with reading(path), path.open("rb") as file:
+            return cls.parse(file.read(MAX_FILE_BYTES), path)
+
+    @classmethod
+    def parse(cls, content: bytes, path: Path) -> Self:
         try:
-            with path.open("rb") as file:
-                return cls.model_validate_json(file.read(MAX_FILE_BYTES).decode("utf-8-sig"))
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+            return cls.model_validate_json(content.decode("utf-8-sig"))
         except UnicodeDecodeError as error:
             raise InputError(f"{path} is not UTF-8 text.") from error
         except ValidationError as error:
@@ -30,5 +32,8 @@ class StoredFile(BaseModel):
             where = ".".join(map(str, first["loc"])) or "its text"
             raise InputError(f"{path} is damaged: {where}: {first['msg']}.") from None
 
+    def as_bytes(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"
+
     def write(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json(indent=2).encode() + b"\n")
+        write_atomically(path, self.as_bytes())
