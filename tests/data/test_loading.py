@@ -213,7 +213,7 @@ def _png(size):
         ("train/ant/bad.png", b"junk", "bad.png is not a readable image"),
         ("train/ant/big.png", _png((9, 9)), "Set data.size"),
         ("train/loose.png", _png((6, 8)), "loose.png has no class"),
-        ("test/dog/0.png", _png((6, 8)), "lacks: dog"),
+        ("test/dog/0.png", _png((6, 8)), "lacks: 'dog'"),
     ],
     ids=["damaged", "size", "loose", "new class"],
 )

@@ -38,7 +38,7 @@ def files_of(folder):
 
 
 def test_a_kit_holds_its_own_key_and_nothing_of_the_server_or_other_sites(fed):
-    assert files_of(fed / "kits/a").keys() == {"kit.json", "ca.crt", "site.key", "site.key.pub"}
+    assert files_of(fed / "kits/a").keys() == {"kit.json", "ca.crt", "encoding.json", "site.key", "site.key.pub"}
     a, b = (Kit.open(fed / "kits" / name) for name in "ab")
     assert (a.name, str(a.address)) == ("a", "fl.example.org:9443")
     assert a.description.public_key != b.description.public_key
@@ -65,7 +65,7 @@ def test_a_site_can_keep_its_private_key(cli, provision, fed, tmp_path):
     assert "should stay at its site" in provision("--site", f"c={key}").err
     public.write_bytes(b"\xef\xbb\xbf" + public.read_bytes().replace(b"\n", b" someone@site\r\n"))
     assert made.out.split()[-1] in provision("--site", f"c={public}").out
-    assert files_of(fed / "kits/c").keys() == {"kit.json", "ca.crt"}
+    assert files_of(fed / "kits/c").keys() == {"kit.json", "ca.crt", "encoding.json"}
     assert Kit.open(fed / "kits/c", key).name == "c"
     with pytest.raises(InputError, match="give it with --key"):
         Kit.open(fed / "kits/c")
