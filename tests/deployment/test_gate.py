@@ -68,10 +68,10 @@ def refused(status):
 @pytest.fixture
 def box(tmp_path):
     box = Sandbox(tmp_path)
-    box.link = Link(LiveRoster(box.federation))
+    box.link = Link(LiveRoster(box.federation), box.folder)
     box.grid = LinkGrid(box.link, LIMIT)
     hello = Hello(**Task.of_server(box.settings).outline.model_dump(), delivered=False)
-    gate = Gate(box.link, box.grid, LIMIT, lambda _: hello)
+    gate = Gate(box.link, box.grid, lambda: LIMIT, lambda _: hello)
     with ExitStack() as stack:
         stack.enter_context(public_port(gate, box.federation, Address.parse(box.address)))
 
@@ -124,7 +124,7 @@ def test_a_route_that_flower_adds_stays_closed(box, monkeypatch):
     grown.add_api_route("/v1/fleet/push-replies", push.endpoint, methods=["POST"], response_model=None)
     monkeypatch.setattr(gate_module, "router", grown)
     kit, address = box.kit("a"), Address("127.0.0.1", free_port())
-    with public_port(Gate(box.link, box.grid, LIMIT, None), box.federation, address):
+    with public_port(Gate(box.link, box.grid, lambda: LIMIT, None), box.federation, address):
         url = f"https://{address}/v1/fleet/push-replies"
         answer = httpx.post(url, headers=credentials(kit), verify=trusting(kit.authority), trust_env=False)
     assert (answer.status_code, answer.text) == (404, "Not Found")
@@ -133,7 +133,7 @@ def test_a_route_that_flower_adds_stays_closed(box, monkeypatch):
 def test_the_gate_does_not_open_if_flower_has_renamed_a_route(box, monkeypatch):
     monkeypatch.delitem(gate_module.PROTOBUF_REQUEST_TYPES, ("POST", "/v1/fleet/push-messages"))
     with pytest.raises(InputError, match="has changed /v1/fleet/push-messages"):
-        Gate(box.link, box.grid, LIMIT, None)
+        Gate(box.link, box.grid, lambda: LIMIT, None)
 
 
 def test_the_port_speaks_only_tls(box):

@@ -137,7 +137,7 @@ def test_waiting_a_straggler_a_late_joiner_and_a_revocation(tmp_path, monkeypatc
     wait_until(lambda: status(box.run)["waiting_for"] == ["b"])
     skipped[0] += PATIENCE + 1
 
-    assert server.result(PATIENCE) == []
+    assert server.result(PATIENCE) == {}
     assert box.contributors() == [{"a"}, {"a", "b", "c"}, {"b", "c"}]
     assert [(drop.client, drop.round) for drop in box.entries(Drop)] == [("b", 1)]
     assert len(box.entries(Receipt)) == len(box.entries(Copy))  # the straggler's came a round late

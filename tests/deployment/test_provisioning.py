@@ -38,7 +38,13 @@ def files_of(folder):
 
 
 def test_a_kit_holds_its_own_key_and_nothing_of_the_server_or_other_sites(fed):
-    assert files_of(fed / "kits/a").keys() == {"kit.json", "ca.crt", "encoding.json", "site.key", "site.key.pub"}
+    assert files_of(fed / "kits/a").keys() == {
+        "kit.json",
+        "ca.crt",
+        "encoding.json",
+        "site.key",
+        "site.key.pub",
+    }
     a, b = (Kit.open(fed / "kits" / name) for name in "ab")
     assert (a.name, str(a.address)) == ("a", "fl.example.org:9443")
     assert a.description.public_key != b.description.public_key

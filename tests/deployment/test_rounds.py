@@ -15,7 +15,7 @@ from flwr.proto.node_pb2 import NodeInfo
 from fedwitness.deployment.common.roster import LiveRoster
 from fedwitness.deployment.common.site_keys import as_pem
 from fedwitness.deployment.common.task import Task
-from fedwitness.deployment.coordinator import round_loop
+from fedwitness.deployment.coordinator import quorum
 from fedwitness.deployment.coordinator.round_loop import Coordinator
 from fedwitness.deployment.coordinator.serving import open_deployed_run
 from fedwitness.deployment.provisioning.folder import revoke
@@ -51,18 +51,18 @@ def coordinate(box, participants, on_round=lambda _: None):
     issuer = open_deployed_run(box.run, box.settings, task)
     with issuer.run, simulated_run() as run:
         grid, roster = KeyedGrid(participants, run), LiveRoster(box.federation)
-        return Coordinator(issuer, box.settings, grid, roster, task.test_data, box.said.append).run(on_round)
+        return Coordinator(issuer, box.settings, grid, roster, task, box.said.append).run(on_round)
 
 
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
-    monkeypatch.setattr(round_loop, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(quorum, "RETRY_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     box = Sandbox(tmp_path_factory.mktemp("finished"), rounds=2, clients={"evaluate": True})
-    assert coordinate(box, [box.participant(site) for site in "ab"]) == []
+    assert coordinate(box, [box.participant(site) for site in "ab"]) == {}
     return box
 
 
@@ -89,7 +89,7 @@ def test_status_shows_rounds_and_sites(finished, cli):
 
 def test_a_finished_run_sends_nothing_again(finished):
     before = (finished.run / "ledger.jsonl").read_bytes()
-    assert coordinate(finished, []) == []
+    assert coordinate(finished, []) == {}
     assert (finished.run / "ledger.jsonl").read_bytes() == before
 
 
@@ -159,7 +159,7 @@ class Withholding(Participant):
 
 def test_a_site_that_withholds_receipts_is_reported_and_still_traced(tmp_path, cli, caplog):
     box = Sandbox(tmp_path, rounds=2)
-    assert coordinate(box, [box.participant("a"), box.participant("b", Withholding)]) == []
+    assert coordinate(box, [box.participant("a"), box.participant("b", Withholding)]) == {}
     assert {each.client for each in box.entries(Receipt)} == {"a"}
     assert [each.client for each in box.entries(Withheld)] == ["b"] * 3
     assert "b gave no valid receipt" in caplog.text
@@ -214,7 +214,7 @@ def test_a_revocation_is_recorded_and_outlasts_an_older_roster(tmp_path, cli):
         else:
             roster.write_bytes(older)
 
-    assert coordinate(box, [box.participant(site) for site in "abc"], between_rounds) == []
+    assert coordinate(box, [box.participant(site) for site in "abc"], between_rounds) == {}
     assert box.contributors() == [{"a", "b", "c"}, {"a", "b"}, {"a", "b"}]
     assert [each.client for each in box.entries(Revocation)] == ["c"]
     assert "was revoked" in cli("release", box.run, "--client", "c", "--out", tmp_path / "c.safetensors").err
@@ -224,9 +224,9 @@ def test_a_revocation_is_recorded_and_outlasts_an_older_roster(tmp_path, cli):
 
 def test_an_absent_site_gets_the_final_model_from_a_later_start(tmp_path):
     box = Sandbox(tmp_path, "abc", rounds=1, deployment={"round_timeout": 1, "gather_seconds": 0})
-    assert coordinate(box, [box.participant(site) for site in "ab"]) == ["c"]
+    assert coordinate(box, [box.participant(site) for site in "ab"]) == {"c": "it was not connected"}
     assert "the final model is ready: waiting for c" in box.said
-    assert coordinate(box, [box.participant("c")]) == []
+    assert coordinate(box, [box.participant("c")]) == {}
     box.check("a", "b", "c")
 
 
@@ -240,7 +240,7 @@ def test_a_run_refuses_another_federations_site_of_the_same_name(finished, tmp_p
 def test_a_private_run_stops_at_its_budget_and_still_delivers(tmp_path):
     privacy = {"epsilon": 1.0, "noise_multiplier": 6.0}
     box = Sandbox(tmp_path, rounds=9, clients={"count": 2}, privacy=privacy, model={"name": "softmax"})
-    assert coordinate(box, [box.participant(site) for site in "ab"]) == []
+    assert coordinate(box, [box.participant(site) for site in "ab"]) == {}
     assert 0 < len(box.entries(Spend)) == Evidence.open(box.run).latest.round < 9
     assert [copy.stage for copy in box.entries(Copy)][-2:] == ["release"] * 2
 
@@ -261,7 +261,7 @@ def test_a_disk_that_fills_at_any_write_of_server_or_site_loses_nothing(tmp_path
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", sync_if_room)
             try:
-                if coordinate(box, participants) == []:
+                if coordinate(box, participants) == {}:
                     break
             except OSError:
                 stops += 1
@@ -278,5 +278,5 @@ def test_no_message_holds_the_seed(tmp_path):
             return super().__call__(message, context)
 
     box = Sandbox(tmp_path, sites=["a"], rounds=1, seed=987654321098)
-    assert coordinate(box, [box.participant("a", Curious)]) == []
+    assert coordinate(box, [box.participant("a", Curious)]) == {}
     assert len(told) == 2 and "987654321098" not in "".join(told)

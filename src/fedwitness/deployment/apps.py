@@ -20,7 +20,8 @@ def coordinate(grid: Grid, context: Context) -> None:
     # Each side imports only its own half: a site has no use for the code that handles secrets.
     from fedwitness.deployment.common.roster import LiveRoster
     from fedwitness.deployment.common.task import Task
-    from fedwitness.deployment.coordinator.round_loop import Coordinator, require_delivered
+    from fedwitness.deployment.coordinator.final_copies import require_delivered
+    from fedwitness.deployment.coordinator.round_loop import Coordinator
     from fedwitness.deployment.coordinator.serving import open_deployed_run
     from fedwitness.reports.progress import show_round
     from fedwitness.reports.terminal import progress

@@ -13,16 +13,17 @@ from fedwitness.deployment.common.roster import APP, LiveRoster
 from fedwitness.deployment.common.task import Task
 from fedwitness.deployment.coordinator.gate import Gate
 from fedwitness.deployment.coordinator.link import Link
+from fedwitness.deployment.coordinator.link_grid import reply_limit
 from fedwitness.deployment.coordinator.listening import bind, serving
 from fedwitness.deployment.coordinator.serving import (
     listen_address,
     open_deployed_run,
     public_port,
-    reply_limit,
 )
 from fedwitness.errors import InputError
 from fedwitness.flower._internals import create_app
 from fedwitness.settings import load_settings
+from fedwitness.tensors import size_in_bytes
 
 
 def host(
@@ -36,13 +37,18 @@ def host(
     """Serves until it is interrupted."""
     settings, members = load_settings(config), LiveRoster(federation)
     task, control = Task.of_server(settings), Address("127.0.0.1", control_port)
-    address, limit = listen_address(members, listen), reply_limit(settings, task)
+    address, limit = (
+        listen_address(members, listen),
+        reply_limit(settings.deployment, size_in_bytes(task.model.state_dict())),
+    )
     open_deployed_run(out, settings, task).run.close()  # a mistake shows here, and not at `flwr run`
-    link, hello = Link(members), Hello(**task.outline.model_dump(), delivered=False)
+    link, hello = Link(members, out), Hello(**task.outline.model_dump(), delivered=False)
     superlink = create_app()
     superlink.state.linkstate_factory = superlink.state.runtime_state_factory = link.factory
     with ExitStack() as stack:
-        stack.enter_context(public_port(Gate(link, None, limit, lambda _: hello), federation, address))
+        stack.enter_context(
+            public_port(Gate(link, None, lambda: limit, lambda _: hello), federation, address)
+        )
         stack.enter_context(serving(superlink, stack.enter_context(bind(control))))
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedwitness-")))
         paths = {apps.CONFIG: config, apps.FEDERATION: federation, apps.RUN: out, "FLWR_HOME": home}

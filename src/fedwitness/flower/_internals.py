@@ -21,9 +21,10 @@ from flwr.common.constant import (
     SType,
     SubStatus,
 )
-from flwr.common.serde import context_from_proto
+from flwr.common.serde import context_from_proto, recorddict_from_proto, recorddict_to_proto
 from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest
 from flwr.proto.node_pb2 import Node, NodeInfo
+from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 from flwr.supercore import telemetry
 from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NOOP_FEDERATION_ID, NodeStatus, TaskType
 from flwr.supercore.fab import Fab
@@ -44,6 +45,7 @@ from fedwitness.overrides import overridden
 # Imported on first use: these modules take seconds to load, and each process needs only a few.
 ON_DEMAND = {
     "cli.build": "build_fab_from_files",
+    "common.config": "flatten_dict parse_config_args",
     "proto.fleet_pb2": "PushMessagesRequest",
     "proto.runtime_pb2": "AcquireTaskRequest PullAppMessagesRequest PullTaskInputRequest "
     "PushTaskOutputRequest SendTaskHeartbeatRequest",
@@ -58,6 +60,7 @@ ON_DEMAND = {
     "pull_and_inflate_object_from_tree",
     "supercore.interceptors": "RuntimeTokenHttpInterceptor SuperExecAuthHttpInterceptor",
     "supercore.object_store": "NoObjectInStoreError ObjectStoreFactory",
+    "supercore.object_store.in_memory_object_store": "InMemoryObjectStore",
     "supercore.protobuf.client": "ProtobufClientInterceptor",
     "supercore.protobuf.translation": "PROTOBUF_REQUEST_TYPES ProtobufTranslationMiddleware",
     "supercore.runtime": "RuntimeHttpClient",
@@ -112,6 +115,11 @@ def simulated_run() -> Iterator[Run]:
     run.primary_task_id, run.federation_id = SIMULATED_TASK_ID, NOOP_FEDERATION_ID
     with overridden(TaskIdentity, _run_id=run_id, _node_id=SUPERLINK_NODE_ID, _task_id=SIMULATED_TASK_ID):
         yield run
+
+
+def classic_rounds(server_app: Any) -> int | None:
+    """What the `server_fn` of a running classic ServerApp asked for."""
+    return server_app._config and server_app._config.num_rounds
 
 
 def replace_transport(client: Any, transport: object) -> None:

@@ -6,13 +6,22 @@ from tokenize import TokenError
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord
+from flwr.app import Array, ArrayRecord, Message
 from numpy.lib import format as npy
 
 from fedwitness.flower._internals import SType
 from fedwitness.tensors import State
 
 HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+RELEASE = "query.release"  # the type of the message with a site's final copy
+RECEIPTS = "receipts"  # a record of the built-in loop's replies
+# Between the server and a site, beside the records of a user's own app, which never sees it.
+OUR_RECORD = "fedwitness"
+
+
+def carries_arrays(message: Message) -> bool:
+    records = message.content.array_records.values() if message.has_content() else ()
+    return any(array.data for record in records for array in record.values())
 
 
 def to_record(state: State) -> ArrayRecord:

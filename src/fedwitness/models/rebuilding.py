@@ -1,6 +1,8 @@
 """Finding the factory of a model that was handed over ready-made."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,6 +26,12 @@ def settings_that_rebuild(model: nn.Module, found: Discovery) -> ModelSettings |
     if folder.name in ("site-packages", "dist-packages"):
         folder = Path()  # an installed module is found without help, and is not copied into the run
     settings = ModelSettings(factory=f"{kind.__module__}:{kind.__name__}", folder=folder)
+    build = partial(call_factory, f"{kind.__module__}:{kind.__name__}", folder)
+    return settings if builds_the_same(build, model, found) else None
+
+
+def builds_the_same(build: Callable[[], nn.Module], model: nn.Module, found: Discovery) -> bool:
+    """Whether what `build` gives computes the model's function, once it has the model's weights."""
     batch = found.example or [torch.rand(4, *found.interface.inputs[0].shape)]
     if (vocabulary := found.interface.inputs[0].vocabulary) and not found.example:
         batch = [(batch[0] * vocabulary).to(getattr(torch, found.interface.inputs[0].dtype))]
@@ -35,10 +43,8 @@ def settings_that_rebuild(model: nn.Module, found: Discovery) -> ModelSettings |
             )
 
     try:
-        rebuilt = call_factory(f"{kind.__module__}:{kind.__name__}", folder)
+        rebuilt = build()
         rebuilt.load_state_dict(model.state_dict())
-        return (
-            settings if torch.allclose(outputs(borrowed(model).cpu()), outputs(rebuilt), atol=1e-6) else None
-        )
+        return torch.allclose(outputs(borrowed(model).cpu()), outputs(rebuilt), atol=1e-6)
     except Exception:  # the class built with its defaults may fail on the example in any way
-        return None
+        return False

@@ -5,9 +5,10 @@ from fedwitness.evidence.spending import rounded_up
 from fedwitness.reports.terminal import progress
 
 
-def show_round(checkpoint: Checkpoint, rounds: int) -> None:
+def show_round(checkpoint: Checkpoint, rounds: int | None) -> None:
     accuracy = "" if checkpoint.accuracy is None else f"accuracy {checkpoint.accuracy:.1%}, "
     if isinstance(epsilon := checkpoint.facts.get("epsilon"), float):
         accuracy += f"epsilon {rounded_up(epsilon)}, "
     updates = len(checkpoint.contributions)
-    progress(f"round {checkpoint.round}/{rounds}: {accuracy}{updates} updates, {checkpoint.seconds:.1f} s")
+    planned = f"/{rounds}" if rounds else ""
+    progress(f"round {checkpoint.round}{planned}: {accuracy}{updates} updates, {checkpoint.seconds:.1f} s")

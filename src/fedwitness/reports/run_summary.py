@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, ValidationError
 
+from fedwitness.certify.mean_scores import mean_scores
 from fedwitness.certify.notices import run_notices
-from fedwitness.certify.recorded_rules import (
-    metric_weights,
-)
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Drop
+from fedwitness.evidence.evaluations import Evaluation, Scores, evaluations_of
 from fedwitness.evidence.reading import Evidence
 
 ACTIVITIES = ("marking", "training", "aggregating", "evaluating", "waiting")
@@ -36,15 +35,6 @@ class RoundMetrics(_Line):
     clients: dict[str, dict[str, NonNegativeFloat]] = {}
 
 
-class _Score(BaseModel):
-    accuracy: float
-    examples: PositiveInt
-
-
-class _Evaluation(_Line):
-    clients: dict[str, _Score]
-
-
 Line = TypeVar("Line", bound=_Line)
 
 
@@ -53,7 +43,8 @@ class RunSummary:
     name: str
     settings: dict[str, Any]
     rounds: list[RoundMetrics]
-    own_data_accuracy: dict[int, float]  # by round: the clients' marked copies, on their own data
+    site_means: dict[int, Scores]  # by round: the clients' marked copies, on their own data
+    last_evaluation: Evaluation | None
     server: dict[str, float]  # totals of ACTIVITIES and TRAFFIC, and the number of rounds that they cover
     clients: dict[str, dict[str, float]]
     drops: list[Drop]
@@ -62,6 +53,14 @@ class RunSummary:
     @property
     def accuracy(self) -> float | None:
         return self.rounds[-1].accuracy
+
+    @property
+    def own_data_accuracy(self) -> dict[int, float]:
+        return {
+            n: means["accuracy"]
+            for n, means in self.site_means.items()
+            if 0 <= means.get("accuracy", -1) <= 1
+        }
 
     @property
     def seconds(self) -> float:
@@ -81,6 +80,7 @@ class RunSummary:
             "warnings": self.warnings,
             "server": self.server,
             "clients": self.clients,
+            "evaluations": [{"round": number, "metrics": means} for number, means in self.site_means.items()],
         }
 
 
@@ -91,7 +91,7 @@ def summarise(folder: Path) -> RunSummary:
     rounds = list(_lines(folder / paths.METRICS, RoundMetrics))
     if not rounds:
         raise InputError(f"{folder} has not finished a round yet.")
-    parts = defaultdict(list)
+    parts, evaluations = defaultdict(list), evaluations_of(run)
     for each in rounds:
         for name, costs in each.clients.items():
             parts[name].append(costs)
@@ -99,14 +99,8 @@ def summarise(folder: Path) -> RunSummary:
         name=str(folder),
         settings=dict(_flat(run.start.settings)),
         rounds=rounds,
-        own_data_accuracy={
-            each.round: statistics.fmean(
-                [score.accuracy for score in each.clients.values()],
-                list(metric_weights(run, {name: s.examples for name, s in each.clients.items()}).values()),
-            )
-            for each in _lines(folder / paths.EVALUATIONS, _Evaluation)
-            if each.clients
-        },
+        site_means={number: mean_scores(run, each) for number, each in evaluations.items()},
+        last_evaluation=evaluations[max(evaluations)] if evaluations else None,
         server=_total([each.server for each in rounds if each.server]),
         clients={name: _total(costs) for name, costs in parts.items()},
         drops=list(run.of_kind(Drop)),

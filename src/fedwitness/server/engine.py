@@ -1,5 +1,6 @@
 """The round engine. Simulations, deployments and both strategy wrappers send and receive through it."""
 
+import json
 import logging
 import sys
 from collections.abc import Iterator
@@ -8,10 +9,12 @@ from functools import cached_property
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, Metadata, RecordDict
 
+from fedwitness.certify.mean_scores import mean_scores
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Stage
+from fedwitness.evidence.evaluations import Evaluation, record_evaluation
 from fedwitness.flower._internals import ErrorCode, make_message
-from fedwitness.flower.records import from_record, to_record
+from fedwitness.flower.records import OUR_RECORD, RECEIPTS, from_record, to_record
 from fedwitness.models.sharing import keys_by_name
 from fedwitness.privacy.ballots import CHOSEN, SIGNS
 from fedwitness.server.issuer import Issuer
@@ -66,10 +69,12 @@ class Engine:
         self.claim(client)
         content = RecordDict({**plain.content, key: self.copy_for(client)})
         added = ConfigRecord(dict(self.round.request))
-        if self._signs(client):
-            self.signatures.ask(added)
+        if (stamp := self.stamp(client)) and self.run.wrapped:
+            content[OUR_RECORD] = stamp
+        elif stamp:
+            added.update(stamp)
         if added:
-            config = next(iter(content.config_records), "config")
+            config = next(iter(plain.content.config_records), "config")
             content[config] = ConfigRecord({**content.config_records.get(config, {}), **added})
         self._sent[client] = plain.metadata  # the grid writes the id into it when the message is pushed
         return make_message(plain.metadata, content)
@@ -87,9 +92,38 @@ class Engine:
             self.round.drop(client, f"error {reply.error.code}: {reply.error.reason}")
         elif reply.metadata.src_node_id != self._sent[client].dst_node_id:
             self.round.drop(client, "the reply claims to come from another node")
-        elif self._signs(client):
-            self.signatures.collect(client, reply.content)
+        else:
+            self.collect_receipts(client, reply.content)
         return client
+
+    def stamp(self, client: str) -> ConfigRecord | None:
+        """What a provisioned site needs to check its latest copy and sign for it."""
+        if not self._signs(client):
+            return None
+        stamp = self.signatures.ask(client)
+        if self.run.wrapped:
+            stamp["names"] = json.dumps(self._keys)
+        return stamp
+
+    def collect_receipts(self, client: str, reply: RecordDict) -> None:
+        if self._signs(client):
+            given = reply.pop(OUR_RECORD if self.run.wrapped else RECEIPTS, None)
+            self.signatures.collect(client, given if isinstance(given, ConfigRecord) else ConfigRecord())
+
+    def finish_evaluation(self, aloud: bool = True) -> None:
+        """Keep what the clients reported. A private run keeps nothing, since those figures have no noise."""
+        self.round.drop_unanswered()
+        if not self.round.scores or self.run.settings.privacy:
+            return
+        evaluation = Evaluation(round=self.round.number, clients=self.round.scores)
+        record_evaluation(self.run, evaluation)
+        means = mean_scores(self.run, evaluation)
+        self.issuer.tracker.log_sites(means, evaluation.clients, evaluation.round)
+        if aloud and means:
+            figures = ", ".join(f"{name} {value:.4g}" for name, value in means.items())
+            print(
+                f"round {evaluation.round}: {len(self.round.scores)} sites report {figures}", file=sys.stderr
+            )
 
     @contextmanager
     def screening(self, client: str) -> Iterator[None]:

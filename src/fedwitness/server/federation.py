@@ -1,7 +1,6 @@
 """Our own apps on the round engine: whom to draw, what to ask of them, and when to stop."""
 
 import hashlib
-import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,8 +12,9 @@ from torch import nn
 
 from fedwitness.data import Dataset
 from fedwitness.errors import InputError
-from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Checkpoint
+from fedwitness.evidence.evaluations import EXAMPLES
+from fedwitness.flower.records import RELEASE
 from fedwitness.models import accuracy
 from fedwitness.server.budget import is_exhausted, secretly_sampled
 from fedwitness.server.engine import Engine
@@ -25,7 +25,7 @@ from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.settings import Settings
 from fedwitness.tensors import State, size_in_bytes
 
-MESSAGE_TYPES = {"train": MessageType.TRAIN, "evaluate": MessageType.EVALUATE, "release": "query.release"}
+MESSAGE_TYPES = {"train": MessageType.TRAIN, "evaluate": MessageType.EVALUATE, "release": RELEASE}
 
 
 class Adversary(Protocol):
@@ -77,7 +77,7 @@ class Federation:
 
     def evaluate(self, number: int) -> None:
         """Have the clients score their own marked copies of the new model."""
-        round, scores = self.engine.begin(number, "evaluate"), {}
+        round = self.engine.begin(number, "evaluate")
         for client, content in self._replies(round):
             with self.engine.screening(client):
                 metrics, most = metrics_in(content), self.settings.aggregation.max_examples
@@ -85,10 +85,8 @@ class Federation:
                 if not isinstance(score, int | float) or not 0 <= score <= 1:
                     raise BadReply(f"the accuracy {score!r:.40} is not a number from 0 to 1")
                 round.settle(client)
-                scores[client] = {"accuracy": score, "examples": examples}
-        round.drop_unanswered()
-        with (self.issuer.run.folder / paths.EVALUATIONS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"round": number, "clients": scores}) + "\n")
+                round.scores[client] = {"accuracy": score, EXAMPLES: examples}
+        self.engine.finish_evaluation()
 
     def _replies(self, round: Round) -> Iterator[tuple[str, RecordDict]]:
         return self._send(round, self._sample(round.number))

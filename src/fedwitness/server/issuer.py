@@ -12,6 +12,8 @@ from fedwitness.evidence.entries import Copy, Stage, Strength
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models.interface import Batch
 from fedwitness.models.running import widened, widened_model
+from fedwitness.server.tracking import Tracker
+from fedwitness.settings.app import MetricsSettings
 from fedwitness.tensors import State, digest, norm, pick_device
 from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.marker import Marker
@@ -28,6 +30,7 @@ class Issuer:
         self.run = run
         self.model = widened_model(model.to(pick_device(device))).eval()
         self._settings = run.settings.watermark
+        self.tracker = Tracker(MetricsSettings(), run)
         self.warned: set[tuple[str, str]] = set()  # topics that this process has logged
         self._reference: tuple[int, State] | None = None
         self._marker: tuple[int, Marker] | None = None

@@ -14,14 +14,16 @@ from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.model_code import model_code, same_program
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models.discovery import Discovery
+from fedwitness.models.rebuilding import builds_the_same
 from fedwitness.models.running import borrowed
 from fedwitness.server.budget import check_setup
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.starting import start_run
+from fedwitness.server.tracking import Tracker
 from fedwitness.settings import Settings
 
 # These say where and for how long a run goes on, not what it computes.
-FREE_TO_CHANGE = {"rounds", "device", "simulation", "deployment"}
+FREE_TO_CHANGE = {"rounds", "device", "simulation", "deployment", "app", "metrics"}
 
 
 def open_run(
@@ -58,7 +60,7 @@ def open_run(
         )
     try:
         _refuse_changes(run, settings, model, input_shape, applied)
-        if edited := _edited_code(run, settings):
+        if edited := _edited_code(run, settings, model, found):
             raise InputError(
                 f"{folder} was started with another {edited}, and its ledger must stay true. Put back the "
                 f"code that it keeps in {paths.MODEL_CODE}/, or start a new run."
@@ -68,6 +70,7 @@ def open_run(
         if run.training_digest != training_data:
             raise InputError(f"{folder} was started with other training data, and its ledger must stay true.")
         issuer = Issuer(run, run.fitted(model) if resume else model, settings.device)
+        issuer.tracker = Tracker(settings.metrics, run)
         if run.latest.model == 0 and settings.watermark.enabled and settings.watermark.common_mark:
             run.commit(issuer.with_common_mark(issuer.reference), round=0, rule="initial")
     except BaseException:
@@ -107,10 +110,12 @@ def _refuse_changes(
         raise InputError(f"{run.folder} was started with another model, or with inputs of another shape.")
 
 
-def _edited_code(run: Recorder, settings: Settings) -> str | None:
+def _edited_code(run: Recorder, settings: Settings, model: nn.Module, found: Discovery | None) -> str | None:
+    """A wrapped app's module may hold its training too, which can change if the model stays the same."""
     for name, source in model_code(settings.model).items():
         if name in run.start.files and not same_program(run.fixed_file(name), source):
-            return name.removeprefix(f"{paths.MODEL_CODE}/")
+            is_same = found and builds_the_same(run.architecture, model, found)
+            return None if is_same else name.removeprefix(f"{paths.MODEL_CODE}/")
     return None
 
 

@@ -15,12 +15,14 @@ from fedwitness.certify.recorded_rules import (
     removes_own_marks,
 )
 from fedwitness.evidence.entries import Contribution, Drop, Stage
+from fedwitness.evidence.evaluations import Scores
 from fedwitness.models.running import widened
 from fedwitness.privacy import ballots
 from fedwitness.randomness import gaussian_noise
 from fedwitness.server.backlog import Backlog
 from fedwitness.server.budget import check_rule
 from fedwitness.server.costs import Costs
+from fedwitness.server.held_copies import HeldCopies
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.limits import Applied, Limits
 from fedwitness.server.rules.base import Rule, Step, Update
@@ -46,7 +48,8 @@ class Round:
         self.issuer, self.number, self.stage = issuer, number, stage
         self.costs = Costs()
         self.dropped: dict[str, str] = {}
-        self._outstanding: dict[str, State] = {}
+        self.scores: dict[str, Scores] = {}  # what clients report of their copies
+        self._outstanding = HeldCopies(issuer.run.folder)
         self._addressed: set[str] = set()
         self.request: dict[str, int | float] = {}  # further settings for the clients
 
@@ -58,21 +61,22 @@ class Round:
 
     def copy_for(self, client: str) -> State:
         with self.costs.spent("marking"):
-            copy = self._outstanding[client] = self.issuer.issue(client, self.number, self.stage)
+            copy = self.issuer.issue(client, self.number, self.stage)
+            self._outstanding.put(client, copy, self.issuer.reference)
         self.costs.moved(client, sent=size_in_bytes(copy))
         return copy
 
     def settle(self, client: str) -> State:
         """The copy that the client was sent, which is forgotten: only one reply to it counts."""
-        return self._outstanding.pop(client)
+        return self._outstanding.take(client)
 
     @property
     def outstanding(self) -> Collection[str]:
         """The clients that hold a copy, and have neither been answered for nor dropped."""
-        return self._outstanding.keys()
+        return self._outstanding.clients
 
     def drop(self, client: str, reason: str) -> None:
-        self._outstanding.pop(client, None)
+        self._outstanding.forget(client)
         # The reason may quote a client, so it is kept short and to one line.
         reason = "".join(c if c.isprintable() else " " for c in reason[:MAX_REASON_LENGTH])
         self.dropped[client] = reason
@@ -80,7 +84,7 @@ class Round:
         logger.warning("round %d: dropped the reply of %s: %s", self.number, client, reason)
 
     def drop_unanswered(self) -> None:
-        for client in list(self._outstanding):
+        for client in list(self.outstanding):
             self.drop(client, "no reply arrived")
 
     def metric_weights(self, claims: Mapping[str, int]) -> dict[str, int]:
@@ -236,6 +240,7 @@ class TrainingRound(Round):
             accuracy=accuracy,
             seconds=round(self.costs.seconds, 3),
         )
+        self.issuer.tracker.log_round(checkpoint, self.metrics)
         for topic, text in notices_of(self._run, checkpoint).items():
             self._warn_once(topic, text)
         return state

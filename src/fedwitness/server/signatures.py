@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import ConfigRecord
 
 from fedwitness.evidence.entries import Copy, Receipt, Withheld
 from fedwitness.evidence.receipts import Delivery, SignedHead
@@ -25,19 +25,19 @@ class Signatures:
                 self._owed[copy.client][copy.index] = copy
         self._latest: dict[str, int] = {}
 
-    def ask(self, config: ConfigRecord) -> None:
-        """Add the head for the copy just recorded. Also ask for receipts lost to a crash or a deadline."""
-        copy = self._run.copies[-1]
+    def ask(self, client: str) -> ConfigRecord:
+        """The head for the client's latest copy. It also asks for receipts lost to a crash or a deadline."""
+        copy = next(each for each in reversed(self._run.copies) if each.client == client)
         self._owed[copy.client][copy.index], self._latest[copy.client] = copy, copy.index
         line = self._run.entries.line(copy.index)
         head = SignedHead.signed(
             Delivery.of(self._run.start.public_key, copy), line_hash(line), self._run.signing_key
         )
-        config["head"], config["receipts-wanted"] = head.model_dump_json(), self._wanted(copy.client)
+        return ConfigRecord({"head": head.model_dump_json(), "receipts-wanted": self._wanted(client)})
 
-    def collect(self, client: str, reply: RecordDict) -> bool:
+    def collect(self, client: str, given: ConfigRecord) -> bool:
         """Record the reply's valid receipts. False if there is none for the copy that it answers."""
-        given, owed = reply.config_records.get("receipts", ConfigRecord()), self._owed[client]
+        owed = self._owed[client]
         key = self._run.clients[client].public_key or ""
         for index in self._wanted(client):
             signature, delivery = given.get(str(index)), Delivery.of(self._run.start.public_key, owed[index])

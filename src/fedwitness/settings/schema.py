@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from fedwitness.errors import InputError
 from fedwitness.settings.aggregation import AggregationSettings
+from fedwitness.settings.app import NOT_FOR_APPS, AppSettings, MetricsSettings, is_given
 from fedwitness.settings.attack import AttackSettings
 from fedwitness.settings.deployment import DeploymentSettings
 from fedwitness.settings.privacy import PrivacySettings, TopAggSettings, check_privacy, with_private_defaults
@@ -49,11 +50,20 @@ class Settings(Section):
     simulation: SimulationSettings = SimulationSettings()
     attack: AttackSettings | None = None
     deployment: DeploymentSettings = DeploymentSettings()
+    app: AppSettings | None = None
+    metrics: MetricsSettings = MetricsSettings()
+
+    @property
+    def planned_rounds(self) -> int | None:
+        """A user's own app has its own count."""
+        return None if self.app else self.rounds
 
     _private_defaults = model_validator(mode="before")(staticmethod(with_private_defaults))
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
+        if self.app and (idle := [key for key in NOT_FOR_APPS if is_given(self, key)]):
+            raise ValueError(f"with [app], the app itself decides this, so remove it: {', '.join(idle)}")
         if self.privacy:
             check_privacy(self.aggregation, self.clients, self.data)
         if self.attack:

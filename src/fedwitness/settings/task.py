@@ -100,3 +100,4 @@ class SimulationSettings(Section):
     backend: Literal["ray", "inline"] = "ray"
     workers: PositiveInt | None = None
     ray_address: str | None = None
+    round_timeout: PositiveFloat = 3600.0  # seconds for one client's work, as in a deployment

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 from flwr.app import Context, RecordDict, UserConfig
@@ -46,7 +47,7 @@ def run_federation(
     app = make_client_app(sites)
     with (
         _quiet_flower(),
-        _open_grid(app, len(members), settings.simulation, settings.device, gpu_bytes) as grid,
+        open_grid(app, len(members), settings.simulation, settings.device, gpu_bytes) as grid,
     ):
         server_main(grid, {node: client_name(members[at]) for node, at in grid.partitions.items()})
 
@@ -68,7 +69,7 @@ def run_apps(
     if count < 1:
         raise InputError(f"A simulation needs at least one node, not {count}.")
     simulation = parse_settings({"simulation": simulation or {}, "device": device}).simulation
-    with _open_grid(client_app, count, simulation, device, DEFAULT_WORKER_BYTES) as grid:
+    with open_grid(client_app, count, simulation, device, DEFAULT_WORKER_BYTES) as grid:
         grid.set_run_config(run_config or {})
         server_app(
             grid, Context(grid.run.run_id, SUPERLINK_NODE_ID, {}, RecordDict(), dict(run_config or {}))
@@ -76,14 +77,16 @@ def run_apps(
 
 
 @contextmanager
-def _open_grid(
+def open_grid(
     app: ClientApp, count: int, simulation: SimulationSettings, device: str, gpu_bytes: int
 ) -> Iterator[SimulatedGrid]:
     # Flower read its variable when it was imported, so setting that now would be too late.
     with overridden(telemetry, FLWR_TELEMETRY_ENABLED="0"):
         if simulation.backend == "inline":
-            with inline_grid(app, count) as inline:
+            with inline_grid(app, count, simulation.round_timeout) as inline:
                 yield inline
+        elif find_spec("ray") is None:
+            raise InputError('Ray is not installed. Set simulation.backend = "inline" to run without it.')
         else:
             from fedwitness.simulation.ray_backend import ray_grid  # slow to import
 

@@ -1,7 +1,9 @@
 """A Grid whose nodes run in this process, one message at a time."""
 
 import copy
+import math
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -9,15 +11,21 @@ from flwr.app import Message
 from flwr.clientapp import ClientApp
 
 from fedwitness.flower._internals import Run, simulated_run
-from fedwitness.simulation.nodes import SimulatedGrid, assign_id, call_app, reply_for_exception
+from fedwitness.simulation.nodes import (
+    SimulatedGrid,
+    assign_id,
+    call_app,
+    reply_for_exception,
+    reply_past_deadline,
+)
 
 
 class InlineGrid(SimulatedGrid):
     """Runs the ClientApp as each message is pushed."""
 
-    def __init__(self, client_app: ClientApp, count: int, run: Run) -> None:
+    def __init__(self, client_app: ClientApp, count: int, run: Run, timeout: float = math.inf) -> None:
         super().__init__(count, run)
-        self._app = client_app
+        self._app, self._timeout = client_app, timeout
         self._replies: dict[str, Message] = {}
         self._turn = threading.Lock()  # Flower's classic server sends from many threads
 
@@ -40,7 +48,10 @@ class InlineGrid(SimulatedGrid):
         try:
             with self._turn:
                 context = self._contexts[message.metadata.dst_node_id]
+                started = time.monotonic()
                 reply = copy.deepcopy(call_app(self._app, message, context))
+            if time.monotonic() - started > self._timeout:  # in this process, it could not be stopped
+                reply = reply_past_deadline(message, self._timeout)
         except Exception as error:
             reply = reply_for_exception(message, error)
         assign_id(reply)
@@ -48,7 +59,7 @@ class InlineGrid(SimulatedGrid):
 
 
 @contextmanager
-def inline_grid(client_app: ClientApp, count: int) -> Iterator[InlineGrid]:
+def inline_grid(client_app: ClientApp, count: int, timeout: float = math.inf) -> Iterator[InlineGrid]:
     """`count` nodes that run any ClientApp. Inside the block, `Message(...)` works as in a ServerApp."""
     with simulated_run() as run:
-        yield InlineGrid(client_app, count, run)
+        yield InlineGrid(client_app, count, run, timeout)

@@ -54,5 +54,10 @@ def reply_for_exception(message: Message, error: BaseException) -> Message:
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 
+def reply_past_deadline(message: Message, seconds: float) -> Message:
+    reason = f"no reply within simulation.round_timeout, {seconds:g} s"
+    return Message(Error(ErrorCode.MESSAGE_UNAVAILABLE, reason), reply_to=message)
+
+
 def assign_id(message: Message) -> str:
     return set_message_id(message, str(uuid4()))

@@ -57,7 +57,9 @@ def ray_grid(
             actor: Any = actors.remote()
             return actor, actor.load.remote([shared_app], import_path, variables)
 
-        grid = RayGrid(count, stack.enter_context(simulated_run()), launch, placement.workers)
+        grid = RayGrid(
+            count, stack.enter_context(simulated_run()), launch, placement.workers, simulation.round_timeout
+        )
         try:
             yield grid
         finally:

@@ -24,7 +24,10 @@ NO_TPU = {"TPU": 0}
 def guard_variables(home: Path) -> dict[str, str]:
     """Prepare `home`, and return the environment for any Ray process that is started with it."""
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    token = Path.home() / ".ray" / "auth_token"  # of a cluster, which Ray would look for under the new HOME
+    is_named = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
     return {
+        **({"RAY_AUTH_TOKEN_PATH": str(token)} if os.access(token, os.R_OK) and not is_named else {}),
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),

@@ -5,10 +5,10 @@ Here one thread tends each worker, so the server is free to prepare the next mes
 """
 
 import copy
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 import ray
@@ -17,7 +17,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from fedwitness.errors import InputError
 from fedwitness.flower._internals import ErrorCode, Run
-from fedwitness.simulation.nodes import SimulatedGrid, assign_id, reply_for_exception
+from fedwitness.simulation.nodes import SimulatedGrid, assign_id, reply_for_exception, reply_past_deadline
 from fedwitness.simulation.ray_session import lifelines, why_unreachable
 
 TICK_SECONDS = 0.1
@@ -35,9 +35,9 @@ class _Closed(Exception):
 
 
 class RayGrid(SimulatedGrid):
-    def __init__(self, count: int, run: Run, launch: Launch, workers: int) -> None:
+    def __init__(self, count: int, run: Run, launch: Launch, workers: int, timeout: float) -> None:
         super().__init__(count, run)
-        self._launch, self.workers = launch, workers
+        self._launch, self.workers, self._timeout = launch, workers, timeout
         self._lifelines = lifelines()
         self._changed = threading.Condition()  # guards everything below
         self._queue: dict[str, Message] = {}
@@ -158,7 +158,10 @@ class RayGrid(SimulatedGrid):
             self._result(actor.ping.remote())  # a worker that died idle must not cost a reply
             try:
                 answer = actor.answer.remote(message, self._contexts[node])
-                answered, context, out_of_memory = self._result(answer)
+                answered, context, out_of_memory = self._result(answer, self._timeout)
+            except GetTimeoutError:
+                reply = reply_past_deadline(message, self._timeout)
+                return True
             except (RayTaskError, TypeError) as error:  # a message or a context that cannot be pickled
                 reply = reply_for_exception(message, getattr(error, "cause", error))
                 return None
@@ -206,8 +209,12 @@ class RayGrid(SimulatedGrid):
             self._workers_left -= spare
             return spare
 
-    def _result(self, future: ray.ObjectRef) -> Any:
+    def _result(self, future: ray.ObjectRef, timeout: float = math.inf) -> Any:
+        until = time.monotonic() + timeout
         while not self._closed:
-            with suppress(GetTimeoutError):
+            try:
                 return ray.get(future, timeout=TICK_SECONDS)
+            except GetTimeoutError:
+                if time.monotonic() > until:
+                    raise
         raise _Closed

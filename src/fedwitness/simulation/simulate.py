@@ -15,6 +15,7 @@ from fedwitness.simulation.backdoor import Backdoor
 from fedwitness.simulation.backends import run_federation
 from fedwitness.simulation.groups import Clients, simulate_groups
 from fedwitness.simulation.nodes import client_name
+from fedwitness.simulation.own_app import simulate_app
 from fedwitness.simulation.sites import data_settings
 
 
@@ -31,6 +32,8 @@ def simulate(
 
     `dataset` is `settings.data`, if already loaded. `clients` are its clients, if already started.
     """
+    if settings.app:
+        return simulate_app(settings, Path(out), resume, on_round)
     data = dataset or load_dataset(data_settings(settings))
     if settings.clients.groups > 1 and settings.clients.group is None:
 

@@ -2,13 +2,14 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from flwr.app import RecordDict
 from flwr.common import Code, EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
 from flwr.common import parameters_to_ndarrays as to_ndarrays
 from flwr.server import ClientManager
@@ -24,7 +25,7 @@ from fedwitness.tensors import State
 from fedwitness.wrappers.memory import strategies_in
 from fedwitness.wrappers.opening import SettingsLike, WrappedRun
 from fedwitness.wrappers.parameters import Codec, OnDemand
-from fedwitness.wrappers.views import GuardedGrid
+from fedwitness.wrappers.views import GuardedGrid, StampingGrid
 from fedwitness.wrappers.witness import Names, Witness
 
 Metrics = dict[str, Scalar]
@@ -90,7 +91,7 @@ class ClassicWitnessStrategy(Strategy):
             if not witness.is_past(server_round):
                 with witness.apps_code():
                     result = self.strategy.evaluate(server_round, parameters)
-                witness.memory.note("central", server_round, result)
+                witness.note_central(server_round, result, result and {"loss": result[0], **result[1]})
             return result
 
     def configure_fit(
@@ -107,6 +108,7 @@ class ClassicWitnessStrategy(Strategy):
         witness = self._witness
         with witness.hook():
             shown = self._as_shown(results, failures)
+            witness.before_aggregating()
             with witness.apps_code():
                 parameters, metrics = self.strategy.aggregate_fit(server_round, *shown)
             arrays = self._codec.arrays(parameters) if parameters else None
@@ -168,24 +170,31 @@ class ClassicWitnessStrategy(Strategy):
         engine.claim(client := self._name(proxy))
         self._addressed[proxy.cid] = proxy, client
         stand_in = copy.copy(proxy)
-        setattr(stand_in, method, partial(self._call, client, getattr(proxy, method)))
+        setattr(stand_in, method, partial(self._call, client, proxy, method))
         marked = OnDemand(
             lambda: self._codec.parameters(engine.copy_for(client)).tensors, self._codec.tensor_type
         )
         return stand_in, replace(instruction, parameters=marked)
 
-    def _call(self, client: str, call: Callable[..., Any], ins: Any, *arguments: Any, **options: Any) -> Any:
+    def _call(self, client: str, proxy: Any, method: str, ins: Any, *arguments: Any, **options: Any) -> Any:
         with self._in_turn():
             marked = replace(ins, parameters=Parameters(ins.parameters.tensors, ins.parameters.tensor_type))
             ins.parameters.tensors = []  # Flower holds every instruction until the round ends
+            if stamp := self._witness.engine.stamp(client):
+                proxy = copy.copy(proxy)
+                proxy.grid = StampingGrid(proxy.grid, stamp, partial(self._collect, client))
         try:
-            result = call(marked, *arguments, **options)
+            result = getattr(proxy, method)(marked, *arguments, **options)
         except Exception as error:
             with self._in_turn():
                 self._witness.engine.round.drop(client, str(error) or type(error).__name__)
             raise
         with self._in_turn():
             return self._screened(client, result)
+
+    def _collect(self, client: str, reply: RecordDict) -> None:
+        with self._in_turn():
+            self._witness.engine.collect_receipts(client, reply)
 
     @contextmanager
     def _in_turn(self) -> Iterator[None]:
@@ -206,7 +215,9 @@ class ClassicWitnessStrategy(Strategy):
                 if isinstance(result, FitRes):
                     witness.accept_update(client, self._codec.reply(result.parameters), result.num_examples)
                 else:
-                    witness.accept_evaluation(client, result.num_examples, result.loss)
+                    witness.accept_evaluation(
+                        client, result.num_examples, {**result.metrics, "loss": result.loss}
+                    )
         if isinstance(result, FitRes):
             return replace(result, parameters=Parameters([], result.parameters.tensor_type))
         return result

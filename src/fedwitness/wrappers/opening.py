@@ -17,6 +17,7 @@ from fedwitness.models.adapters import adapters_of
 from fedwitness.models.discovery import Discovery
 from fedwitness.models.rebuilding import settings_that_rebuild
 from fedwitness.models.sharing import shared_in, usually_shared
+from fedwitness.server.host import current_host
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
 from fedwitness.settings import Settings, load_settings, parse_settings
@@ -38,12 +39,21 @@ class WrappedRun:
         settings: SettingsLike,
         averages: bool,
     ) -> None:
+        self.host = current_host.get()
+        if self.host:
+            if folder is not None:
+                logger.warning(
+                    "The run goes into %s, and the wrapper's own run is ignored.", self.host.folder
+                )
+            folder = self.host.folder
         if folder is None:
             raise InputError("Give run, a new folder for the evidence, outside the Flower app's own folder.")
         if isinstance(settings, str | Path):
             settings = load_settings(settings)
         elif not isinstance(settings, Settings):
             settings = parse_settings(settings or {})
+        if self.host:
+            settings = self.host.settings_over(settings)
         if settings.attack or settings.clients.groups > 1:
             raise InputError("[attack] and clients.groups are for `fedwitness simulate`, not for a wrapper.")
         if not averages and settings.aggregation.rule != "fedavg":

@@ -96,7 +96,8 @@ class WitnessStrategy(Strategy):
                 initial = swap.expect(_argument(self.strategy, "initial_arrays", arguments, options))
                 if isinstance(initial, ArrayRecord):
                     witness.share(initial)
-            window = self._window or window_for(size_in_bytes(witness.engine.issuer.reference))
+            window = self._window or (witness.host and witness.host.window)
+            window = window or window_for(size_in_bytes(witness.engine.issuer.reference))
             view = SwappingGrid(grid, lambda: witness.in_strategy, swap.outgoing, swap.incoming, window)
             with (
                 overridden(self, _started=True, _evaluate=evaluate if self._scores_early else None),
@@ -125,6 +126,7 @@ class WitnessStrategy(Strategy):
                 metrics = self._replayed("train", server_round)
             elif witness.training_open:
                 replies = list(replies) if self._started else self._swap.incoming(replies)
+                witness.before_aggregating()
                 edited = self._swap.were_edited(replies)
                 with witness.apps_code():
                     arrays, metrics = self._hooks["aggregate_train"](server_round, replies)
@@ -182,7 +184,7 @@ class WitnessStrategy(Strategy):
             arrays = self._witness.engine.as_arrays(state)
             with self._witness.apps_code():
                 self._scored[number] = self._evaluate(number, arrays)
-            self._witness.memory.note("central", number, self._scored[number])
+            self._witness.note_central(number, self._scored[number], self._scored[number])
         return self._scored.get(number)
 
     def _evaluate_once(self, evaluate: Evaluate, number: int, arrays: ArrayRecord) -> MetricRecord | None:
@@ -193,7 +195,8 @@ class WitnessStrategy(Strategy):
         missed = not memory.has("central", number) and (self._own_start or number == witness.done)
         result: MetricRecord | None = memory.result("central", number)
         if missed or not witness.is_past(number):
-            memory.note("central", number, result := evaluate(number, arrays))
+            result = evaluate(number, arrays)
+            witness.note_central(number, result, result)
         return result
 
 

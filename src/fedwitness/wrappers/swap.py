@@ -8,9 +8,9 @@ from flwr.serverapp import Grid
 
 from fedwitness.errors import InputError
 from fedwitness.flower._internals import make_message
+from fedwitness.flower.records import carries_arrays
 from fedwitness.server.exchange import arrays_in, metrics_in
 from fedwitness.wrappers.memory import strategies_in
-from fedwitness.wrappers.views import carries_arrays
 from fedwitness.wrappers.witness import Witness
 
 EXAMPLES = "num-examples"
@@ -101,16 +101,19 @@ class Swap:
         witness, content, weight = self._witness, reply.content, self._weight_in(reply)
         is_count = self._weight_key == EXAMPLES if weight is not None else self._known_key is not None
         if not witness.training_open:
-            losses = (each["loss"] for each in content.metric_records.values() if "loss" in each)
+            records = [*content.metric_records.values()][::-1]  # the first to have a name counts
+            metrics = {
+                name: value for each in records for name, value in each.items() if name != self._weight_key
+            }
             is_count &= witness.evaluation_open
-            witness.accept_evaluation(client, weight, next(losses, None), is_count)
+            witness.accept_evaluation(client, weight, metrics, is_count)
             return make_message(reply.metadata, RecordDict({**content})), ""
         if not self.shows:  # FedAvg can use no other form
             arrays_in(content), metrics_in(content)
-        records = content.array_records
-        models = (key for key, each in records.items() if witness.engine.holds_model(each))
-        key = self._arrays_key if self._arrays_key in records else next(models, next(iter(records), ""))
-        witness.accept_update(client, records[key] if key else arrays_in(content), weight, is_count)
+        arrays = content.array_records
+        models = (key for key, each in arrays.items() if witness.engine.holds_model(each))
+        key = self._arrays_key if self._arrays_key in arrays else next(models, next(iter(arrays), ""))
+        witness.accept_update(client, arrays[key] if key else arrays_in(content), weight, is_count)
         return make_message(reply.metadata, RecordDict({**content, key: ArrayRecord()})), key
 
     def _answers_question(self, reply: Message) -> bool:

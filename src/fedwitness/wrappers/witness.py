@@ -16,6 +16,7 @@ from fedwitness.certify.recorded_rules import (
 from fedwitness.errors import FedwitnessError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Checkpoint, Stage
+from fedwitness.evidence.evaluations import EXAMPLES, numbers_in
 from fedwitness.files import write_atomically
 from fedwitness.flower.records import from_record
 from fedwitness.overrides import overridden
@@ -38,8 +39,9 @@ class Witness:
     """`averages` says that the strategy aggregates as FedAvg does, so the engine's rules can stand in."""
 
     def __init__(self, strategy: object, averages: bool, run: WrappedRun, names: Names, resume: bool) -> None:
+        self._run, self.host = run, run.host
+        resume = resume or bool(self.host and self.host.resume)
         self._strategy, self._averages, self._names, self._resume = strategy, averages, names, resume
-        self._run = run
         self.last_round = self._run.rounds
         self.memory = Memory(strategy)
         self.in_strategy = False  # one of the strategy's hooks is running
@@ -53,8 +55,10 @@ class Witness:
         self.engine, self._closed = Engine(self._run.open(resume)), False
         self.done = self.engine.run.latest.round if self._resume else 0  # rounds that are only replayed
         self.exhausted = self.training_open = self.evaluation_open = False
-        if checkpoint := self._checkpoint_of(self.done):
-            with self.hook(watch=False):
+        with self.hook(watch=False):
+            if self.host:
+                self.host.welcome(self)
+            if checkpoint := self._checkpoint_of(self.done):
                 self.memory.load(self.engine.run, checkpoint.digest)
 
     def close(self) -> None:
@@ -75,6 +79,8 @@ class Witness:
     def announce(self, rounds: int | None) -> None:
         """Tell `status` how many rounds the app means to run. The ledger makes no such promise."""
         self.last_round = rounds
+        if self.host:
+            self.host.announced = rounds
         content = json.dumps({"rounds": rounds, "running": False})
         write_atomically(self.engine.run.folder / paths.ACTIVITY, content.encode())
 
@@ -112,6 +118,8 @@ class Witness:
             raise
 
     def name_of(self, node: int, grid: object) -> str:
+        if self.host and (name := self.host.name_of(node)):
+            return name
         if callable(self._names):
             return self._names(node)
         names = self._names or getattr(grid, "names", {})  # our simulated grids name their nodes
@@ -150,6 +158,10 @@ class Witness:
             self.exhausted = self.exhausted or is_exhausted(run)
             if self.exhausted:
                 return None
+            if self.host:
+                self.host.before_training(number)
+                if (rounds := self.host.rounds) and rounds != self.last_round:
+                    self.announce(rounds)
         engine.adopt(arrays)
         if stage == "train":
             self._begin_training(number, shows)
@@ -204,13 +216,21 @@ class Witness:
         self.engine.accept(client, arrays, 1 if weight is None else count, counted)
         self._is_mean &= counted
 
-    def accept_evaluation(self, client: str, examples: object, loss: object, is_count: bool = True) -> None:
-        """Count the client as having answered, or raise BadReply. Its other metrics are the app's affair."""
+    def accept_evaluation(
+        self, client: str, examples: object, metrics: Mapping[str, object], is_count: bool = True
+    ) -> None:
+        """Count the client as having answered, or raise BadReply. Only its loss must be finite."""
         if is_count and examples != 0:  # a client may have nothing to evaluate on
             screen_examples(examples, self.engine.run.settings.aggregation.max_examples)
-        if isinstance(loss, float) and not math.isfinite(loss):
+        if isinstance(loss := metrics.get("loss"), float) and not math.isfinite(loss):
             raise BadReply("the loss is NaN or infinite")
         self.engine.round.settle(client)
+        count = math.ceil(examples) if isinstance(examples, int | float) and _is_positive(examples) else 0
+        self.engine.round.scores[client] = numbers_in(metrics) | {EXAMPLES: count}
+
+    def before_aggregating(self) -> None:
+        if self.host and self.training_open:
+            self.host.before_aggregating(self.engine.training)
 
     def as_shown(self, claims: Mapping[str, Any]) -> dict[str, tuple[ArrayRecord | None, Any]]:
         """For each accepted reply, the arrays and the weight that the strategy is to see in it.
@@ -266,12 +286,20 @@ class Witness:
             return accuracy if isinstance(accuracy, float) and 0 <= accuracy <= 1 else None
 
         state = round.finish(score_and_save, last=round.number == self.last_round)
+        engine.issuer.tracker.log("train", metrics, round.number)
+        if self.host and state:
+            self.host.on_round(engine.run.latest)
         self.memory.tidy(engine.run)
         return state
 
+    def note_central(self, number: int, result: Any, metrics: Mapping[str, object] | None) -> None:
+        """The `result` of the app's own evaluation at the server, which holds `metrics`."""
+        self.memory.note("central", number, result)
+        self.engine.issuer.tracker.log("central", metrics, number)
+
     def finish_evaluation(self, metrics: Any) -> None:
         run, round = self.engine.run, self.engine.round
-        round.drop_unanswered()
+        self.engine.finish_evaluation(aloud=self.host is not None)
         self.evaluation_open = False
         self.memory.note("evaluate", round.number, metrics)
         checkpoint = self._checkpoint_of(round.number)

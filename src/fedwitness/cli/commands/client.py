@@ -12,7 +12,12 @@ from fedwitness.signals import sigterm_as_exit
 
 def client(
     kit: Annotated[Path, typer.Argument(metavar="KIT", help="The site's start-up kit.")],
-    data: Annotated[Path, typer.Option(metavar="PATH", help="The site's examples, which never leave it.")],
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="The site's examples, which never leave it.")
+    ] = None,
+    node_config: Annotated[
+        str | None, typer.Option(metavar="'KEY=VALUE ...'", help="For your own app's context.node_config.")
+    ] = None,
     out: Out = None,
     key: Key = None,
     address: ServerAddress = None,
@@ -32,12 +37,25 @@ def client(
         raise InputError(f"--device is auto, cpu, cuda or cuda:N, not {device}.")
     opened, out = Kit.open(kit, key, address), out or kit / RECEIVED
     with sigterm_as_exit():
+        from fedwitness.deployment.site.app_participant import AppParticipant, kits_app, node_config_of
         from fedwitness.deployment.site.participant import Participant
         from fedwitness.deployment.site.running import take_part
 
-        final_model = take_part(
-            Participant(opened, data, out, device, keep_copies, progress), patience, progress
-        )
+        if opened.description.app:
+            if device != "auto":
+                raise InputError("The kit's app picks its own device. Leave out --device.")
+            config = node_config_of(node_config, data)
+            with kits_app(opened) as (app, outline):
+                site = AppParticipant(opened, app, outline, config, out, keep_copies, progress)
+                final_model = take_part(site, patience, progress)
+        elif data is None or node_config:
+            raise InputError(
+                "This kit is for the built-in loop, which needs --data and has no --node-config."
+            )
+        else:
+            final_model = take_part(
+                Participant(opened, data, out, device, keep_copies, progress), patience, progress
+            )
     if final_model:
         say(f"The final model is {final_model}")
     else:

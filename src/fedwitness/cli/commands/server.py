@@ -30,13 +30,15 @@ def server(
 
             return host(config, federation, out, listen, control_port, progress)
 
-        from fedwitness.deployment.coordinator.round_loop import require_delivered
+        from fedwitness.deployment.coordinator.final_copies import require_delivered
         from fedwitness.deployment.coordinator.serving import serve
         from fedwitness.evidence.reading import Evidence
         from fedwitness.evidence.spending import privacy_statement
         from fedwitness.reports.progress import show_round
 
-        missed = serve(settings, federation, out, listen, progress, lambda c: show_round(c, settings.rounds))
+        missed = serve(
+            settings, federation, out, listen, progress, lambda c: show_round(c, settings.planned_rounds)
+        )
     say(privacy_statement(Evidence.open(out)))
     say(f"The run is in {out}. It holds the secret keys: keep it private.")
     require_delivered(missed)

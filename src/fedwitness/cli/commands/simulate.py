@@ -24,9 +24,10 @@ def simulate(
 
     clients = settings.clients
     groups = f", in {clients.groups} groups in turn" if clients.groups > 1 and clients.group is None else ""
-    progress(f"Simulating {len(clients.members)} clients for {settings.rounds} rounds{groups}.")
+    work = f"of {settings.app.path}" if settings.app else f"for {settings.rounds} rounds"
+    progress(f"Simulating {len(clients.members)} clients {work}{groups}.")
     try:
-        simulate(settings, out, resume, on_round=lambda checkpoint: show_round(checkpoint, settings.rounds))
+        simulate(settings, out, resume, on_round=lambda each: show_round(each, settings.planned_rounds))
     except KeyboardInterrupt:
         progress("Stopped. The same command with --resume goes on from the last finished round.")
         raise

@@ -33,10 +33,25 @@ def status(
         say()
         header = ["site", "state", *COUNTS, "final model", "own mark", "last drop"]
         say_table(header, list(map(_site, report["sites"])))
+    _say_evaluations(report)
     if any((site["own_mark"] or 0) < 0 for site in report["sites"]):
         say("An own mark between -1 and 0 is ordinary: training and weight decay undo a little of a mark.")
     for warning in report["warnings"]:
         say(f"\nWarning. {warning}")
+
+
+def _say_evaluations(report: dict[str, Any]) -> None:
+    rounds = [each for each in report["history"] if each["evaluation"]][-ROUNDS_SHOWN:]
+    if not rounds:
+        return
+    names = list(rounds[-1]["evaluation"])
+    rows = [("all", each["round"], each["evaluation"]) for each in rounds]
+    rows += [(s["name"], own["round"], own["metrics"]) for s in report["sites"] if (own := s["evaluation"])]
+    say("\nWhat the sites report of their copies, on their own data:")
+    lines = [
+        [site, str(number), *(_number(scores.get(name)) for name in names)] for site, number, scores in rows
+    ]
+    say_table(["site", "round", *names], lines)
 
 
 def _round(round: dict[str, Any]) -> list[str]:

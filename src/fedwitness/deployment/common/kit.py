@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from cryptography.hazmat.primitives.asymmetric import ec
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from fedwitness.deployment.common.address import Address
 from fedwitness.deployment.common.site_keys import as_hex, load_private_key
@@ -20,16 +20,28 @@ DESCRIPTION = "kit.json"
 AUTHORITY = "ca.crt"
 KEY = "site.key"
 MODEL_CODE = "model"
+APP_CODE = "app"
 RECEIVED = "received"
 
 
 class Description(StoredFile):
+    format: Literal[1, 2] = 1  # type: ignore[assignment]  # 2 has an app
     name: str
     address: str
     public_key: str = Field(pattern=r"^([0-9a-f]{2})+$")
-    model: dict[str, Any]  # the configuration's [model], without its paths
-    input_shape: tuple[PositiveInt, ...]
-    classes: PositiveInt
+    # For the built-in loop: the configuration's [model], without its paths, and the shapes.
+    model: dict[str, Any] = Field(default_factory=dict)
+    input_shape: tuple[PositiveInt, ...] = ()
+    classes: NonNegativeInt = 0
+    app: list[str] | None = None  # in their place, the files of a user's own app
+
+    @model_validator(mode="after")
+    def _has_a_task(self) -> Self:
+        if not (self.app or (self.input_shape and self.classes)):
+            raise ValueError("it describes neither a model nor an app")
+        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in self.app or ()):
+            raise ValueError("it names a file outside the kit")
+        return self
 
 
 @dataclass(frozen=True)

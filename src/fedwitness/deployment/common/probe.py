@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
+from urllib.request import getproxies
 
 import httpx
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import BaseModel, ValidationError
+from socksio import SOCKSError
 
 from fedwitness.deployment.common.address import Address
 from fedwitness.deployment.common.kit import Kit
@@ -33,6 +35,11 @@ class Outline(BaseModel):
     outline: str  # of the shapes of inputs, outputs and weights
     code: str | None = None
     encoding: str | None = None  # None where labels are numbers
+
+    @classmethod
+    def of_app(cls, code: str) -> "Outline":
+        """A user's own app builds its model by itself, so its code is all that can be compared."""
+        return cls(outline="app", code=code)
 
 
 class Hello(Outline):
@@ -68,8 +75,11 @@ def greet(kit: Kit) -> Hello | None:
             verify=trusting(kit.authority),
             timeout=TIMEOUT,
         )
-    except httpx.TransportError as error:
+    except (httpx.TransportError, SOCKSError) as error:
         raise explain(error, kit.address) from error
+    except (ValueError, httpx.InvalidURL):  # its text may hold the proxy's password
+        what = "The proxy in HTTPS_PROXY or ALL_PROXY is no http, https, socks5 or socks5h address."
+        raise Problem("address", what, "Correct it, or unset it.") from None
     if response.status_code == httpx.codes.NOT_FOUND:
         return None
     if response.status_code == httpx.codes.UNAUTHORIZED:
@@ -97,7 +107,7 @@ def check_outline(server: Outline, site: Outline) -> None:
     if server.outline != site.outline:
         raise Problem("model", "The kit's model is not the one that the server trains.", fix)
     if server.code not in (None, site.code):
-        raise Problem("model", "The kit's code is not that of the model that the server trains.", fix)
+        raise Problem("model", "The kit's code is not the code that the server runs.", fix)
     if server.encoding and site.encoding and server.encoding != site.encoding:
         raise Problem(
             "data", "This site has other classes or columns than the server, or another order.", fix
@@ -123,6 +133,8 @@ def explain(error: BaseException, address: Address) -> Problem:
             return Problem("address", f"The name {address.host} does not resolve.", fix, lasting=False)
     reason = str(error).rpartition("] ")[2] or "timed out"
     fix = "Check that `fedwitness server` runs there, and that no firewall blocks the port."
+    if {"https", "all"} & getproxies().keys():
+        fix += " A proxy is set in HTTPS_PROXY or ALL_PROXY: check it too, or name the server in NO_PROXY."
     return Problem("address", f"Cannot reach {address}: {reason.rstrip('.')}.", fix, lasting=False)
 
 

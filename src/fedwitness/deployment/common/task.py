@@ -37,6 +37,10 @@ class Task:
     @classmethod
     def of_server(cls, settings: Settings) -> Self:
         given = settings.deployment
+        if settings.app:
+            raise InputError(
+                "[app] runs under `fedwitness server` alone, without --control-port or `flwr run`."
+            )
         if settings.attack:
             raise InputError("[attack] is for simulations. Remove it from a deployment's configuration.")
         if settings.clients.groups > 1:
@@ -76,6 +80,8 @@ class Task:
     def of_site(cls, kit: Kit) -> Self:
         """Only the kit's code runs. Nothing that the server sends later can name any."""
         about = kit.description
+        if about.app:
+            raise InputError(f"{kit.folder} holds a Flower app, which runs under `fedwitness client` alone.")
         table = {"model": about.model | {"folder": MODEL_CODE}}
         settings = parse_settings(table, kit.folder, str(kit.folder / DESCRIPTION))
         model = build_model(settings.model, about.input_shape, about.classes)

@@ -18,6 +18,7 @@ from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from fedwitness.deployment.common.probe import FLOWER, HELLO, KEY_HEADER, SIGNATURE_HEADER, TIME_HEADER, Hello
+from fedwitness.deployment.coordinator.connections import Peer
 from fedwitness.deployment.coordinator.link import Link, node_id_of
 from fedwitness.deployment.coordinator.link_grid import LinkGrid
 from fedwitness.deployment.coordinator.unpacking import is_plain
@@ -67,7 +68,7 @@ class Gate:
     """An ASGI app. `grid` is None where the ServerApp runs in another process."""
 
     def __init__(
-        self, link: Link, grid: LinkGrid | None, reply_limit: int, hello: Callable[[str], Hello]
+        self, link: Link, grid: LinkGrid | None, reply_limit: Callable[[], int], hello: Callable[[str], Hello]
     ) -> None:
         self._link, self._grid, self._reply_limit, self._hello = link, grid, reply_limit, hello
         self._fleet = fleet_app(link)
@@ -75,6 +76,7 @@ class Gate:
         self._uploaded: dict[int, int] = defaultdict(int)
         self._polls: dict[int, int] = defaultdict(int)
         self.closing = False
+        self.recognise: Callable[[Peer, str], None] = lambda peer, site: None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -82,6 +84,7 @@ class Gate:
             if request.method != "POST" or scope["path"] not in ROUTES:
                 raise HTTPException(404)
             name, node = self._authenticate(request)  # before a byte of the body is kept
+            self.recognise(tuple(scope["client"]), name)
             if scope["path"] == HELLO:
                 return await JSONResponse(self._hello(name).model_dump())(scope, receive, send)
             body = await self._read(request, node)
@@ -163,8 +166,8 @@ class Gate:
 
     def _count(self, node: int, part: str, size: int) -> None:
         self._uploaded[node] += max(0, size - self._uploads[node].get(part, 0))
-        if self._uploaded[node] > self._reply_limit:
-            raise self._refusal(node, 413, f"the reply is larger than the limit of {self._reply_limit} bytes")
+        if self._uploaded[node] > (limit := self._reply_limit()):
+            raise self._refusal(node, 413, f"the reply is larger than the limit of {limit} bytes")
         self._uploads[node][part] = max(size, self._uploads[node].get(part, 0))
 
     def _refusal(self, node: int, status: int, reason: str) -> HTTPException:

@@ -6,12 +6,14 @@ It holds nothing that a crash could lose: the ledger is the only record.
 import hashlib
 import threading
 from datetime import UTC, datetime
+from pathlib import Path
 
 from flwr.app import Message
 
 from fedwitness.deployment.common.bundle import PYPROJECT
 from fedwitness.deployment.common.probe import VERSION
 from fedwitness.deployment.common.roster import LiveRoster, Roster
+from fedwitness.deployment.coordinator.transfers import Transfers
 from fedwitness.flower._internals import (
     FLWR_IN_MEMORY_DB_NAME,
     HEARTBEAT_DEFAULT_INTERVAL,
@@ -37,8 +39,10 @@ def node_id_of(key: bytes) -> int:
 
 
 class Link(InMemoryLinkState):
-    def __init__(self, roster: LiveRoster) -> None:
+    def __init__(self, roster: LiveRoster, folder: Path) -> None:
+        """Large messages wait in `folder`."""
         manager, objects = NoOpFederationManager(), ObjectStoreFactory()
+        objects.store_instance = self.transfers = Transfers(folder)
         super().__init__(manager, objects.store())
         self.factory = LinkStateFactory(FLWR_IN_MEMORY_DB_NAME, manager, objects)
         self.factory.state_instance = self

@@ -14,6 +14,7 @@ from flwr.app import Error, Message
 
 from fedwitness.deployment.coordinator.link import Link
 from fedwitness.deployment.coordinator.unpacking import reassemble
+from fedwitness.errors import InputError
 from fedwitness.flower._internals import (
     SUPERLINK_NODE_ID,
     ErrorCode,
@@ -29,12 +30,24 @@ from fedwitness.flower._internals import (
     set_message_id,
 )
 from fedwitness.flower.base_grid import GridBase
+from fedwitness.settings.deployment import DeploymentSettings
 
 MAX_DELIVERIES = 5
+MEGABYTE = 10**6
+PULLED_BYTES = 256 << 20
 FAILURES = {
     ErrorCode.NODE_UNAVAILABLE: "the site went offline",
     ErrorCode.MESSAGE_UNAVAILABLE: "no reply arrived in time",
 }
+
+
+def reply_limit(settings: DeploymentSettings, model_bytes: int) -> int:
+    given = settings.max_reply_mb
+    if given is not None and given * MEGABYTE <= model_bytes:
+        raise InputError(
+            f"deployment.max_reply_mb is {given:g}, and the model alone takes {model_bytes / MEGABYTE:.3g}."
+        )
+    return 2 * model_bytes + 2 * MEGABYTE if given is None else int(given * MEGABYTE)
 
 
 @dataclass
@@ -51,7 +64,7 @@ class LinkGrid(GridBase):
     """Making one starts a run, and makes this process its ServerApp."""
 
     def __init__(self, link: Link, reply_limit: int) -> None:
-        self._link, self._store, self._reply_limit = link, link.object_store, reply_limit
+        self._link, self._store, self.reply_limit = link, link.transfers, reply_limit
         self._run = link.start_run()
         self._parcels: dict[str, Parcel] = {}
         self._lock = threading.Lock()
@@ -68,11 +81,12 @@ class LinkGrid(GridBase):
         return [self._push(message) for message in messages]
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """Of large replies only a few, so that memory does not grow with the sites. The rest come later."""
         self._link.follow_roster()
         wanted = set(message_ids)
         with self._lock:
             ended = [each for each in wanted & self._parcels.keys() if self._has_ended(self._parcels[each])]
-            parcels = [self._parcels.pop(each) for each in ended]
+            parcels = [self._parcels.pop(each) for each in ended[: 1 + PULLED_BYTES // self.reply_limit]]
         return [self._open(parcel) for parcel in parcels]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
@@ -128,7 +142,7 @@ class LinkGrid(GridBase):
         if parcel.failure is None and parcel.reply is None:
             for reply in self._link.get_message_res({parcel.envelope.metadata.message_id}, self._run.run_id):
                 self._note(parcel, reply)
-        if parcel.failure or (parcel.reply and all(map(self._store.get, parcel.objects))):
+        if parcel.failure or (parcel.reply and all(map(self._store.holds, parcel.objects))):
             return True
         if parcel.reply and parcel.envelope.metadata.dst_node_id not in self._link.get_nodes(
             self._run.run_id
@@ -154,7 +168,7 @@ class LinkGrid(GridBase):
         if parcel.failure:
             return Message(parcel.failure, reply_to=parcel.envelope)
         try:
-            reply = reassemble(root, contents, self._reply_limit)
+            reply = reassemble(root, contents, self.reply_limit)
         except ValueError as error:
             return Message(Error(ErrorCode.UNKNOWN, str(error)), reply_to=parcel.envelope)
         if reply.metadata.reply_to_message_id != sent.message_id:

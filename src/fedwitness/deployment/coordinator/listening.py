@@ -4,7 +4,7 @@ import socket
 import ssl
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import uvicorn
@@ -12,6 +12,8 @@ from starlette.types import ASGIApp
 
 from fedwitness.deployment.common.address import Address
 from fedwitness.errors import InputError
+
+CIPHERS = "ECDHE+AESGCM:ECDHE+CHACHA20"
 
 
 def bind(address: Address) -> socket.socket:
@@ -33,7 +35,8 @@ def serving(app: ASGIApp, listener: socket.socket, tls: tuple[Path, Path] | None
         app,
         ssl_certfile=tls[0] if tls else None,
         ssl_keyfile=tls[1] if tls else None,
-        ssl_ciphers="ECDHE+AESGCM:ECDHE+CHACHA20",
+        ssl_ciphers=CIPHERS,
+        loop="asyncio",  # uvloop would go past the listener's own `accept`
         interface="asgi3",
         lifespan="off",
         ws="none",
@@ -52,6 +55,8 @@ def serving(app: ASGIApp, listener: socket.socket, tls: tuple[Path, Path] | None
             f"The server's certificate and key cannot be used: {error}. Delete the certificate, and run "
             "`fedwitness provision` for a new one."
         ) from error
+    if tls and config.ssl:
+        _follow_renewals(config.ssl, *tls)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="listener", daemon=True)
     thread.start()
@@ -60,3 +65,20 @@ def serving(app: ASGIApp, listener: socket.socket, tls: tuple[Path, Path] | None
     finally:
         server.should_exit = True
         thread.join()
+
+
+def _follow_renewals(first: ssl.SSLContext, certificate: Path, key: Path) -> None:
+    """Each handshake gets the pair that is on the disk, or the last whole one while it is being replaced."""
+    current, loaded = first, b""
+
+    def choose(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+        nonlocal current, loaded
+        with suppress(OSError):
+            if (content := certificate.read_bytes()) != loaded:
+                renewed = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                renewed.set_ciphers(CIPHERS)
+                renewed.load_cert_chain(certificate, key)
+                current, loaded = renewed, content
+        connection.context = current
+
+    first.sni_callback = choose

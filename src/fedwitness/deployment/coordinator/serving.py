@@ -2,9 +2,11 @@
 
 import copy
 import logging
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from fedwitness.deployment.common import roster
@@ -13,9 +15,11 @@ from fedwitness.deployment.common.probe import Hello
 from fedwitness.deployment.common.roster import LiveRoster
 from fedwitness.deployment.common.task import Task
 from fedwitness.deployment.common.tls import RENEW_WITHIN, load_certificate, time_left
+from fedwitness.deployment.coordinator.app_host import AppHost
+from fedwitness.deployment.coordinator.connections import LimitedListener
 from fedwitness.deployment.coordinator.gate import Gate
 from fedwitness.deployment.coordinator.link import Link
-from fedwitness.deployment.coordinator.link_grid import LinkGrid
+from fedwitness.deployment.coordinator.link_grid import LinkGrid, reply_limit
 from fedwitness.deployment.coordinator.listening import bind, serving
 from fedwitness.deployment.coordinator.round_loop import Coordinator
 from fedwitness.errors import InputError
@@ -28,7 +32,6 @@ from fedwitness.server.opening import open_run
 from fedwitness.settings import Settings
 from fedwitness.tensors import size_in_bytes, trainable_names
 
-MEGABYTE = 10**6
 FAREWELL_SECONDS = 10.0
 
 logger = logging.getLogger(__name__)
@@ -43,25 +46,33 @@ def serve(
     on_round: Callable[[Checkpoint], None] = lambda _: None,
 ) -> dict[str, str]:
     """Start or resume the run in `out`, and see it to its end. Returns why any site lacks the final model."""
-    members, task = LiveRoster(federation), Task.of_server(settings)
-    limit, address = reply_limit(settings, task), listen_address(members, listen)
-    issuer = open_deployed_run(out, settings, task)
-    with issuer.run, _explaining_a_full_disk(out):
-        link = Link(members)
-        grid = LinkGrid(link, limit)
-        coordinator = Coordinator(issuer, settings, grid, members, task, say)
-        outline = task.outline.model_dump()
-        gate = Gate(link, grid, limit, lambda name: Hello(**outline, delivered=name in coordinator.delivered))
-        with public_port(gate, federation, address):
-            done = issuer.run.latest.round
-            say(f"Listening on {address}." + (f" Resuming after round {done}." if done else ""))
-            missed = coordinator.run(on_round)
-            # Sites leave when they hear that their last receipt is in.
-            until = time.monotonic() + FAREWELL_SECONDS
-            while time.monotonic() < until and any(
-                node.name in coordinator.delivered for node in grid.get_nodes()
-            ):
-                time.sleep(0.1)
+    members = LiveRoster(federation)
+    address, link = listen_address(members, listen), Link(members, out)
+    grid = LinkGrid(link, reply_limit(settings.deployment, 0))
+    with _explaining_a_full_disk(out), ExitStack() as stack:
+        if settings.app:
+            host = AppHost(settings, out, grid, members, say, on_round)
+            run, outline, delivered, done = host.serve, host.outline, host.delivered, 0
+        else:
+            task = Task.of_server(settings)
+            grid.reply_limit = reply_limit(settings.deployment, size_in_bytes(task.model.state_dict()))
+            issuer = open_deployed_run(out, settings, task)
+            done = stack.enter_context(issuer.run).latest.round
+            coordinator = Coordinator(issuer, settings, grid, members, task, say)
+            run, outline, delivered = partial(coordinator.run, on_round), task.outline, coordinator.delivered
+
+        def hello(name: str) -> Hello:
+            return Hello(**outline.model_dump(), delivered=name in delivered)
+
+        stack.enter_context(
+            public_port(Gate(link, grid, lambda: grid.reply_limit, hello), federation, address)
+        )
+        say(f"Listening on {address}." + (f" Resuming after round {done}." if done else ""))
+        missed = run()
+        # Sites leave when they hear that their last receipt is in.
+        until = time.monotonic() + FAREWELL_SECONDS
+        while time.monotonic() < until and any(node.name in delivered for node in grid.get_nodes()):
+            time.sleep(0.1)
     return missed
 
 
@@ -97,15 +108,6 @@ def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:
     return open_run(out, settings, model, task.input_shape, task.classes, resume=True, encoding=task.encoding)
 
 
-def reply_limit(settings: Settings, task: Task) -> int:
-    size, given = size_in_bytes(task.model.state_dict()), settings.deployment.max_reply_mb
-    if given is not None and given * MEGABYTE <= size:
-        raise InputError(
-            f"deployment.max_reply_mb is {given:g}, and the model alone takes {size / MEGABYTE:.3g}."
-        )
-    return 2 * size + 2 * MEGABYTE if given is None else int(given * MEGABYTE)
-
-
 def listen_address(members: LiveRoster, listen: str | None) -> Address:
     known, _ = members.current()
     public = Address.parse(known.address)
@@ -113,7 +115,7 @@ def listen_address(members: LiveRoster, listen: str | None) -> Address:
         return Address.parse(listen, public.port)
     if all(Address(host, 0).is_loopback for host in known.hosts):
         return public
-    return Address("::" if any(":" in host for host in known.hosts) else "0.0.0.0", public.port)
+    return Address("::" if socket.has_dualstack_ipv6() else "0.0.0.0", public.port)
 
 
 @contextmanager
@@ -127,10 +129,15 @@ def public_port(gate: Gate, federation: Path, address: Address) -> Iterator[None
             "%s expires in %d days. Run `fedwitness provision` to renew it.", certificate, left.days
         )
     with ExitStack() as stack:
-        flower = logging.getLogger("flwr")  # it logs every message, and ids that should stay private
-        stack.callback(flower.setLevel, flower.level)
-        flower.setLevel(logging.CRITICAL)
-        listener = stack.enter_context(bind(address))
+        logging.getLogger("flwr").addFilter(_is_the_apps)
+        stack.callback(logging.getLogger("flwr").removeFilter, _is_the_apps)
+        listener = stack.enter_context(LimitedListener(bind(address)))
+        gate.recognise = listener.recognise
         stack.enter_context(serving(gate, listener, (certificate, federation / roster.SERVER_KEY)))
         stack.callback(setattr, gate, "closing", True)
         yield
+
+
+def _is_the_apps(record: logging.LogRecord) -> bool:
+    """A strategy's lines stay. The SuperLink's tell of every message, and of ids that should stay private."""
+    return not {"superlink", "supercore"} & set(Path(record.pathname).parts)

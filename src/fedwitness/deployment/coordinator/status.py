@@ -10,9 +10,11 @@ from typing import Any
 
 from pydantic import Field
 
+from fedwitness.certify.mean_scores import mean_scores
 from fedwitness.certify.notices import run_notices
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Drop, Receipt, Revocation, Withheld
+from fedwitness.evidence.evaluations import Evaluation, evaluations_of
 from fedwitness.evidence.fingerprint import fingerprint
 from fedwitness.evidence.paths import ACTIVITY
 from fedwitness.evidence.reading import Evidence
@@ -67,6 +69,7 @@ def status(folder: Path) -> dict[str, Any]:
     with suppress(InputError):
         live = Activity.read(folder / ACTIVITY)
         live.running &= time.time() - (folder / ACTIVITY).stat().st_mtime < STALE_SECONDS
+    evaluations = evaluations_of(run)
     rounds = [checkpoint for checkpoint in run.checkpoints if checkpoint.finishes_round]
     return {
         "round": run.latest.round,
@@ -85,14 +88,15 @@ def status(folder: Path) -> dict[str, Any]:
                 "update_clip": run.update_clip(c),
                 "model_clip": c.model_clip,
                 "noise": c.noise,
+                "evaluation": mean_scores(run, evaluations[c.round]) if c.round in evaluations else {},
             }
             for c in rounds
         ],
-        "sites": _sites(run, live),
+        "sites": _sites(run, live, evaluations),
     }
 
 
-def _sites(run: Evidence, live: Activity) -> list[dict[str, Any]]:
+def _sites(run: Evidence, live: Activity, evaluations: dict[int, Evaluation]) -> list[dict[str, Any]]:
     signed = {receipt.entry: receipt.client for receipt in run.of_kind(Receipt)}
     copies, receipts = Counter(copy.client for copy in run.copies), Counter(signed.values())
     withheld = Counter(entry.client for entry in run.of_kind(Withheld) if entry.entry not in signed)
@@ -104,8 +108,17 @@ def _sites(run: Evidence, live: Activity) -> list[dict[str, Any]]:
     for part in (part for checkpoint in run.checkpoints for part in checkpoint.contributions):
         if part.own_mark is not None:
             own_marks[part.client] = max(part.own_mark, own_marks.get(part.client, 0.0), key=abs)
+    scores = {
+        name: {"round": number, "metrics": own}
+        for number, each in evaluations.items()
+        for name, own in each.clients.items()
+    }
     # Only a deployment's server says who is connected.
-    absent = "unknown" if run.wrapped or (not live.running and is_locked(run.folder)) else "offline"
+    absent = (
+        "unknown"
+        if (run.wrapped and not live.members) or (not live.running and is_locked(run.folder))
+        else "offline"
+    )
     sites = []
     for name in dict.fromkeys([*run.clients, *live.members, *live.revoked]):
         key = run.clients[name].public_key if name in run.clients else None
@@ -122,6 +135,7 @@ def _sites(run: Evidence, live: Activity) -> list[dict[str, Any]]:
                 "final_model": name in final,
                 "own_mark": own_marks.get(name),
                 "last_drop": drops.get(name),
+                "evaluation": scores.get(name),
             }
         )
     return sites

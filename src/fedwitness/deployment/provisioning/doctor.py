@@ -4,7 +4,6 @@ import socket
 import ssl
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from fedwitness.deployment.common import roster
@@ -24,17 +23,10 @@ from fedwitness.deployment.common.probe import (
 )
 from fedwitness.deployment.common.roster import LiveRoster
 from fedwitness.deployment.common.tls import RENEW_WITHIN, load_certificate, time_left
+from fedwitness.deployment.provisioning.finding import Finding, failure_of
 from fedwitness.encoding import listed
 from fedwitness.errors import InputError
 from fedwitness.evidence.fingerprint import fingerprint
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    passed: bool | None  # None if it could not be tried
-    detail: str
-    fix: str | None = None
 
 
 def examine_kit(
@@ -62,7 +54,9 @@ def examine_kit(
     }
     yield from _in_order(passes, failure)
     if not quick:
-        yield from _examine_work(kit, hello, data)
+        from fedwitness.deployment.provisioning.app_doctor import examine_app  # slow to import
+
+        yield from examine_app(kit, hello) if kit.description.app else _examine_work(kit, hello, data)
         yield _examine_output(out)
 
 
@@ -94,7 +88,7 @@ def _examine_work(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[
         if hello:
             check_outline(hello, task.outline)
     except InputError as error:
-        yield _failure("model", error, "Install what the model imports, or ask for a new kit.")
+        yield failure_of("model", error, "Install what the model imports, or ask for a new kit.")
         yield Finding("data", None, "it is read as the model needs it")
         return
     size = sum(parameter.numel() for parameter in task.model.parameters())
@@ -111,7 +105,7 @@ def _examine_work(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[
     except InputError as error:
         known = listed(task.encoding.classes) or f"from 0 to {task.classes - 1}"
         form = "a .csv or .tsv file" if task.encoding.columns else "an .npz file or a folder"
-        yield _failure("data", error, f"Give {form}, with labels {known}.")
+        yield failure_of("data", error, f"Give {form}, with labels {known}.")
         return
     count, classes = len(examples.y_train), len(examples.y_train.unique())
     yield Finding("data", True, f"{count:,} examples of {classes} of the {task.classes} classes")
@@ -121,12 +115,6 @@ def _examine_work(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[
         yield Finding("training", True, f"one step ran on {site.device}")
     except InputError as error:
         yield Finding("training", False, str(error), "Show this to whoever wrote the model.")
-
-
-def _failure(check: str, error: InputError, fix: str) -> Finding:
-    if isinstance(error, Problem):
-        return Finding(check, False, error.what, error.fix)
-    return Finding(check, False, str(error), fix)
 
 
 def _examine_output(out: Path) -> Finding:
@@ -173,7 +161,7 @@ def _examine_certificate(folder: Path, hosts: list[str], days: int) -> Finding:
     except OSError:
         fix = f"Delete {roster.SERVER_CERTIFICATE}, and run `fedwitness provision` for a new pair."
         return Finding("certificate", False, f"{roster.SERVER_KEY} is missing, or is not its key.", fix)
-    renew = "Run `fedwitness provision` to renew it, and restart the server."
+    renew = "Run `fedwitness provision` to renew it. A running server takes it up."
     fresh = days >= RENEW_WITHIN.days
     return Finding(
         "certificate", fresh, f"for {', '.join(hosts)}; {days} days left", None if fresh else renew

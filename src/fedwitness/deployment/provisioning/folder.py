@@ -16,7 +16,6 @@ from fedwitness.deployment.common.address import DEFAULT_PORT, Address
 from fedwitness.deployment.common.bundle import PYPROJECT
 from fedwitness.deployment.common.roster import LiveRoster, Member, Roster
 from fedwitness.deployment.common.site_keys import as_hex, generate_key, load_public_key
-from fedwitness.encoding import ENCODING
 from fedwitness.errors import InputError
 from fedwitness.files import write_atomically
 from fedwitness.settings import Settings
@@ -33,8 +32,7 @@ def provision(
     aliases: Sequence[str] = (),
 ) -> Roster:
     """Create or update the folder. A site is NAME, or NAME=FILE with the public key that it sent."""
-    from fedwitness.deployment.common.task import Task  # slow to import, and revoking must be quick
-    from fedwitness.evidence.model_code import model_code
+    from fedwitness.deployment.provisioning.contents import kit_contents  # slow, and revoking must be quick
 
     if not (folder / roster.ROSTER).exists():
         if address is None or not sites:
@@ -44,7 +42,7 @@ def provision(
             raise InputError(f"{folder} is neither empty nor a federation's folder.")
     wanted = _parse_sites(sites)
     _with_address(_existing(folder), address, aliases)  # a mistake leaves nothing behind
-    task, code = Task.of_server(settings), model_code(settings.model)
+    about, code = kit_contents(settings)
 
     with _locked(folder):
         before = _existing(folder)
@@ -58,22 +56,16 @@ def provision(
                 now.sites[name] = Member(public_key=key)
         for name in now.active:
             description = kit.Description(
-                name=name,
-                address=now.address,
-                public_key=now.sites[name].public_key,
-                model=settings.model.model_dump(
-                    mode="json", exclude={"folder", "weights"}, exclude_none=True
-                ),
-                input_shape=task.input_shape,
-                classes=task.classes,
+                name=name, address=now.address, public_key=now.sites[name].public_key, **about
             )
             files = code | {
                 kit.AUTHORITY: (folder / roster.AUTHORITY).read_bytes(),
-                ENCODING: task.encoding.as_bytes(),
                 kit.DESCRIPTION: description.as_bytes(),
             }
             _issue(folder, name, now.sites[name], files)
-        write_atomically(folder / roster.APP / "pyproject.toml", PYPROJECT)
+        if not settings.app:
+            (folder / roster.APP).mkdir(mode=0o700, exist_ok=True)
+            write_atomically(folder / roster.APP / "pyproject.toml", PYPROJECT)
         now.write(folder / roster.ROSTER)
     return now
 
@@ -95,7 +87,7 @@ def revoke(folder: Path, names: Sequence[str]) -> Roster:
 def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(folder / LOCK):
-        for part in (Path(roster.ROSTER).parent, roster.KITS, roster.APP):
+        for part in (Path(roster.ROSTER).parent, roster.KITS):
             (folder / part).mkdir(mode=0o700, exist_ok=True)
         yield
 
@@ -173,8 +165,8 @@ def _issue(folder: Path, name: str, member: Member, files: Mapping[str, bytes]) 
     if member.kit == digest and not target.is_dir():
         return
     target.mkdir(mode=0o700, exist_ok=True)
-    if (target / kit.MODEL_CODE).is_dir():
-        shutil.rmtree(target / kit.MODEL_CODE)
+    for older in filter(Path.is_dir, (target / kit.MODEL_CODE, target / kit.APP_CODE)):
+        shutil.rmtree(older)
     for path, content in files.items():
         (target / path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(target / path, content)

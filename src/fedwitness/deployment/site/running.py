@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fedwitness.deployment.site.participant import Participant, rehearse
 from fedwitness.deployment.site.receipt_book import BOOK
+from fedwitness.deployment.site.recipient import Recipient
 from fedwitness.deployment.site.supernode import NodeLost, SuperNode
 from fedwitness.deployment.site.watch import Watch
 from fedwitness.errors import InputError
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def take_part(
-    participant: Participant, patience: float | None = None, say: Callable[[str], None] = logger.info
+    participant: Recipient, patience: float | None = None, say: Callable[[str], None] = logger.info
 ) -> Path | None:
     """Returns when the run is over, with the site's final model if it came during this call."""
     out = participant.out
@@ -31,7 +31,7 @@ def take_part(
     watch = Watch(participant, patience, known_server, say)
     try:
         with FileLock(out / ".lock", timeout=0):
-            rehearse(participant.site)
+            participant.prepare()
             watch.start()
             _supervise(participant, watch, say)
     except Timeout:
@@ -45,7 +45,7 @@ def take_part(
     return participant.final_model
 
 
-def _supervise(participant: Participant, watch: Watch, say: Callable[[str], None]) -> None:
+def _supervise(participant: Recipient, watch: Watch, say: Callable[[str], None]) -> None:
     failures, log = 0, participant.out / LOG
     while not watch.ended.wait(POLL_SECONDS):
         if not watch.reachable.is_set():

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from fedwitness.deployment.common.probe import Problem, check_outline, check_versions, greet
-from fedwitness.deployment.site.participant import Participant
+from fedwitness.deployment.site.recipient import Recipient
 from fedwitness.errors import InputError
 
 FIRST_PATIENCE, PATIENCE = 120.0, 86400.0
@@ -17,7 +17,7 @@ class Watch(threading.Thread):
     """Sets `ended` when the site should stop, with `error` if it failed."""
 
     def __init__(
-        self, participant: Participant, patience: float | None, known_server: bool, say: Callable[[str], None]
+        self, participant: Recipient, patience: float | None, known_server: bool, say: Callable[[str], None]
     ) -> None:
         super().__init__(name="watch", daemon=True)
         self._participant, self._kit, self._say = participant, participant.kit, say

@@ -21,7 +21,7 @@ from fedwitness.deployment.common.bundle import FLOWER_ENVIRONMENT
 from fedwitness.deployment.common.kit import RECEIVED
 from fedwitness.deployment.common.roster import KITS
 from fedwitness.deployment.provisioning.folder import provision
-from fedwitness.deployment.site.participant import FINAL_MODEL
+from fedwitness.deployment.site.recipient import FINAL_MODEL
 from fedwitness.deployment.site.receipt_book import check_ledger, find_pages
 from fedwitness.deployment.site.supernode import LOOPBACK, free_port
 from fedwitness.errors import FedwitnessError

@@ -1,0 +1,70 @@
+"""Flower's store of the messages in transit, with most of them on the disk."""
+
+import os
+import weakref
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from fedwitness.flower._internals import InMemoryObjectStore
+
+IN_MEMORY_BYTES = 64 << 20  # a small model's round never touches the disk
+# Flower cuts arrays into chunks of 5 MiB. Each gets a slot of its own, whose unused end takes no space.
+SMALLEST_BYTES, SLOT_BYTES = 64 << 10, 8 << 20
+
+
+class Transfers(InMemoryObjectStore):
+    """`folder` need not exist until the first large message."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder, self._file = folder, -1
+        self._on_disk: dict[str, tuple[int, int]] = {}  # slot and size, by object
+        self._free: list[int] = []
+        self._in_memory = 0
+
+    def put(self, object_id: str, object_content: bytes) -> None:
+        with self.lock_store:
+            if self.holds(object_id):
+                return
+            super().put(object_id, object_content)
+            size = len(object_content)
+            self._in_memory += size
+            if SMALLEST_BYTES <= size <= SLOT_BYTES and self._in_memory > IN_MEMORY_BYTES:
+                self._move_to_disk(object_id, object_content)
+
+    def holds(self, object_id: str) -> bool:
+        with self.lock_store:
+            return object_id in self.store and self.store[object_id].is_available
+
+    def get(self, object_id: str) -> bytes | None:
+        with self.lock_store:
+            if object_id not in self._on_disk:
+                return super().get(object_id)
+            slot, size = self._on_disk[object_id]
+            return os.pread(self._file, size, slot * SLOT_BYTES)
+
+    def delete(self, object_id: str) -> None:
+        with self.lock_store:
+            entry = self.store.get(object_id)
+            super().delete(object_id)
+            if entry and object_id not in self.store:
+                self._in_memory -= len(entry.content)
+                if place := self._on_disk.pop(object_id, None):
+                    self._free.append(place[0])
+
+    def _move_to_disk(self, object_id: str, content: bytes) -> None:
+        """On a full disk it stays in memory, and the ledger's next write reports the cause."""
+        slot = self._free[-1] if self._free else len(self._on_disk)
+        try:
+            if self._file < 0:
+                # In the run folder, since /tmp is often memory. It has no name, so a crash leaves nothing.
+                file = TemporaryFile(dir=self._folder)  # noqa: SIM115
+                self._file = file.fileno()
+                weakref.finalize(self, file.close)
+            if os.pwrite(self._file, content, slot * SLOT_BYTES) < len(content):
+                return
+        except OSError:
+            return
+        del self._free[-1:]
+        self._on_disk[object_id], self.store[object_id].content = (slot, len(content)), b""
+        self._in_memory -= len(content)

@@ -1,0 +1,49 @@
+"""Whether a site can run the Flower app in its kit."""
+
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
+
+from flwr.clientapp import ClientApp
+from packaging.requirements import InvalidRequirement, Requirement
+
+from fedwitness.deployment.common.kit import Kit
+from fedwitness.deployment.common.probe import Hello, check_outline
+from fedwitness.deployment.provisioning.finding import Finding, failure_of
+from fedwitness.deployment.site.app_participant import kits_app
+from fedwitness.errors import InputError
+
+
+def examine_app(kit: Kit, hello: Hello | None) -> Iterator[Finding]:
+    check = "model"
+    try:
+        with kits_app(kit) as (app, outline):
+            if hello:
+                check_outline(hello, outline)
+            files = len(kit.description.app or ())
+            yield Finding(check, True, f"an app of {files} files" + (", as on the server" if hello else ""))
+            yield _examine_dependencies(app.dependencies)
+            check = "app"
+            app.load("clientapp", ClientApp)
+            yield Finding(check, True, f"{app.components['clientapp']} loads")
+    except InputError as error:
+        yield failure_of(check, error, "Install what the app imports, or ask the operator for a new kit.")
+    yield Finding("data", None, "the app reads its own data, when a round asks for it")
+
+
+def _examine_dependencies(declared: list[str]) -> Finding:
+    missing, other = [], []
+    for text in declared:
+        try:
+            needed = Requirement(text)
+            if needed.marker is None or needed.marker.evaluate():
+                installed = version(needed.name)
+                if not needed.specifier.contains(installed, prereleases=True):
+                    other.append(f"{needed.name} is {installed}, and the app asks for {needed.specifier}")
+        except InvalidRequirement:
+            other.append(f"{text!r} is no requirement")
+        except PackageNotFoundError:
+            missing.append(text)
+    if missing:
+        fix = "Install that beside fedwitness, with pip."
+        return Finding("dependencies", False, f"The app needs {', '.join(missing)}.", fix)
+    return Finding("dependencies", True, "; ".join([f"all {len(declared)} are installed", *other]))

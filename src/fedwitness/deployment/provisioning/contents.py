@@ -1,0 +1,41 @@
+"""What all of a federation's kits share."""
+
+import logging
+from typing import Any
+
+from fedwitness.deployment.common.kit import APP_CODE
+from fedwitness.deployment.common.task import Task
+from fedwitness.encoding import ENCODING, listed
+from fedwitness.errors import InputError
+from fedwitness.evidence.model_code import model_code
+from fedwitness.flower.app_folder import AppFolder
+from fedwitness.settings import Settings
+from fedwitness.settings.app import AppSettings
+
+Contents = tuple[dict[str, Any], dict[str, bytes]]  # the members of the description, and the files
+
+logger = logging.getLogger(__name__)
+
+
+def kit_contents(settings: Settings) -> Contents:
+    if settings.app:
+        return _of_app(settings.app)
+    task = Task.of_server(settings)
+    model = settings.model.model_dump(mode="json", exclude={"folder", "weights"}, exclude_none=True)
+    about = {"model": model, "input_shape": task.input_shape, "classes": task.classes}
+    return about, model_code(settings.model) | {ENCODING: task.encoding.as_bytes()}
+
+
+def _of_app(settings: AppSettings) -> Contents:
+    app = AppFolder.open(settings.path)
+    app.run_config(settings.config)  # a mistake shows here, and not after the kits have left
+    sent, kept = app.contents(settings.include)
+    module = app.components["clientapp"].partition(":")[0].replace(".", "/")
+    if not {f"{module}.py", f"{module}/__init__.py"} & set(sent):
+        raise InputError(f"{app.folder} has no {module}.py, which its pyproject.toml names as the clientapp.")
+    if kept:
+        logger.warning(
+            "Kits get the app's Python files, and not %s. If sites need any of those, add it to app.include.",
+            listed(kept),
+        )
+    return {"format": 2, "app": sent}, {f"{APP_CODE}/{name}": each for name, each in app.read(sent).items()}

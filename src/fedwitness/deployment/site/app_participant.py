@@ -1,0 +1,128 @@
+"""A site that runs the ClientApp in its kit."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import safetensors.torch
+from flwr.app import Context, Message, RecordDict, UserConfig
+from flwr.clientapp import ClientApp
+
+from fedwitness.deployment.common.kit import APP_CODE, Kit
+from fedwitness.deployment.common.probe import Outline
+from fedwitness.deployment.site.node_state import NodeState
+from fedwitness.deployment.site.recipient import FOREIGN, BadMessage, Recipient
+from fedwitness.errors import InputError
+from fedwitness.evidence.receipts import SignedHead
+from fedwitness.files import write_atomically
+from fedwitness.flower._internals import parse_config_args
+from fedwitness.flower.app_folder import AppFolder
+from fedwitness.flower.records import OUR_RECORD, carries_arrays, from_record
+from fedwitness.models import adapters
+from fedwitness.tensors import State
+
+ADAPTER = "adapter"  # beside the final model: the same copy, as PEFT loads it
+
+logger = logging.getLogger(__name__)
+
+
+def node_config_of(text: str | None, data: Path | None) -> UserConfig:
+    try:
+        config = parse_config_args([text]) if text else {}
+    except Exception:  # click's, TOML's, or the file's
+        config = {}
+    if text and not config:
+        raise InputError(
+            """--node-config takes KEY=VALUE pairs, with text in quotes: 'epochs=2 path="scans"'."""
+        )
+    if data and not data.exists():
+        raise InputError(f"{data} does not exist.")
+    return config | ({"data": str(data.absolute())} if data else {})
+
+
+@contextmanager
+def kits_app(kit: Kit) -> Iterator[tuple[AppFolder, Outline]]:
+    """Importable from a copy of the kit's listed files, so that nothing else in its folder can run."""
+    own = AppFolder.open(kit.folder / APP_CODE)
+    files = own.read(kit.description.app or ())
+    with TemporaryDirectory(prefix="fedwitness-") as scratch:
+        for name, content in files.items():
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).write_bytes(content)
+        with (app := AppFolder.open(Path(scratch))).importable():
+            yield app, Outline.of_app(app.digest(files))
+
+
+class AppParticipant(Recipient):
+    def __init__(
+        self,
+        kit: Kit,
+        app: AppFolder,
+        outline: Outline,
+        node_config: UserConfig,
+        out: Path,
+        keep_copies: bool = False,
+        say: Callable[[str], None] = logger.info,
+    ) -> None:
+        super().__init__(kit, out, keep_copies, say)
+        self._folder, self.outline, self._node_config = app, outline, node_config
+
+    def prepare(self) -> None:
+        self._app = self._folder.load("clientapp", ClientApp)
+
+    def _answer(self, message: Message, context: Context) -> Message:
+        try:
+            ours = message.content.config_records[OUR_RECORD]
+            del message.content[OUR_RECORD]
+            self._check_outline(ours)
+            run, run_config = str(ours["run"]), dict(json.loads(str(ours["run-config"])))
+            head = SignedHead.model_validate_json(str(ours["head"])) if carries_arrays(message) else None
+            state = _copy_in(message, ours["names"]) if head else {}
+            if not re.fullmatch(r"[0-9a-f]*", run):  # it names a folder
+                raise ValueError(run)
+        except (KeyError, ValueError, TypeError) as error:
+            raise BadMessage(FOREIGN) from error
+        if head and head.delivery.stage == "release":
+            self._take_copy(state, head)
+            self._keep_adapter(state, message.content.config_records["config"].get("adapter"))
+            reply = Message(RecordDict(), reply_to=message)
+        else:
+            if head:
+                self._take_copy(state, head)
+            del state  # training needs the memory
+            training = head.delivery.round if head and head.delivery.stage == "train" else None
+            with NodeState(self._folder_of(run or "no-run")).during(training) as records:
+                own = Context(context.run_id, context.node_id, dict(self._node_config), records, run_config)
+                reply = self._app(message, own)
+                if own.state is not records:
+                    records.clear()
+                    records.update(own.state)
+            if head:
+                self._say(f"round {head.delivery.round}: {head.delivery.stage}")
+        if head and reply.has_content():
+            # The app may have answered with the very records that it keeps.
+            reply.content = RecordDict(
+                {**reply.content, OUR_RECORD: self._receipts(head, ours["receipts-wanted"])}
+            )
+        return reply
+
+    def _keep_adapter(self, state: State, config: object) -> None:
+        if isinstance(config, bytes) and self.final_model:
+            folder = self.final_model.with_name(ADAPTER)
+            folder.mkdir(mode=0o700, exist_ok=True)
+            named = {adapters.saved_name(name): tensor for name, tensor in state.items()}
+            write_atomically(folder / adapters.WEIGHTS, safetensors.torch.save(named))
+            write_atomically(folder / adapters.CONFIG, config)
+
+
+def _copy_in(message: Message, names: object) -> State:
+    """Under the model's own names, which the ledger's digest covers."""
+    (arrays,) = filter(None, message.content.array_records.values())
+    tensors, keys = from_record(arrays), json.loads(str(names))
+    if len(keys) != len(tensors):
+        raise ValueError("further arrays")
+    return {name: tensors[key] for name, key in dict(keys).items()}

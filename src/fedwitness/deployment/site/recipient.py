@@ -1,0 +1,90 @@
+"""What every site does with a message: check the copy, sign for it, and keep errors to itself."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors.torch
+from flwr.app import ConfigRecord, Context, Error, Message
+
+from fedwitness.deployment.common.kit import Kit
+from fedwitness.deployment.common.probe import Outline, Problem, check_outline
+from fedwitness.deployment.site.receipt_book import Page, ReceiptBook
+from fedwitness.errors import InputError
+from fedwitness.evidence.receipts import SignedHead
+from fedwitness.files import is_disk_full, write_atomically
+from fedwitness.flower._internals import ErrorCode
+from fedwitness.tensors import State, digest
+
+FINAL_MODEL = "model.safetensors"
+FOREIGN = "the message is not from a fedwitness server of this version"
+
+logger = logging.getLogger(__name__)
+
+
+class BadMessage(Exception):
+    """Its text is safe to send back: it says nothing of the site's data."""
+
+
+class Recipient(ABC):
+    outline: Outline
+
+    def __init__(self, kit: Kit, out: Path, keep_copies: bool, say: Callable[[str], None]) -> None:
+        self.kit, self.out, self._keep_copies, self._say = kit, out, keep_copies, say
+        self._books: dict[str, ReceiptBook] = {}
+        self.final_model: Path | None = None
+        self.disk_is_full = False  # as the last message found it
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Find faults, and do slow first steps, outside any round."""
+
+    @abstractmethod
+    def _answer(self, message: Message, context: Context) -> Message: ...
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        try:
+            reply, self.disk_is_full = self._answer(message, context), False
+            return reply
+        except Exception as error:
+            # Other errors can quote paths or data, which stay here.
+            reason = str(error) if isinstance(error, BadMessage) else f"{type(error).__name__} at the site"
+            if is_disk_full(error):
+                reason, self.disk_is_full = "the site's disk is full", True
+            unforeseen = not isinstance(error, BadMessage | InputError | OSError)
+            logger.error("Cannot answer the server: %s", error, exc_info=unforeseen)
+            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+    def _check_outline(self, config: ConfigRecord) -> None:
+        """Behind a stock SuperNode, or after the server's restart, the site has had no greeting."""
+        try:
+            if "outline" in config:
+                check_outline(Outline.model_validate_json(str(config["outline"])), self.outline)
+        except Problem as problem:
+            raise BadMessage(problem.what) from problem
+
+    def _folder_of(self, run: str) -> Path:
+        return self.out / run[:16]
+
+    def _take_copy(self, state: State, head: SignedHead) -> None:
+        delivery = head.delivery
+        if not head.is_signed() or delivery.client != self.kit.name or delivery.digest != digest(state):
+            raise BadMessage("the copy is not the one that the server's ledger head names for this site")
+        folder = self._folder_of(delivery.run)
+        if delivery.run not in self._books:
+            self._books[delivery.run] = ReceiptBook(folder)
+            self._say(f"The run's public key is {delivery.run}. Its files go to {folder}")
+        self.final_model = None
+        if delivery.stage == "release":
+            write_atomically(folder / FINAL_MODEL, safetensors.torch.save(state))
+        elif self._keep_copies:
+            name = f"round-{delivery.round}-line-{delivery.entry + 1}.safetensors"
+            write_atomically(folder / name, safetensors.torch.save(state))
+        self._books[delivery.run].keep(Page(head=head, receipt=delivery.receipt(self.kit.key)))
+        if delivery.stage == "release":
+            self.final_model = folder / FINAL_MODEL
+
+    def _receipts(self, head: SignedHead, wanted: object) -> ConfigRecord:
+        entries = [each for each in wanted if isinstance(each, int)] if isinstance(wanted, list) else []
+        return ConfigRecord(dict(self._books[head.delivery.run].receipts(entries)))

@@ -1,0 +1,33 @@
+"""A user's own Flower app, and where a run's metrics go."""
+
+from typing import Any
+
+from pydantic import Field
+
+from fedwitness.settings.section import LocalPath, Section
+
+# The app has its own data, training and sampling.
+NOT_FOR_APPS = (
+    *("data", "training", "attack", "model.weights", "model.freeze_backbone"),
+    *("clients.evaluate", "clients.groups", "clients.per_round", "privacy.sampling_rate"),
+    *("deployment.input_shape", "deployment.classes"),
+)
+
+
+class AppSettings(Section):
+    path: LocalPath
+    include: list[str] = Field(default_factory=list)  # patterns of further files that sites need
+    config: dict[str, Any] = Field(default_factory=dict)  # as `flwr run --run-config` takes it
+
+
+class MetricsSettings(Section):
+    tensorboard: LocalPath | None = None
+    mlflow: str | None = Field(None, min_length=1, repr=False)  # a tracking URI, which may hold a password
+    experiment: str = Field("fedwitness", min_length=1)
+
+
+def is_given(settings: Section, key: str) -> bool:
+    first, _, rest = key.partition(".")
+    if first not in settings.model_fields_set or (value := getattr(settings, first)) is None:
+        return False
+    return not rest or is_given(value, rest)
