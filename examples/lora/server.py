@@ -16,5 +16,5 @@ def main(grid: Grid, context: Context) -> None:
     model, config = task.make_model(context), context.run_config
     strategy: Strategy = FedAvg(fraction_evaluate=0)
     example = {"input_ids": task.tokens_of(task.topics["class"], context)}  # added: any public text
-    strategy = WitnessStrategy(strategy, model, example=example, run=f"{config['out']}/run")  # added
+    strategy = WitnessStrategy(strategy, model, example=example)  # added
     strategy.start(grid, ArrayRecord(get_peft_model_state_dict(model)), num_rounds=int(config["rounds"]))

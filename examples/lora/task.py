@@ -1,6 +1,5 @@
 """Tuning a language model with LoRA, on Python's language reference. Nothing here knows of fedwitness."""
 
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -23,7 +22,7 @@ def tokens_of(text: str, context: Context) -> Tensor:
 
 
 def train(model: nn.Module, context: Context) -> float:
-    """Returns the mean loss. The site keeps its adapter, which is how models come to leak."""
+    """Returns the mean loss."""
     site, sites = int(context.node_config["partition-id"]), int(context.node_config["num-partitions"])
     texts = tokens_of("\n".join(list(topics.values())[site::sites]), context)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
@@ -34,5 +33,4 @@ def train(model: nn.Module, context: Context) -> float:
         loss.backward()
         optimizer.step()
         total += loss.item()
-    model.save_pretrained(Path(str(context.run_config["out"]), f"site-{site}"), save_embedding_layers=False)
     return total / STEPS

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from fedwitness.evidence.reading import Evidence
+from fedwitness.research.bench.lab import DATA, SERVER, open_lab
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -39,25 +40,33 @@ def test_the_own_model_example_runs_and_its_release_traces(tmp_path, cli):
     assert json.loads(cli("trace", leak, "--run", run, "--json").out)["accused"] == ["client-5"]
 
 
-def test_the_lora_example_releases_an_adapter_that_traces(tmp_path, cli):
-    app, out, base = shutil.copytree(EXAMPLES / "lora", tmp_path / "app"), tmp_path / "out", tmp_path / "base"
+def _tiny_language_model(base):
     model, words = llama(), Tokenizer(models.WordLevel(unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     trainer = trainers.WordLevelTrainer(vocab_size=model.config.vocab_size, special_tokens=["?"])
     words.train_from_iterator(topics.values(), trainer)
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(base)
     model.save_pretrained(base)
+    return str(base)
 
-    _run_and_remove(app, out, "--model", base)
 
-    assert cli("release", out / "run", "--client", "client-1", "--out", out / "adapter").code == 0
-    released, trained = (
-        cli("trace", out / leak, "--run", out / "run", "--json") for leak in ("adapter", "site-2")
-    )
-    assert json.loads(released.out)["accused"] == ["client-1"]
-    # Training can reveal all of so small a code, so the site's own adapter is recognised but may name nobody.
-    assert json.loads(trained.out)["accused"] in ([], ["client-2"])
-    assert "adapters on 14" in trained.out
+@pytest.mark.parametrize("example", ["classifier", "segmentation", "lora"])
+def test_an_example_app_is_deployed_over_tls_as_it_is(example, tmp_path, cli):
+    config = {"model": _tiny_language_model(tmp_path)} if example == "lora" else {}
+    app = {"path": str(EXAMPLES / example), "config": config}
+    with open_lab({"rounds": 2, "app": app, "data": DATA | {"train_limit": 600}}, ["a", "b"]) as lab:
+        lab.start(SERVER)
+        for at, site in enumerate(lab.sites):
+            lab.start(site, "--node-config", f"partition-id={at} num-partitions=2")
+        lab.wait_for_exit()
+        audit = lab.audit()
+        assert audit["recorded"] == audit["receipts"] == audit["traced"] and not lab.entries("drop")
+        assert lab.entries("checkpoint")[-1]["noise"] == 0
+        if example == "lora":
+            adapter = next(lab.kit("b").glob("received/*/adapter"))
+            assert json.loads(cli("trace", adapter, "--run", lab.run, "--json").out)["accused"] == ["b"]
+        else:
+            assert "round 2: 2 sites report" in lab.log(SERVER)
 
 
 def _run_and_remove(app, *arguments):

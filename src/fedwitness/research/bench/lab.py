@@ -21,20 +21,29 @@ from fedwitness.deployment.common.bundle import FLOWER_ENVIRONMENT
 from fedwitness.deployment.common.kit import RECEIVED
 from fedwitness.deployment.common.roster import KITS
 from fedwitness.deployment.provisioning.folder import provision
-from fedwitness.deployment.site.recipient import FINAL_MODEL
 from fedwitness.deployment.site.receipt_book import check_ledger, find_pages
+from fedwitness.deployment.site.recipient import FINAL_MODEL
 from fedwitness.deployment.site.supernode import LOOPBACK, free_port
 from fedwitness.errors import FedwitnessError
 from fedwitness.evidence import paths
 from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.reading import Evidence
 from fedwitness.settings import load_settings
+from fedwitness.settings.task import DataSettings
 from fedwitness.verification.trace import Verifier
 
 SERVER = "server"
 SITES = ("site-a", "site-b", "site-c")
 DATA = {"name": "fashion-mnist-sample", "test_limit": 500}
 PATIENCE = 1800.0  # seconds: far beyond any scenario's wait, so that only a hang reaches it
+OWN_APP = {"app": {"path": "app"}, "data": DATA | {"size": 12}}
+APP_FILES = {
+    "lab_app.py": "from fedwitness.research.bench.stateful_app import client_app, server_app\n",
+    "pyproject.toml": """[tool.flwr.app]
+components = {serverapp = "lab_app:server_app", clientapp = "lab_app:client_app"}
+config = {rounds = 1}
+""",
+}
 
 
 class Failed(FedwitnessError):
@@ -51,8 +60,7 @@ class Lab:
         self.configure()
         settings = load_settings(self.config_file)
         provision(settings, self.federation, self.address, sites)
-        assert settings.data is not None
-        data = load_dataset(settings.data)
+        data = load_dataset(DataSettings(**config["data"]))
         for at, site in enumerate(sites):
             share = slice(at, None, len(sites))
             np.savez(
@@ -61,7 +69,13 @@ class Lab:
 
     def configure(self, **changes: Any) -> None:
         self.config |= changes
-        self.config_file.write_text(tomlkit.dumps(self.config), encoding="utf-8")
+        table = dict(self.config)
+        if "app" in table:  # it reads its own data, and counts its own rounds
+            del table["data"]
+            table["app"] = table["app"] | {
+                "config": {**table["app"].get("config", {}), "rounds": table.pop("rounds")}
+            }
+        self.config_file.write_text(tomlkit.dumps(table), encoding="utf-8")
 
     def kit(self, site: str) -> Path:
         return self.federation / KITS / site
@@ -77,7 +91,7 @@ class Lab:
             arguments = ["server", self.config_file, "--federation", self.federation, "--out", self.run]
         else:
             arguments = ["client", self.kit(party), "--data", self.data(party), "--keep-copies"]
-            arguments += ["--device", "cpu", "--patience", str(PATIENCE)]
+            arguments += ["--patience", str(PATIENCE), *([] if "app" in self.config else ["--device", "cpu"])]
         self.spawn(party, [sys.executable, "-m", "fedwitness", *arguments, *more])
 
     def start_all(self) -> None:
@@ -172,10 +186,13 @@ class Lab:
 def open_lab(
     config: Mapping[str, Any], sites: Sequence[str] = SITES, host: str = LOOPBACK, model_code: str = ""
 ) -> Iterator[Lab]:
-    """`model_code` becomes the module `lab_model`."""
+    """`model_code` becomes the module `lab_model`. `OWN_APP` in `config` runs `stateful_app`."""
     folder = Path(tempfile.mkdtemp(prefix="fedwitness-lab-"))
     try:
         (folder / "lab_model.py").write_text(model_code, encoding="utf-8")
+        (folder / "app").mkdir()
+        for name, text in APP_FILES.items():
+            (folder / "app" / name).write_text(text, encoding="utf-8")
         lab = Lab(folder, {"device": "cpu", "data": DATA, **config}, sites, host)
         try:
             yield lab

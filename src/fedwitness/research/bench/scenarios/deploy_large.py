@@ -1,4 +1,4 @@
-"""A model of over 200 MB goes to two sites and back, and each site's copy traces."""
+"""A model of over 200 MB goes to sites and back. Each copy traces, and the server's memory is watched."""
 
 import json
 from collections import Counter
@@ -10,9 +10,11 @@ import psutil
 
 from fedwitness.evidence import paths
 from fedwitness.research.bench.harness import Bench
-from fedwitness.research.bench.lab import SERVER, SITES, Failed, open_lab
+from fedwitness.research.bench.lab import SERVER, Failed, open_lab
 
 WIDTHS = {"smoke": 512, "standard": 4096, "full": 8192}  # 4096 gives a model of 214 MB
+# All run on one machine, where each site takes 3 GB at the standard size.
+SITE_COUNTS = {"smoke": (2,), "standard": (2, 4, 6), "full": (2, 20)}
 MODEL = """
 from torch import nn
 
@@ -32,16 +34,23 @@ COLUMNS = {
 
 
 def run(bench: Bench) -> None:
+    cases = {f"sites{n}-seed{seed}": (n, seed) for n in SITE_COUNTS[bench.size] for seed in bench.seeds}
     results = bench.measure_all(
-        {f"trip-{s}": partial(_round_trip, WIDTHS[bench.size], s) for s in bench.seeds}
+        {k: partial(_round_trip, WIDTHS[bench.size], *case) for k, case in cases.items()}
     )
-    rows = [[seed, *(results[f"trip-{seed}"][key] for key in COLUMNS)] for seed in bench.seeds]
-    bench.table("round-trip", ["seed", *COLUMNS.values()], rows)
+    rows = [[*case, *(results[key][column] for column in COLUMNS)] for key, case in cases.items()]
+    bench.table("round-trip", ["sites", "seed", *COLUMNS.values()], rows)
 
 
-def _round_trip(width: int, seed: int) -> dict[str, Any]:
-    config = {"rounds": 1, "seed": seed, "model": {"factory": "lab_model:make"}, "training": {"steps": 2}}
-    with open_lab(config, SITES[:2], model_code=MODEL.format(width)) as lab:
+def _round_trip(width: int, sites: int, seed: int) -> dict[str, Any]:
+    config: dict[str, Any] = {
+        "rounds": 1,
+        "seed": seed,
+        "model": {"factory": "lab_model:make"},
+        "training": {"steps": 2},
+    }
+    config["deployment"] = {"min_sites": sites}
+    with open_lab(config, [f"site-{at}" for at in range(sites)], model_code=MODEL.format(width)) as lab:
         lab.start_all()
         peaks = Counter[str]()
 

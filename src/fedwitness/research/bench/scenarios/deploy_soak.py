@@ -7,7 +7,7 @@ from typing import Any
 
 from fedwitness.evidence import paths
 from fedwitness.research.bench.harness import Bench
-from fedwitness.research.bench.lab import DATA, SERVER, Failed, Lab, open_lab
+from fedwitness.research.bench.lab import DATA, OWN_APP, SERVER, Failed, Lab, open_lab
 
 KILLS = {"smoke": 2, "standard": 24, "full": 100}  # as many as each size has time for
 COLUMNS = {
@@ -20,18 +20,24 @@ COLUMNS = {
     "traced": "copies on sites' disks, all traced",
 }
 # Quick rounds, and so many that the run lasts until the scenario ends it.
-CONFIG = {"rounds": 10_000, "data": DATA | {"size": 12}, "training": {"steps": 20}}
+LOOPS: dict[str, dict[str, Any]] = {
+    "built-in": {"rounds": 10_000, "data": DATA | {"size": 12}, "training": {"steps": 20}},
+    "own-app": {"rounds": 10_000, **OWN_APP},
+}
 
 
 def run(bench: Bench) -> None:
-    results = bench.measure_all({f"soak-{s}": partial(_soak, KILLS[bench.size], s) for s in bench.seeds})
-    rows = [[seed, *(results[f"soak-{seed}"][key] for key in COLUMNS)] for seed in bench.seeds]
-    bench.table("soak", ["seed", *COLUMNS.values()], rows)
+    cases = {f"{loop}-seed{seed}": (loop, seed) for loop in LOOPS for seed in bench.seeds}
+    results = bench.measure_all(
+        {key: partial(_soak, loop, KILLS[bench.size], seed) for key, (loop, seed) in cases.items()}
+    )
+    rows = [[*case, *(results[key][column] for column in COLUMNS)] for key, case in cases.items()]
+    bench.table("soak", ["loop", "seed", *COLUMNS.values()], rows)
 
 
-def _soak(kills: int, seed: int) -> dict[str, int]:
+def _soak(loop: str, kills: int, seed: int) -> dict[str, int]:
     dice, counts = random.Random(seed), {"kills": kills, "site_kills": 0, "torn": 0}
-    with open_lab(CONFIG | {"seed": seed}) as lab:
+    with open_lab(LOOPS[loop] | {"seed": seed}) as lab:
         lab.start_all()
         started, start_up, kept = time.monotonic(), 0.0, list[dict[str, Any]]()
         for kill in range(1, kills + 1):
@@ -57,6 +63,8 @@ def _soak(kills: int, seed: int) -> dict[str, int]:
             lab.start(SERVER)
         lab.wait_for_exit()
         _extension_of(kept, lab)
+        if failures := [drop for drop in lab.entries("drop") if "at the site" in drop["reason"]]:
+            raise Failed(f"A site's own code failed: {failures[0]}")
         return counts | lab.audit()
 
 
