@@ -13,7 +13,10 @@ RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY src src
-RUN pip install --no-cache-dir .
+# What your own model or Flower app imports, such as "peft transformers". Each word is one requirement.
+ARG REQUIREMENTS=""
+# hadolint ignore=SC2086
+RUN pip install --no-cache-dir . $REQUIREMENTS
 
 FROM python:3.11-slim-bookworm AS base
 RUN groupadd --gid 10001 fedwitness \

@@ -13,6 +13,8 @@ services:
     security_opt: ["no-new-privileges:true"]
     restart: on-failure:10
     stop_grace_period: 30s
+    environment:
+      FEDWITNESS_NODE_CONFIG: ${NODE_CONFIG:-}
     volumes:
       - {type: bind, source: ./kit, target: /kit, read_only: true, bind: {create_host_path: false}}
       - {type: bind, source: "${DATA:?set it to the path of the examples}", target: /data, read_only: true, bind: {create_host_path: false}}

@@ -5,11 +5,16 @@ import time
 from concurrent.futures import Future
 
 import numpy as np
+from flwr.proto.node_pb2 import NodeInfo
 from runs import small_settings
 
 from fedwitness.data import load_dataset
 from fedwitness.deployment.common.kit import Kit
-from fedwitness.deployment.coordinator.serving import serve
+from fedwitness.deployment.common.roster import LiveRoster
+from fedwitness.deployment.common.site_keys import as_pem
+from fedwitness.deployment.common.task import Task
+from fedwitness.deployment.coordinator.round_loop import Coordinator
+from fedwitness.deployment.coordinator.serving import open_deployed_run, serve
 from fedwitness.deployment.provisioning.folder import provision
 from fedwitness.deployment.site.participant import Participant
 from fedwitness.deployment.site.receipt_book import check_ledger, find_pages
@@ -17,6 +22,8 @@ from fedwitness.deployment.site.running import take_part
 from fedwitness.deployment.site.supernode import free_port
 from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.reading import Evidence
+from fedwitness.flower._internals import simulated_run
+from fedwitness.simulation.inline import InlineGrid
 from fedwitness.verification.trace import Verifier
 
 PATIENCE = 300  # never reached unless a test fails
@@ -85,3 +92,23 @@ class Sandbox:
 
     def contributors(self):
         return [{c.client for c in each.contributions} for each in Evidence.open(self.run).checkpoints[1:]]
+
+
+class KeyedGrid(InlineGrid):
+    def __init__(self, participants, run):
+        def app(message, context):
+            return participants[context.node_config["partition-id"]](message, context)
+
+        super().__init__(app, len(participants), run)
+        self.keys = [as_pem(each.kit.description.public_key) for each in participants]
+
+    def get_nodes(self):
+        return [NodeInfo(node_id=n, public_key=self.keys[at], name="a") for n, at in self.partitions.items()]
+
+
+def coordinate(box, participants, on_round=lambda _: None):
+    task = Task.of_server(box.settings)
+    issuer = open_deployed_run(box.run, box.settings, task)
+    with issuer.run, simulated_run() as run:
+        grid, roster = KeyedGrid(participants, run), LiveRoster(box.federation)
+        return Coordinator(issuer, box.settings, grid, roster, task, box.said.append).run(on_round)

@@ -96,7 +96,8 @@ class Project:
         return load_settings(self.config)
 
     def edit(self, name, old, new):
-        assert old in (text := (self.folder / name).read_text())
+        text = (self.folder / name).read_text()
+        assert old in text
         (self.folder / name).write_text(text.replace(old, new))
 
     def serve(self, **keywords):

@@ -8,16 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from deployment.federations import Sandbox
+from deployment.federations import Sandbox, coordinate
 from flwr.app import ConfigRecord
-from flwr.proto.node_pb2 import NodeInfo
 
-from fedwitness.deployment.common.roster import LiveRoster
-from fedwitness.deployment.common.site_keys import as_pem
-from fedwitness.deployment.common.task import Task
 from fedwitness.deployment.coordinator import quorum
-from fedwitness.deployment.coordinator.round_loop import Coordinator
-from fedwitness.deployment.coordinator.serving import open_deployed_run
 from fedwitness.deployment.provisioning.folder import revoke
 from fedwitness.deployment.site.participant import Participant
 from fedwitness.deployment.site.receipt_book import find_pages
@@ -27,31 +21,9 @@ from fedwitness.evidence.entries import Copy, Drop, Receipt, Revocation, Spend, 
 from fedwitness.evidence.head import write_head
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
-from fedwitness.flower._internals import simulated_run
 from fedwitness.flower.records import from_record, to_record
-from fedwitness.simulation.inline import InlineGrid
 
 FIXTURES = Path(__file__).parent / "format-1"
-
-
-class KeyedGrid(InlineGrid):
-    def __init__(self, participants, run):
-        def app(message, context):
-            return participants[context.node_config["partition-id"]](message, context)
-
-        super().__init__(app, len(participants), run)
-        self.keys = [as_pem(each.kit.description.public_key) for each in participants]
-
-    def get_nodes(self):
-        return [NodeInfo(node_id=n, public_key=self.keys[at], name="a") for n, at in self.partitions.items()]
-
-
-def coordinate(box, participants, on_round=lambda _: None):
-    task = Task.of_server(box.settings)
-    issuer = open_deployed_run(box.run, box.settings, task)
-    with issuer.run, simulated_run() as run:
-        grid, roster = KeyedGrid(participants, run), LiveRoster(box.federation)
-        return Coordinator(issuer, box.settings, grid, roster, task, box.said.append).run(on_round)
 
 
 @pytest.fixture(autouse=True)

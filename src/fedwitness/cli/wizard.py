@@ -82,13 +82,21 @@ class Wizard:
             )
             if not self.choices:
                 yield Question("input-shape", "Channels, height and width of an example", "1,28,28", _shape)
-                yield Question("classes", "Classes", 10, _whole("deployment.classes"))
+                yield Question("classes", "Classes (their number, or their names with commas)", 10, _classes)
         else:
             yield Question("data", "Data (a path, or a data set's name)", SAMPLE, self._data)
             text = f"Sharing it out ({', '.join(PARTITIONS)})"
             yield Question("partition", text, PARTITIONS[0], _one_of("data.partition", PARTITIONS))
+        is_table = self.choices.get("data.path", "").lower().endswith((".csv", ".tsv"))
+        if is_table:
+            yield Question("label", "The column to predict", "label", lambda name: {"data.label": name})
         yield Question("clients", "Clients", usual.clients.count, _whole("clients.count"))
-        yield Question("model", f"Model ({', '.join(MODELS)}, or module:function)", MODELS[0], self._model)
+        yield Question(
+            "model",
+            f"Model ({', '.join(MODELS)}, or module:function)",
+            "mlp" if is_table else MODELS[0],
+            self._model,
+        )
         yield Question("rounds", "Rounds", usual.rounds, _whole("rounds"))
         yield Question("epochs", "Epochs a round", usual.training.epochs, _whole("training.epochs"))
         yield Question("batch-size", "Batch size", usual.training.batch_size, _whole("training.batch_size"))
@@ -164,6 +172,10 @@ def _number(answer: str) -> float:
 
 def _shape(answer: str) -> Choices:
     return {"deployment.input_shape": list(map(_count, re.split(r"[,x\s]+", answer.lower().strip("[]() "))))}
+
+
+def _classes(answer: str) -> Choices:
+    return {"deployment.classes": [*map(str.strip, answer.split(","))] if "," in answer else _count(answer)}
 
 
 def _epsilon(answer: str) -> Choices:

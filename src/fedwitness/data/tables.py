@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from zipfile import is_zipfile
 
 import numpy as np
 
@@ -87,8 +88,10 @@ def is_table(path: Path) -> bool:
 
 def read_cells(path: Path, known: Sequence[str], label: str | None) -> Table:
     """The header is the first row that names any `known` column. Rows without a `label` are left out."""
-    if not is_table(path):
-        raise InputError(f"{path} is not a .csv or .tsv file, and a table with named columns is needed.")
+    if path.is_dir() or is_zipfile(path):  # as a workbook and an .npz file are
+        raise InputError(
+            f'{path} is not a table in text. Save it as "CSV UTF-8", with a row of column names.'
+        )
     with reading(path), _parsing(path):
         delimiter, above, header = _find_header(path, known)
         names = [folded(name) for name in header]

@@ -16,7 +16,12 @@ def client(
         Path | None, typer.Option(metavar="PATH", help="The site's examples, which never leave it.")
     ] = None,
     node_config: Annotated[
-        str | None, typer.Option(metavar="'KEY=VALUE ...'", help="For your own app's context.node_config.")
+        str | None,
+        typer.Option(
+            metavar="'KEY=VALUE ...'",
+            envvar="FEDWITNESS_NODE_CONFIG",
+            help="For your own app's context.node_config.",
+        ),
     ] = None,
     out: Out = None,
     key: Key = None,

@@ -27,7 +27,8 @@ def init(
         str | None, _flag("iid|dirichlet|classes", "How a simulation shares it out.")
     ] = None,
     input_shape: Annotated[str | None, _flag("C,H,W", "For a deployment without --data.")] = None,
-    classes: Annotated[str | None, _flag("N", "For a deployment without --data.")] = None,
+    classes: Annotated[str | None, _flag("N|NAME,NAME", "For a deployment without --data.")] = None,
+    label: Annotated[str | None, _flag("COLUMN", "For a .csv or .tsv file: the column to predict.")] = None,
     clients: Annotated[str | None, _flag("N", "How many take part.")] = None,
     model: Annotated[str | None, _flag("NAME|MODULE:FUNCTION", "A built-in model, or your own.")] = None,
     rounds: Annotated[str | None, _flag("N", "Rounds of training.")] = None,
