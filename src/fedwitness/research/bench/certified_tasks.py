@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedwitness.certify.linear_head import LinearHead
 from fedwitness.certify.mathematics.coupling_bound import largest_safe_rate
 from fedwitness.data import DEMO_DATA, load_dataset
@@ -83,6 +85,15 @@ def on_a_backbone(bench: Bench, seed: int, folder: Path, limits: Table | None = 
     model = build_model(ModelSettings.model_validate(frozen), data.input_shape, data.classes)
     _, norms = LinearHead(model.to(pick_device()), "head").scores_and_norms(data.x_train)
     return {"model": frozen, "training": {"lr": 0.9 * largest_safe_rate(float(norms.max()), 0)}}
+
+
+def zeros_and_ones(bench: Bench, file: Path) -> Table:
+    """Changes that leave two classes, whose margins outlast a private run's noise with few clients."""
+    data = load_dataset(DataSettings(**_data(bench, "mnist")))
+    train, test = data.y_train < 2, data.y_test < 2
+    arrays = data.x_train[train], data.y_train[train], data.x_test[test], data.y_test[test]
+    np.savez(file, x_train=arrays[0], y_train=arrays[1], x_test=arrays[2], y_test=arrays[3])
+    return {"data": {"path": file}}
 
 
 def _data(bench: Bench, name: str) -> Table:

@@ -9,11 +9,12 @@ from typing import Any
 from fedwitness.certify.request import Sampling, Threat
 from fedwitness.research.bench import certified_tasks as tasks
 from fedwitness.research.bench.harness import Bench
+from fedwitness.research.bench.tasks import merged
 from fedwitness.research.bench.twins import Trial, twins_for
 
 INFLATIONS = (1, 2, 4, 8, 16, 32, 64, 128, 256)  # doubled until the certificate breaks
 SAMPLES = 200  # noisy models; with the smaller network, a smoothed twin takes seconds
-REPEATS = 60  # of a private run: the fewest, about, that certify against two clients at this noise
+REPEATS = 60  # of a private run: a few more than it takes to certify against two clients at this noise
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ PRIVATE = tasks.TRACEABLE | {
     "clients": {"count": 40},
     "training": {"steps": 2, "batch_size": 100, "lr": 5.0, "momentum": 0},
     "watermark": {"enabled": False},
-    "privacy": {"noise_multiplier": 4.0},
+    "privacy": {"noise_multiplier": 5.0},
 }
 PRIVATE_DATA: tasks.Table = {"data": {"train_limit": 8000, "size": 10, "test_limit": 2000}}
 TAKEOVER = {"poison_ratio": 1.0, "scale": 100, "clients": [0, 1]}  # every label flipped
@@ -104,6 +105,8 @@ def _measure(bench: Bench, name: str, seed: int) -> list[dict[str, float]]:
             changes |= tasks.on_a_backbone(
                 bench, seed, Path(scratch, "backbone"), None if smoke else SMALL["data"]
             )
+        if case.kind == "privacy":
+            changes = merged(changes, tasks.zeros_and_ones(bench, Path(scratch, "digits.npz")))
         trial = Trial(
             tasks.task(bench, seed, case.base, **changes),
             case.kind,
