@@ -11,14 +11,21 @@ from fedwitness.errors import InputError
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path` durably. The file is readable by its owner only."""
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to fill, which then replaces `path` durably. It is readable by its owner only."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".partial")
+    os.close(descriptor)
     temporary = Path(name)
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
+        yield temporary
+        temporary.chmod(0o600)  # a library may have put a file of its own there
+        with temporary.open("rb") as file:
+            os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

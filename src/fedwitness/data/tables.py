@@ -129,7 +129,9 @@ def _find_header(path: Path, known: Sequence[str]) -> tuple[str, int, list[str]]
             if wanted & set(map(folded, row)):
                 headers.append((delimiter, above, row))
     if not headers:
-        raise InputError(f"{path} has no column {listed(known)}. Its first rows hold {listed(widest) or 'nothing'}.")
+        raise InputError(
+            f"{path} has no column {listed(known)}. Its first rows hold {listed(widest) or 'nothing'}."
+        )
     # A title, or a note such as "Target;yes or no", can hold the name too.
     return max(headers, key=lambda header: (sum(map(bool, header[2])), -header[1]))
 

@@ -12,7 +12,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.appending import LedgerWriter
 from fedwitness.evidence.entries import Checkpoint, Start
-from fedwitness.evidence.recording import Recorder, lock_folder, serialised
+from fedwitness.evidence.recording import Recorder, lock_folder, write_tensors
 from fedwitness.files import sync_folder, write_atomically
 from fedwitness.tensors import State, digest
 from fedwitness.watermark.keys import Keys
@@ -41,7 +41,6 @@ def create_run(folder: Path, keys: Keys, state: State, files: dict[str, bytes], 
         paths.PUBLIC_KEY: signing_key.public_key().public_bytes(
             pem, serialization.PublicFormat.SubjectPublicKeyInfo
         ),
-        paths.model_file(0): serialised(state),
     }
 
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -54,6 +53,8 @@ def create_run(folder: Path, keys: Keys, state: State, files: dict[str, bytes], 
         for name, content in files.items():
             (folder / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(folder / name, content)
+        (folder / paths.MODELS).mkdir(mode=0o700, exist_ok=True)
+        write_tensors(folder / paths.model_file(0), state)
         initial = Checkpoint(model=0, round=0, digest=digest(state), rule="initial")
         ledger = LedgerWriter.create(folder / paths.LEDGER, signing_key)
         ledger.append([start])

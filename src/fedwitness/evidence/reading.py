@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 
 from fedwitness.encoding import ENCODING, Encoding
 from fedwitness.errors import EvidenceError, InputError
@@ -249,15 +249,22 @@ class Evidence:
             return self.fitted(build_model(settings, self.start.input_shape, self.start.classes))
 
     def _read(self, name: str) -> bytes:
+        return self._path(name).read_bytes()
+
+    def _path(self, name: str) -> Path:
         path = self.folder / name
         if not path.is_file() or ".." in Path(name).parts or Path(name).is_absolute():
             raise EvidenceError(f"{path} is missing from the evidence.")
-        return path.read_bytes()
+        return path
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        """A copy, since a file that is mapped could change after its digest was checked."""
+        return tensor.clone()
 
     def stored_tensors(self, name: str) -> State:
         """Unchecked: the caller compares them with the ledger."""
-        content = self._read(name)
         try:
-            return safetensors.torch.load(content)
-        except (SafetensorError, KeyError) as error:
+            mapped = safetensors.torch.load_file(self._path(name))
+            return {key: self._own(tensor) for key, tensor in mapped.items()}
+        except (SafetensorError, KeyError, RuntimeError) as error:
             raise EvidenceError(f"{self.folder / name} is damaged: {error}") from error

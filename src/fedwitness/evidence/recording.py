@@ -1,8 +1,11 @@
 """A run folder, held by its one writer."""
 
 import fcntl
+import filecmp
 import json
-from collections import Counter
+import os
+import re
+import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +15,8 @@ import safetensors.torch
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from filelock import BaseFileLock, FileLock, Timeout
+from safetensors import SafetensorError
+from torch import Tensor
 
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
@@ -19,7 +24,7 @@ from fedwitness.evidence.appending import LedgerWriter
 from fedwitness.evidence.entries import Checkpoint, Enrolment
 from fedwitness.evidence.entry_list import AnyEntry
 from fedwitness.evidence.reading import Evidence, refuse_unfinished
-from fedwitness.files import write_atomically
+from fedwitness.files import replacing, write_atomically
 from fedwitness.tensors import State, digest
 
 MAX_NAME_LENGTH = 200
@@ -48,14 +53,28 @@ def is_locked(folder: Path) -> bool:
 
 
 def serialised(state: State) -> bytes:
-    # safetensors refuses tensors that share memory, as tied weights do.
-    users = Counter(tensor.untyped_storage().data_ptr() for tensor in state.values())
-    return safetensors.torch.save(
-        {
-            n: (t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t).contiguous()
-            for n, t in state.items()
-        }
-    )
+    return safetensors.torch.save(_unshared(state))
+
+
+def write_tensors(path: Path, state: State) -> None:
+    """What `serialised` gives, without a second copy of the model in memory."""
+    with replacing(path) as temporary:
+        try:
+            safetensors.torch.save_file(_unshared(state), temporary)
+        except SafetensorError as error:
+            if not (number := re.search(r"os error (\d+)", str(error))):
+                raise
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
+
+
+def _unshared(state: State) -> State:
+    """safetensors refuses tensors that share memory, as tied weights do."""
+    seen, apart = set(), {}
+    for name, tensor in state.items():
+        place = tensor.untyped_storage().data_ptr()
+        apart[name] = (tensor.clone() if place in seen else tensor).contiguous()
+        seen.add(place)
+    return apart
 
 
 class Recorder(Evidence):
@@ -107,20 +126,31 @@ class Recorder(Evidence):
 
     def commit(self, state: State, costs: Mapping[str, Any] | None = None, **fields: Any) -> Checkpoint:
         """Store the next unmarked model. It counts once its ledger entry is written, and not before."""
-        number, content = len(self.checkpoints), serialised(state)
-        write_atomically(self.folder / paths.model_file(number), content)
+        number = len(self.checkpoints)
+        write_tensors(self.folder / paths.model_file(number), state)
         checkpoint = self.record(Checkpoint(model=number, digest=digest(state), **fields))
-        write_atomically(self.folder / paths.GLOBAL, content)
+        self._show_latest()
         if checkpoint.finishes_round:
             with (self.folder / paths.METRICS).open("a", encoding="utf-8") as file:
                 file.write(_metrics_line(checkpoint, costs or {}))
         return checkpoint
 
+    def _show_latest(self) -> None:
+        latest, shown = self.folder / paths.model_file(self.latest.model), self.folder / paths.GLOBAL
+        if not (shown.is_file() and filecmp.cmp(latest, shown, shallow=False)):
+            with replacing(shown) as temporary:
+                shutil.copyfile(latest, temporary)
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        """Only we write here, and never into a file that exists, so a model can stay mapped from the disk."""
+        return tensor
+
     def _catch_up(self) -> None:
         """The latest model and the metrics follow the ledger, so a crash can leave them behind it."""
         for leftover in self.folder.glob("**/.*.partial"):
             leftover.unlink()
-        _replace_if_changed(self.folder / paths.GLOBAL, serialised(self.weights(self.latest.model)))
+        self.weights(self.latest.model)  # checks it against the ledger
+        self._show_latest()
         metrics = self.folder / paths.METRICS
         written = {}
         for line in metrics.read_bytes().splitlines() if metrics.exists() else []:

@@ -12,7 +12,7 @@ from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Revocation
 from fedwitness.evidence.groups import folder_of
 from fedwitness.evidence.outputs import check_output
-from fedwitness.evidence.recording import Recorder, serialised
+from fedwitness.evidence.recording import Recorder, write_tensors
 from fedwitness.files import write_atomically
 from fedwitness.models import adapters
 from fedwitness.server.issuer import Issuer
@@ -46,7 +46,7 @@ def release(
             out.mkdir(mode=0o700, exist_ok=True)
             write_atomically(out / adapters.CONFIG, recorder.fixed_file(paths.ADAPTER_CONFIG))
         named = {adapters.saved_name(name): tensor for name, tensor in copy.items()} if is_adapter else copy
-        write_atomically(out / adapters.WEIGHTS if as_folder else out, serialised(named))
+        write_tensors(out / adapters.WEIGHTS if as_folder else out, named)
         if not recorder.settings.watermark.enabled:
             logger.warning("%s carries no mark, and cannot be traced: watermark.enabled was false.", out)
         if recorder.latest.round == 0:

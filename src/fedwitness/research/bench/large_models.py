@@ -12,8 +12,7 @@ import psutil
 import torch
 from torch import nn
 
-from fedwitness.evidence.recording import serialised
-from fedwitness.files import write_atomically
+from fedwitness.evidence.recording import write_tensors
 from fedwitness.models.discovery import discover
 from fedwitness.research.bench.extras import needs
 from fedwitness.research.bench.timing import in_fresh_process
@@ -52,7 +51,7 @@ def _mark(shape: str, folder: Path) -> Figures:
             marking.append(time.perf_counter() - started)
     assert copy
     started = time.perf_counter()
-    write_atomically(folder / "leak.safetensors", serialised(copy))
+    write_tensors(folder / "leak.safetensors", copy)
     figures["writing"] = time.perf_counter() - started
     size = size_in_bytes(dict(model.named_parameters()))
     return figures | {"model bytes": size, "first copy": marking[0], "marking": median(marking[1:])}

@@ -107,7 +107,7 @@ def pretrained_resnet(images: Dataset, scale: float) -> OwnApp:
     )
     model.fc = nn.Linear(model.fc.in_features, images.classes)
     data = _dealt(as_inputs(images.x_train), images.y_train.long(), round(2400 * scale), round(4000 * scale))
-    return OwnApp(model, *data, partial(torch.optim.Adam, lr=5e-4))
+    return OwnApp(model, *data, partial(torch.optim.Adam, lr=3e-3))
 
 
 def _windows(name: str, text: str, length: int) -> Tensor:
