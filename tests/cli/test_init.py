@@ -56,7 +56,7 @@ def test_answers_and_flags_write_the_same_file(cli, type_in, tmp_path):
         "",
     )
     outcome = cli("init", "asked.toml")
-    for complaint in ("choose one of", "greater than or equal to 2", "whole number", "0.5", "cannot keep"):
+    for complaint in ("choose one of", "from 2 to 100,000", "whole number", "0.5", "cannot keep"):
         assert complaint in outcome.err
     assert outcome.code == 0 and "fedwitness provision asked.toml" in outcome.out
     flags = "--mode deployment --input-shape 3,32,32 --classes 7 --clients 4 --rounds 5 --lr 0.1 --rule rfa"

@@ -8,11 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedwitness import read_table
 from fedwitness.deployment.common import tls
 from fedwitness.deployment.common.address import Address
 from fedwitness.deployment.common.kit import Description, Kit
 from fedwitness.deployment.common.roster import Roster
 from fedwitness.deployment.common.task import Task
+from fedwitness.deployment.site.node_state import NodeState
+from fedwitness.encoding import Encoding
 from fedwitness.errors import InputError
 
 CONFIG = "[deployment]\ninput_shape = [1, 12, 12]\nclasses = 10\n"
@@ -144,10 +147,20 @@ def test_a_kit_carries_the_users_model_code(provision, tmp_path):
     assert str(tmp_path) not in (moved / "kit.json").read_text()
 
 
+def test_files_of_format_2_still_read(tmp_path):
+    folder = shutil.copytree(FIXTURES.with_name("format-2"), tmp_path / "kit")
+    assert Description.read(folder / "kit.json").app == ["client.py", "pyproject.toml"]
+    (tmp_path / "rows.csv").write_text("ward,age\nWest,65\n")
+    assert read_table(tmp_path / "rows.csv", folder / "encoding.json").tolist() == [[1.5, 0, 0, 1, 0, 0]]
+    assert Encoding.read(folder / "encoding.json").digest.startswith("bb125a2594c85ef3")
+    with NodeState(folder).during(None) as state:
+        assert state["count"]["n"] == 3
+
+
 def test_files_of_format_1_still_read_and_newer_ones_ask_for_an_upgrade(tmp_path):
     assert Roster.read(FIXTURES / "federation.json").active == ["a", "b"]
     assert Description.read(FIXTURES / "kit.json").input_shape == (1, 12, 12)
-    newer = json.loads((FIXTURES / "kit.json").read_bytes()) | {"format": 2}
+    newer = json.loads((FIXTURES / "kit.json").read_bytes()) | {"format": 3}
     (tmp_path / "kit.json").write_text(json.dumps(newer))
     with pytest.raises(InputError, match="newer fedwitness"):
         Description.read(tmp_path / "kit.json")
