@@ -1,5 +1,6 @@
 """A small provisioned federation, and its parties as threads of the test's process."""
 
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ from fedwitness.deployment.common.task import Task
 from fedwitness.deployment.coordinator.round_loop import Coordinator
 from fedwitness.deployment.coordinator.serving import open_deployed_run, serve
 from fedwitness.deployment.provisioning.folder import provision
+from fedwitness.deployment.site.app_participant import AppParticipant, kits_app
 from fedwitness.deployment.site.participant import Participant
 from fedwitness.deployment.site.receipt_book import check_ledger, find_pages
 from fedwitness.deployment.site.running import take_part
@@ -23,6 +25,7 @@ from fedwitness.deployment.site.supernode import free_port
 from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.reading import Evidence
 from fedwitness.flower._internals import simulated_run
+from fedwitness.settings import load_settings
 from fedwitness.simulation.inline import InlineGrid
 from fedwitness.verification.trace import Verifier
 
@@ -48,6 +51,30 @@ def in_background(function, *arguments, **keywords):
 
     threading.Thread(target=call, daemon=True).start()
     return future
+
+
+def start_app_site(kit_folder, node_config):
+    def take_part_as_site():
+        kit = Kit.open(kit_folder)
+        with kits_app(kit) as (app, outline):
+            site = AppParticipant(kit, app, outline, node_config, kit.folder / "received", keep_copies=True)
+            return take_part(site, PATIENCE)
+
+    return in_background(take_part_as_site)
+
+
+def deploy_app(lab):
+    """A lab's whole run, with the parties as threads. They save the seconds that a process takes to start."""
+    for name in ("task", "client", "server"):  # another app's, which its threads may have left
+        sys.modules.pop(name, None)
+    server = in_background(serve, load_settings(lab.config_file), lab.federation, lab.run)
+    wait_until(lambda: server.done() or (lab.run / "status.json").exists())  # it has imported all it needs
+    sites = [
+        start_app_site(lab.kit(name), {"data": str(lab.data(name)), "partition-id": at, "num-partitions": 2})
+        for at, name in enumerate(lab.sites)
+    ]
+    assert server.result(PATIENCE) == {} and all(site.result(PATIENCE) for site in sites)
+    return lab.audit()
 
 
 class Sandbox:

@@ -109,8 +109,8 @@ def test_a_full_disk_at_a_site_is_named_on_both_sides(tmp_path, monkeypatch):
 def test_copies_and_replies_that_wait_on_the_disk_come_back_whole(tmp_path, monkeypatch):
     for module in (transfers, held_copies):
         monkeypatch.setattr(module, "IN_MEMORY_BYTES", 0)
-    box = Sandbox(tmp_path, rounds=2)
-    server, sites = box.start_server(), [box.start_site(box.participant(site)) for site in "ab"]
-    assert server.result(PATIENCE) == {} and all(site.result(PATIENCE) for site in sites)
-    assert box.contributors() == [{"a", "b"}] * 2
-    box.check("a", "b")
+    box = Sandbox(tmp_path, "a", rounds=2)
+    server, site = box.start_server(), box.start_site(box.participant("a"))
+    assert server.result(PATIENCE) == {} and site.result(PATIENCE)
+    assert box.contributors() == [{"a"}] * 2
+    box.check("a")

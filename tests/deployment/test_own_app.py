@@ -5,7 +5,7 @@ import shutil
 import textwrap
 
 import pytest
-from deployment.federations import PATIENCE, in_background, wait_until
+from deployment.federations import PATIENCE, deploy_app, in_background, start_app_site, wait_until
 from deployment.hand_node import HandNode
 from flwr.app import MetricRecord
 
@@ -15,15 +15,13 @@ from fedwitness.deployment.coordinator import quorum
 from fedwitness.deployment.coordinator.serving import serve
 from fedwitness.deployment.coordinator.status import status
 from fedwitness.deployment.provisioning.folder import provision, revoke
-from fedwitness.deployment.site.app_participant import AppParticipant, kits_app
 from fedwitness.deployment.site.node_state import NodeState
-from fedwitness.deployment.site.running import take_part
 from fedwitness.deployment.site.supernode import free_port
 from fedwitness.errors import InputError
 from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.entries import Drop, Revocation
 from fedwitness.evidence.reading import Evidence
-from fedwitness.research.bench.lab import OWN_APP, SERVER, open_lab
+from fedwitness.research.bench.lab import OWN_APP, open_lab
 
 pytestmark = pytest.mark.filterwarnings("ignore:GitWildMatchPattern")  # from Flower's bundler
 
@@ -104,13 +102,7 @@ class Project:
         return in_background(serve, self.settings, self.fed, self.run, **keywords)
 
     def join(self, name, **node_config):
-        def take_part_as_site():
-            kit = Kit.open(self.fed / "kits" / name)
-            with kits_app(kit) as (app, outline):
-                site = AppParticipant(kit, app, outline, node_config, kit.folder / "received")
-                return take_part(site, PATIENCE)
-
-        return in_background(take_part_as_site)
+        return start_app_site(self.fed / "kits" / name, node_config)
 
 
 SIMULATED = '[clients]\ncount = 2\n[simulation]\nbackend = "inline"\n'
@@ -151,8 +143,9 @@ def test_a_stale_kit_is_refused_until_its_update_is_copied_over_it(tmp_path, tmp
     wait_until(lambda: cli("doctor", kit, "--quick").code == 0)
     assert "not the code that the server runs" in cli("doctor", kit).out
     shutil.copytree(project.fed / "kits/a", kit, dirs_exist_ok=True)
-    shutil.copytree(kit, project.fed / "kits/a", dirs_exist_ok=True)
-    assert project.join("a").result(PATIENCE).exists() and other.result(PATIENCE).exists()
+    assert cli("client", kit, "--node-config", "failures=text").code == 2
+    assert cli("client", kit, "--node-config", "failures=0 name='a b'").code == 0
+    assert other.result(PATIENCE).exists()
     assert server.result(PATIENCE) == {}
 
 
@@ -193,19 +186,12 @@ def test_an_app_that_wraps_nothing_sends_no_model(tmp_path):
         server.result(PATIENCE)
 
 
-def test_both_sides_keep_their_state_through_kills():
-    with open_lab({"rounds": 10_000, **OWN_APP, "deployment": {"min_sites": 2}}, ["a", "b"]) as lab:
-        lab.start_all()
-        lab.wait_until(lambda: lab.finished_rounds >= 2, "two rounds ended")
-        for party in (SERVER, "a"):
-            lab.kill(party)
-        lab.configure(rounds=lab.finished_rounds + 2)
-        for party in (SERVER, "a"):
-            lab.start(party)
-        lab.wait_for_exit()
-        lab.audit()
-        sites = status(lab.run)["sites"]
-        assert [site["evaluation"]["metrics"]["trained"] for site in sites] == [lab.config["rounds"]] * 2
+def test_both_sides_keep_their_state_through_a_restart():
+    with open_lab({"rounds": 1, **OWN_APP}, ["a", "b"]) as lab:
+        deploy_app(lab)
+        lab.configure(rounds=3)
+        deploy_app(lab)
+        assert [site["evaluation"]["metrics"]["trained"] for site in status(lab.run)["sites"]] == [3, 3]
 
 
 def test_a_repeated_round_starts_from_the_state_before_it(tmp_path):

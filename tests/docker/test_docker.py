@@ -40,7 +40,7 @@ def test_one_box_and_separate_machines_differ_only_in_ports_and_sources(name, in
     (alone,), together = services(name).values(), services("one-box")[in_one_box]
     assert mounts(alone) == mounts(together)
     differing = {key for key in alone | together if alone.get(key) != together.get(key)}
-    assert differing <= {"volumes", "ports", "depends_on"} and "ports" not in together
+    assert differing <= {"volumes", "ports", "depends_on", "environment"} and "ports" not in together
     assert alone["read_only"] and alone["cap_drop"] == ["ALL"]
 
 

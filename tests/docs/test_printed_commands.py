@@ -42,7 +42,7 @@ def test_the_tutorial_prints_what_it_says(shell):
     verdicts, output = [], ""
     for language, text in blocks("docs/tutorial.md"):
         if language == "python":  # its first line names the file
-            Path(text.split()[1]).write_text(text.replace("num_rounds=5", "num_rounds=2"))
+            Path(text.split()[1]).write_text(text)
         elif language == "sh":
             for line in text.splitlines():
                 code, output = shell(line)

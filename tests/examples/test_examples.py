@@ -4,13 +4,14 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+from deployment.federations import deploy_app
 from manual import run_script
 from models.zoo import llama
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from fedwitness.evidence.reading import Evidence
-from fedwitness.research.bench.lab import DATA, SERVER, open_lab
+from fedwitness.research.bench.lab import DATA, open_lab
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -51,22 +52,21 @@ def _tiny_language_model(base):
 
 
 @pytest.mark.parametrize("example", ["classifier", "segmentation", "lora"])
-def test_an_example_app_is_deployed_over_tls_as_it_is(example, tmp_path, cli):
+def test_an_example_app_is_deployed_over_tls_as_it_is(example, tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
     config = {"model": _tiny_language_model(tmp_path)} if example == "lora" else {}
     app = {"path": str(EXAMPLES / example), "config": config}
     with open_lab({"rounds": 2, "app": app, "data": DATA | {"train_limit": 600}}, ["a", "b"]) as lab:
-        lab.start(SERVER)
-        for at, site in enumerate(lab.sites):
-            lab.start(site, "--node-config", f"partition-id={at} num-partitions=2")
-        lab.wait_for_exit()
-        audit = lab.audit()
+        audit = deploy_app(lab)
         assert audit["recorded"] == audit["receipts"] == audit["traced"] and not lab.entries("drop")
         assert lab.entries("checkpoint")[-1]["noise"] == 0
         if example == "lora":
             adapter = next(lab.kit("b").glob("received/*/adapter"))
             assert json.loads(cli("trace", adapter, "--run", lab.run, "--json").out)["accused"] == ["b"]
         else:
-            assert "round 2: 2 sites report" in lab.log(SERVER)
+            assert all(
+                each["evaluation"] for each in json.loads(cli("status", lab.run, "--json").out)["history"]
+            )
 
 
 def _run_and_remove(app, *arguments):

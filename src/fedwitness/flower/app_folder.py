@@ -108,7 +108,7 @@ class AppFolder:
             for name in set(sys.modules) - before:
                 top = self.folder / name.partition(".")[0]
                 if top.is_dir() or top.with_suffix(".py").is_file():
-                    del sys.modules[name]
+                    sys.modules.pop(name, None)
 
     def load(self, half: str, kind: type[Half]) -> Half:
         """This runs the app's code. Call it while the app is `importable`."""

@@ -61,8 +61,11 @@ def serve(
             coordinator = Coordinator(issuer, settings, grid, members, task, say)
             run, outline, delivered = partial(coordinator.run, on_round), task.outline, coordinator.delivered
 
+        told: set[str] = set()
+
         def hello(name: str) -> Hello:
-            return Hello(**outline.model_dump(), delivered=name in delivered)
+            told.update({name} & delivered)
+            return Hello(**outline.model_dump(), delivered=name in told)
 
         stack.enter_context(
             public_port(Gate(link, grid, lambda: grid.reply_limit, hello), federation, address)
@@ -71,7 +74,7 @@ def serve(
         missed = run()
         # Sites leave when they hear that their last receipt is in.
         until = time.monotonic() + FAREWELL_SECONDS
-        while time.monotonic() < until and any(node.name in delivered for node in grid.get_nodes()):
+        while time.monotonic() < until and any(node.name in delivered - told for node in grid.get_nodes()):
             time.sleep(0.1)
     return missed
 

@@ -1,10 +1,11 @@
 """A Flower app with state on both sides, for a deployment to lose: FedAvgM, and a count at each site."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.clientapp.typing import ClientAppCallable
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvgM
 from torch import nn
@@ -15,7 +16,7 @@ from fedwitness.models.builtin import mlp
 SHAPE, CLASSES, STEPS, BATCH = (1, 12, 12), 10, 20, 32
 
 
-def counting(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+def counting(message: Message, context: Context, call_next: Callable[..., Message]) -> Message:
     """A mod that keeps the rounds in which its site has trained, and fails if it finds one twice."""
     kept = context.state.metric_records.get("trained", MetricRecord())
     number = str(message.content.config_records["config"]["server-round"])
