@@ -156,6 +156,7 @@ def test_too_few_updates_a_straggler_and_a_revocation(tmp_path, monkeypatch):
     def between_rounds(checkpoint):
         if checkpoint.round == 2:
             revoke(project.fed, ["c"])
+            wait_until(c.done)  # it hears of that only while the server runs
 
     server, a = project.serve(on_round=between_rounds), project.join("a", failures=2)
     wait_until(
@@ -164,7 +165,7 @@ def test_too_few_updates_a_straggler_and_a_revocation(tmp_path, monkeypatch):
     b, c = project.join("b", failures=2), project.join("c", **{"slow-in": 2, "seconds": 15})
     assert server.result(PATIENCE) == {} and a.result(PATIENCE) and b.result(PATIENCE)
     with pytest.raises(InputError):
-        c.result(30)
+        c.result(PATIENCE)
     run = Evidence.open(project.run)
     check_everything(run)
     rounds = [{part.client for part in each.contributions} for each in run.checkpoints if each.finishes_round]

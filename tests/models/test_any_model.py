@@ -124,15 +124,19 @@ def test_anchors_from_a_file_keep_the_mark_fainter_on_data_like_them(tmp_path):
     model, mixing = perceptron(), torch.randn(2, 20)
     public, unseen = (torch.randn(300, 2) @ mixing for _ in range(2))
     np.savez(tmp_path / "public.npz", public.numpy())
-    changes = []
-    for name, watermark in ("made up", {}), ("public", {"anchors": tmp_path / "public.npz"}):
-        received, _ = federate(
-            model, torch.randn(1, 20), tmp_path / name, rounds=1, settings={"watermark": watermark}
-        )
+
+    def change(folder, watermark):
+        received, _ = federate(model, torch.randn(1, 20), folder, rounds=1, settings={"watermark": watermark})
         load(marked := copy.deepcopy(model), received[0])
         code = (marked[2].weight - model[2].weight).norm()
-        changes.append((prediction(marked, unseen) - prediction(model, unseen)).norm() / code)
-    assert changes[1] < changes[0] / 2
+        return (prediction(marked, unseen) - prediction(model, unseen)).norm() / code
+
+    # Keys are never seeded, and one code's effect on data of two dimensions is mostly chance.
+    made_up, fitted = (
+        sum(change(tmp_path / f"{name}-{repeat}", watermark) for repeat in range(8))
+        for name, watermark in (("made up", {}), ("public", {"anchors": tmp_path / "public.npz"}))
+    )
+    assert fitted < made_up / 2
 
 
 def test_no_value_of_the_example_reaches_the_ledger_or_an_export(tmp_path, cli):
