@@ -3,6 +3,7 @@
 import errno
 import os
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,6 +39,16 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def nameless_file(owner: object, folder: Path, in_memory: int = 1) -> "tempfile.SpooledTemporaryFile[bytes]":
+    """Scratch space for as long as `owner` lives. It touches `folder` only past `in_memory` bytes.
+
+    Give the run folder, since /tmp is often memory. The file has no name, so a crash leaves nothing.
+    """
+    file = tempfile.SpooledTemporaryFile(in_memory, dir=str(folder))  # noqa: SIM115
+    weakref.finalize(owner, file.close)
+    return file
 
 
 def is_disk_full(error: BaseException) -> bool:

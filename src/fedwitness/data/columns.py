@@ -71,11 +71,9 @@ def _fit(sample: Sample, name: str, is_text: bool) -> NumberColumn | TextColumn 
     is_number = np.isfinite(values)
     if is_number.all() or (is_number.mean() > 0.5 and len(counts) > FEW_VALUES):
         values = values[is_number]
-        scale = _rounded(values.std()) if values.min() < values.max() else abs(_rounded(values[0]))
+        scale = _rounded(values.std() if values.min() < values.max() else abs(values[0])) or 1
         # The mean is rounded beside the scale: a time stamp's is large, and its spread small.
-        return NumberColumn(
-            name=cells.name, mean=round(values.mean() / (scale or 1), DIGITS) * (scale or 1), scale=scale or 1
-        )
+        return NumberColumn(name=cells.name, mean=round(values.mean() / scale, DIGITS) * scale, scale=scale)
     common = sorted(counts, key=lambda text: (-counts[text], text))[:MOST_CATEGORIES]
     categories = sorted(text for text in common if counts[text] >= FEWEST_ROWS)
     return TextColumn(name=cells.name, categories=tuple(categories)) if categories else None

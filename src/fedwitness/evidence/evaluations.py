@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
@@ -27,8 +28,8 @@ class Evaluation(BaseModel):
     @property
     def metrics(self) -> list[str]:
         """Those that the most clients report, first."""
-        names = [name for scores in self.clients.values() for name in scores if name != EXAMPLES]
-        return sorted(dict.fromkeys(names), key=names.count, reverse=True)[:MOST_METRICS]
+        counts = Counter(name for scores in self.clients.values() for name in scores if name != EXAMPLES)
+        return [name for name, _ in counts.most_common(MOST_METRICS)]
 
 
 def numbers_in(metrics: Mapping[str, object]) -> Scores:

@@ -164,6 +164,11 @@ class Evidence:
             raise EvidenceError(f"{self.folder / name} is not the file that the ledger records.")
         return content
 
+    @property
+    def shares_adapters(self) -> bool:
+        """Whether a copy is a PEFT adapter, and not the whole model."""
+        return paths.ADAPTER_CONFIG in self.start.files and bool(self.interface.tensors)
+
     @cached_property
     def encoding(self) -> Encoding:
         """Empty where the classes are numbers and the data is no table, and in format 1."""

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, ValidationError
 
@@ -21,21 +21,15 @@ ACTIVITIES = ("marking", "training", "aggregating", "evaluating", "waiting")
 TRAFFIC = ("bytes_sent", "bytes_received")
 
 
-class _Line(BaseModel):
+class RoundMetrics(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     round: NonNegativeInt
-
-
-class RoundMetrics(_Line):
     accuracy: float | None
     seconds: NonNegativeFloat
     attack_success: float | None = None
     server: dict[str, NonNegativeFloat] = {}  # empty for a round whose line was rebuilt after a crash
     clients: dict[str, dict[str, NonNegativeFloat]] = {}
-
-
-Line = TypeVar("Line", bound=_Line)
 
 
 @dataclass(frozen=True)
@@ -88,7 +82,7 @@ def summarise(folder: Path) -> RunSummary:
     if (folder / paths.LEDGER).is_file() and not (folder / paths.METRICS).is_file():
         raise InputError(f"{folder} has no {paths.METRICS}. An export leaves it out: use the run folder.")
     run = Evidence.open(folder)
-    rounds = list(_lines(folder / paths.METRICS, RoundMetrics))
+    rounds = list(_rounds(folder / paths.METRICS))
     if not rounds:
         raise InputError(f"{folder} has not finished a round yet.")
     parts, evaluations = defaultdict(list), evaluations_of(run)
@@ -108,13 +102,13 @@ def summarise(folder: Path) -> RunSummary:
     )
 
 
-def _lines(path: Path, kind: type[Line]) -> Iterator[Line]:
-    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+def _rounds(path: Path) -> Iterator[RoundMetrics]:
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
     lines = text.split("\n")
     for number, line in enumerate(lines, start=1):
         try:
             if line.strip():
-                yield kind.model_validate_json(line)
+                yield RoundMetrics.model_validate_json(line)
         except ValidationError:
             if number < len(lines):  # a running server may not have finished the last
                 raise InputError(f"Line {number} of {path} is damaged.") from None

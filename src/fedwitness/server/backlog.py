@@ -1,13 +1,12 @@
 """Updates whose clip or weight is known only when the round ends. They wait on the disk."""
 
-import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from tempfile import SpooledTemporaryFile
 
 import torch
 
+from fedwitness.files import nameless_file
 from fedwitness.server.rules.base import Update
 from fedwitness.tensors import State
 
@@ -16,9 +15,7 @@ IN_MEMORY_BYTES = 8 << 20  # a small model's round never touches the disk
 
 class Backlog:
     def __init__(self, folder: Path) -> None:
-        # In the run folder, since /tmp is often memory. The file has no name, so a crash leaves nothing.
-        self._file = SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(folder))  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._file = nameless_file(self, folder, IN_MEMORY_BYTES)
         self._updates: list[Update] = []
         self._like: list[State] = []  # shapes and dtypes, which all of a round's updates share
 

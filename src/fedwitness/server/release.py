@@ -34,7 +34,7 @@ def release(
     """
     out = Path(out)
     with Recorder(folder_of(run, client)) as recorder:
-        is_adapter = paths.ADAPTER_CONFIG in recorder.start.files and bool(recorder.interface.tensors)
+        is_adapter = recorder.shares_adapters
         as_folder = is_adapter and out.suffix != ".safetensors"
         _check_folder(out) if as_folder else check_output(out, ".safetensors")
         _check_client(recorder, client, new_client)

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from fedwitness.errors import InputError
+from fedwitness.files import reading
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.settings.app import NOT_FOR_APPS, AppSettings, MetricsSettings, is_given
 from fedwitness.settings.attack import AttackSettings
@@ -83,7 +84,7 @@ def load_settings(path: str | Path) -> Settings:
     """
     path = Path(path)
     try:
-        with path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than {MAX_FILE_BYTES} bytes, the limit for a configuration.")
@@ -91,8 +92,6 @@ def load_settings(path: str | Path) -> Settings:
         if TOO_DEEP.search(text):
             raise InputError(f"{path} has a key of over {MAX_KEY_PARTS} dotted parts, the limit.")
         table = tomllib.loads(text)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:

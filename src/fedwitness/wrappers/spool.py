@@ -1,20 +1,18 @@
 """Replies that wait on the disk for a strategy, so that memory does not grow with the clients."""
 
-import weakref
 from pathlib import Path
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from flwr.app import Array, ArrayRecord
+
+from fedwitness.files import nameless_file
 
 IN_MEMORY_BYTES = 8 << 20  # a small model's round never touches the disk
 
 
 class Spool:
     def __init__(self, folder: Path) -> None:
-        # In the run folder, since /tmp is often memory. The file has no name, so a crash leaves nothing.
-        self.file = SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(folder))  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
+        self.file = nameless_file(self, folder, IN_MEMORY_BYTES)
 
     def keep(self, arrays: ArrayRecord) -> ArrayRecord:
         kept = ArrayRecord()  # filled afterwards, since the constructor would read each array back in

@@ -105,7 +105,7 @@ class AppHost(Host):
     def _release(self, round: Round, chosen: Mapping[int, str]) -> Iterator[tuple[str, RecordDict]]:
         assert self.guest
         engine, about = self.guest.engine, ConfigRecord()
-        if paths.ADAPTER_CONFIG in engine.run.start.files and engine.run.interface.tensors:
+        if engine.run.shares_adapters:
             about["adapter"] = engine.run.fixed_file(paths.ADAPTER_CONFIG)
         messages = (
             engine.send(client, Message(RecordDict({"config": about}), node, RELEASE), "arrays")

@@ -1,10 +1,9 @@
 """Flower's store of the messages in transit, with most of them on the disk."""
 
 import os
-import weakref
 from pathlib import Path
-from tempfile import TemporaryFile
 
+from fedwitness.files import nameless_file
 from fedwitness.flower._internals import InMemoryObjectStore
 
 IN_MEMORY_BYTES = 64 << 20  # a small model's round never touches the disk
@@ -17,7 +16,7 @@ class Transfers(InMemoryObjectStore):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._folder, self._file = folder, -1
+        self._file = nameless_file(self, folder)
         self._on_disk: dict[str, tuple[int, int]] = {}  # slot and size, by object
         self._free: list[int] = []
         self._in_memory = 0
@@ -41,7 +40,7 @@ class Transfers(InMemoryObjectStore):
             if object_id not in self._on_disk:
                 return super().get(object_id)
             slot, size = self._on_disk[object_id]
-            return os.pread(self._file, size, slot * SLOT_BYTES)
+            return os.pread(self._file.fileno(), size, slot * SLOT_BYTES)
 
     def delete(self, object_id: str) -> None:
         with self.lock_store:
@@ -56,12 +55,7 @@ class Transfers(InMemoryObjectStore):
         """On a full disk it stays in memory, and the ledger's next write reports the cause."""
         slot = self._free[-1] if self._free else len(self._on_disk)
         try:
-            if self._file < 0:
-                # In the run folder, since /tmp is often memory. It has no name, so a crash leaves nothing.
-                file = TemporaryFile(dir=self._folder)  # noqa: SIM115
-                self._file = file.fileno()
-                weakref.finalize(self, file.close)
-            if os.pwrite(self._file, content, slot * SLOT_BYTES) < len(content):
+            if os.pwrite(self._file.fileno(), content, slot * SLOT_BYTES) < len(content):
                 return
         except OSError:
             return

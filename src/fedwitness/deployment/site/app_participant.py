@@ -86,28 +86,32 @@ class AppParticipant(Recipient):
                 raise ValueError(run)
         except (KeyError, ValueError, TypeError) as error:
             raise BadMessage(FOREIGN) from error
-        if head and head.delivery.stage == "release":
+        if head:
             self._take_copy(state, head)
+        if head and head.delivery.stage == "release":
             self._keep_adapter(state, message.content.config_records["config"].get("adapter"))
             reply = Message(RecordDict(), reply_to=message)
         else:
-            if head:
-                self._take_copy(state, head)
             del state  # training needs the memory
-            training = head.delivery.round if head and head.delivery.stage == "train" else None
-            with NodeState(self._folder_of(run or "no-run")).during(training) as records:
-                own = Context(context.run_id, context.node_id, dict(self._node_config), records, run_config)
-                reply = self._app(message, own)
-                if own.state is not records:
-                    records.clear()
-                    records.update(own.state)
-            if head:
-                self._say(f"round {head.delivery.round}: {head.delivery.stage}")
+            own = Context(context.run_id, context.node_id, dict(self._node_config), RecordDict(), run_config)
+            reply = self._call_app(message, own, run, head)
         if head and reply.has_content():
             # The app may have answered with the very records that it keeps.
             reply.content = RecordDict(
                 {**reply.content, OUR_RECORD: self._receipts(head, ours["receipts-wanted"])}
             )
+        return reply
+
+    def _call_app(self, message: Message, context: Context, run: str, head: SignedHead | None) -> Message:
+        training = head.delivery.round if head and head.delivery.stage == "train" else None
+        with NodeState(self._folder_of(run or "no-run")).during(training) as records:
+            context.state = records
+            reply = self._app(message, context)
+            if context.state is not records:
+                records.clear()
+                records.update(context.state)
+        if head:
+            self._say(f"round {head.delivery.round}: {head.delivery.stage}")
         return reply
 
     def _keep_adapter(self, state: State, config: object) -> None:
