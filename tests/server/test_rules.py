@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 from torch import nn
 
 from fedwitness.errors import InputError
 from fedwitness.server.opening import open_run
 from fedwitness.server.rounds import TrainingRound
-from fedwitness.server.rules.buffers import MedianBuffers
+from fedwitness.server.rules.buffers import BufferVotes
 from fedwitness.server.rules.table import rule_for
 from fedwitness.settings import parse_settings
 from fedwitness.tensors import norm
@@ -114,21 +116,53 @@ def test_without_an_update_clip_fedavg_averages_statistics_as_flower_does(tmp_pa
 
 def test_one_of_two_clients_can_only_hold_a_statistic_back():
     hostile, fair = torch.tensor([1e30, -1e30, 1e30, -1e30]), torch.tensor([2.0, 2.0, -2.0, -2.0])
-    buffers = MedianBuffers()
+    buffers = BufferVotes()
     buffers.add({"mean": hostile})
     buffers.add({"mean": fair})
-    assert buffers.median()["mean"].tolist() == [2, 0, 0, -2]
+    assert buffers.median()["mean"].tolist() == buffers.clipped_mean()["mean"].tolist() == [2, 0, 0, -2]
 
 
 @pytest.mark.parametrize("shapes", [{}, {"count": (), "mean": (5,), "none": (0,), "table": (2, 3)}])
 def test_buffers_of_any_shape_take_their_median(shapes):
     torch.manual_seed(0)
     changes = [{name: torch.randn(shape).double() for name, shape in shapes.items()} for _ in range(7)]
-    buffers = MedianBuffers()
+    buffers = BufferVotes()
     for change in changes:
         buffers.add(change)
     expected = {name: torch.stack([change[name] for change in changes]).median(0).values for name in shapes}
     torch.testing.assert_close(buffers.median(), expected, rtol=0, atol=0)
+    assert {name: change.shape for name, change in buffers.clipped_mean().items()} == shapes
+
+
+def voted(rows):
+    buffers = BufferVotes()
+    for row in rows:
+        buffers.add({"var": row})
+    return buffers
+
+
+def test_statistics_of_clients_with_unlike_data_are_averaged_as_flower_does():
+    torch.manual_seed(0)
+    domains = torch.randn(3, 200).double().repeat(2, 1)
+    torch.testing.assert_close(voted(domains).clipped_mean()["var"], domains.mean(0))
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    fair=st.integers(2, 9),
+    hostile=st.integers(1, 8),
+    size=st.sampled_from([0, 0.1, 3, 1e30, 1.7e308]),
+)
+def test_a_minority_moves_statistics_by_its_share_of_the_honest_spread(seed, fair, hostile, size):
+    torch.manual_seed(seed)
+    hostile = min(hostile, fair - 1)
+    honest_rows = 1 + torch.rand(fair, 6).double()
+    lies = size * (torch.rand(hostile, 6) < 0.3).double()  # a variance is never negative
+    result = voted(torch.cat([lies, honest_rows])).clipped_mean()["var"]
+    low, high = honest_rows.aminmax(dim=0)
+    outside = (result - result.clamp(low, high)).norm()
+    assert outside <= (hostile > 1) * hostile / (fair + hostile) * 3 * (high - low).norm() + 1e-12
+    assert (result >= low / 2).all()
 
 
 def test_robust_rules_weigh_clients_equally_unless_told_otherwise():

@@ -2,7 +2,7 @@
 
 from fedwitness.models.running import widened
 from fedwitness.server.rules.base import Step, Update
-from fedwitness.server.rules.buffers import MedianBuffers
+from fedwitness.server.rules.buffers import BufferVotes
 from fedwitness.tensors import State
 
 
@@ -10,12 +10,12 @@ class Delegated:
     """Set `result` to the strategy's new model before the round finishes.
 
     With `guard_buffers`, running statistics take their median whatever the strategy made of them: clipping
-    is no use if one reply can set those.
+    is no use if one reply can set those, and the strategy may be a robust one.
     """
 
     def __init__(self, name: str, reference: State, trainable: list[str], guard_buffers: bool) -> None:
         self.name, self._reference, self._trainable = name, reference, trainable
-        self._held_buffers = MedianBuffers() if guard_buffers else None
+        self._held_buffers = BufferVotes() if guard_buffers else None
         self._buffers: list[str] = []
         self.result: State | None = None
 

@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 
 from fedwitness.server.rules.base import Step, Update
-from fedwitness.server.rules.buffers import MedianBuffers
+from fedwitness.server.rules.buffers import BufferVotes
 
 
 class Holding(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self._updates: list[Update] = []
-        self._buffers = MedianBuffers()
+        self._buffers = BufferVotes()
 
     def add(self, update: Update) -> None:
         self._updates.append(update)

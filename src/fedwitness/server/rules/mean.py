@@ -1,7 +1,7 @@
 """FedAvg, one update at a time, so that memory does not grow with the number of clients."""
 
 from fedwitness.server.rules.base import Step, Update
-from fedwitness.server.rules.buffers import MedianBuffers
+from fedwitness.server.rules.buffers import BufferVotes
 from fedwitness.tensors import State
 
 
@@ -20,13 +20,13 @@ class RunningMean:
 
 
 class Mean:
-    """With `guard_buffers` the buffers take their median: clipping is no use if one reply can set those."""
+    """With `guard_buffers` the buffers are clipped too: clipping is no use if one reply can set those."""
 
     name = "fedavg"
 
     def __init__(self, guard_buffers: bool = False) -> None:
         self._guard_buffers = guard_buffers
-        self._held_buffers = MedianBuffers()
+        self._held_buffers = BufferVotes()
         self._parameters, self._buffers = RunningMean(), RunningMean()
         self._weights: dict[str, float] = {}
 
@@ -42,5 +42,5 @@ class Mean:
         if not self._weights:
             return None
         shares = {client: weight / self._parameters.weight for client, weight in self._weights.items()}
-        buffers = self._held_buffers.median() if self._guard_buffers else self._buffers.mean
+        buffers = self._held_buffers.clipped_mean() if self._guard_buffers else self._buffers.mean
         return Step(self._parameters.mean, buffers, shares)
