@@ -105,8 +105,8 @@ def cifar10(bench: Bench) -> Table:
     }
     if bench.size == "full":
         return full
-    # With momentum, clients of three classes pull the small network apart faster than it learns.
-    training = {"lr": 0.03, "momentum": 0, "batch_size": 25}
+    # With momentum or ten times this rate, clients of three classes pull a learnt model apart.
+    training = {"lr": 0.003, "momentum": 0, "batch_size": 25}
     return merged(full, _SMALL, {"rounds": 24, "clients": {"per_round": 25}, "training": training})
 
 
