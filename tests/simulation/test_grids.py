@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from flwr.common.constant import ErrorCode
 from ray._private import services
 from simulation.probe_app import all_workers, ask, make_app, order
@@ -26,8 +27,10 @@ def on_ray():
             services, "node_ip_address_from_perspective", lambda *_: pytest.fail("asked a DNS address")
         )
         patch.setenv("RAY_ADDRESS", "127.0.0.1:1")  # not asked for in the settings, so it must be ignored
+        torch.set_num_threads(2)
         with ray_grid(make_app(), 4, SimulationSettings(workers=2), "cpu", 0) as grid:
             yield grid
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(params=["inline", "ray"])
@@ -77,6 +80,16 @@ def test_the_server_and_other_nodes_go_on_while_a_client_works(on_ray, tmp_path)
         (tmp_path / "go").touch()
     on_ray.wait_for_reply(ids, 240)
     assert len(on_ray.pull_messages(ids)) == 1
+
+
+def test_the_server_leaves_the_cores_to_busy_workers_and_takes_them_back(on_ray, tmp_path):
+    ids = on_ray.push_messages([order(node, until=str(tmp_path / "go")) for node in on_ray.get_node_ids()])
+    while_busy, replies = torch.get_num_threads(), []
+    (tmp_path / "go").touch()
+    while len(replies) < len(ids):
+        on_ray.wait_for_reply(ids, 1)
+        replies += on_ray.pull_messages(ids)
+    assert (while_busy, torch.get_num_threads()) == (1, 2)
 
 
 def test_ray_stays_on_loopback_without_its_api_server(on_ray):

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from fedwitness.simulation.gpu import GIB, free_bytes
 from fedwitness.simulation.placement import Machine, Placement, place
 from fedwitness.simulation.ray_pool import START_SECONDS, RayGrid
 from fedwitness.simulation.ray_session import joined_ray, private_ray
+from fedwitness.simulation.threads import giving_way
 from fedwitness.simulation.worker import Worker
 from fedwitness.tensors import pick_device
 
@@ -38,13 +39,13 @@ def ray_grid(
     `gpu_bytes` is what one worker needs of a card. A Ray that the program has already started is used as is.
     """
     with ExitStack() as stack:
-        variables = {}
+        variables, on_busy = {}, None
         if simulation.ray_address and not ray.is_initialized():
             stack.enter_context(joined_ray(simulation.ray_address))
         if ray.is_initialized():
             placement = place(_cluster_machines(device), count, simulation.workers, gpu_bytes)
         else:
-            placement = _start_here(stack, count, simulation.workers, device, gpu_bytes)
+            placement, on_busy = _start_here(stack, count, simulation.workers, device, gpu_bytes)
             variables["HOME"] = str(Path.home())  # the private one is for Ray, not for the user's code
         try:
             shared_app = ray.put(app)
@@ -57,9 +58,8 @@ def ray_grid(
             actor: Any = actors.remote()
             return actor, actor.load.remote([shared_app], import_path, variables)
 
-        grid = RayGrid(
-            count, stack.enter_context(simulated_run()), launch, placement.workers, simulation.round_timeout
-        )
+        run = stack.enter_context(simulated_run())
+        grid = RayGrid(count, run, launch, placement.workers, simulation.round_timeout, on_busy)
         try:
             yield grid
         finally:
@@ -67,7 +67,10 @@ def ray_grid(
                 grid.close()
 
 
-def _start_here(stack: ExitStack, count: int, wanted: int | None, device: str, gpu_bytes: int) -> Placement:
+def _start_here(
+    stack: ExitStack, count: int, wanted: int | None, device: str, gpu_bytes: int
+) -> tuple[Placement, Callable[[int], None] | None]:
+    """Also gives what to tell how many workers are busy, if they train on the server's cores."""
     cores = max(1, int(get_num_cpus(override_docker_cpu_warning=True)))
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
@@ -79,9 +82,10 @@ def _start_here(stack: ExitStack, count: int, wanted: int | None, device: str, g
         cards, variables["CUDA_VISIBLE_DEVICES"] = [chosen.index], visible[chosen.index]
     machine = Machine(cpus, len(cards), min(map(free_bytes, cards), default=0))
     placement = place([machine], count, wanted, gpu_bytes)
-    variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(1, cores // placement.workers)))
+    each_worker = max(1, cores // placement.workers)
+    variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(each_worker))
     stack.enter_context(private_ray(placement.workers, len(cards), variables))
-    return placement
+    return placement, None if cards else stack.enter_context(giving_way(cores, each_worker))
 
 
 def _cluster_machines(device: str) -> list[Machine]:

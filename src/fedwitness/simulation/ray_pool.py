@@ -35,10 +35,19 @@ class _Closed(Exception):
 
 
 class RayGrid(SimulatedGrid):
-    def __init__(self, count: int, run: Run, launch: Launch, workers: int, timeout: float) -> None:
+    def __init__(
+        self,
+        count: int,
+        run: Run,
+        launch: Launch,
+        workers: int,
+        timeout: float,
+        on_busy: Callable[[int], None] | None,
+    ) -> None:
+        """`on_busy` is told how many workers have work, in the thread that pushes and pulls."""
         super().__init__(count, run)
         self._launch, self.workers, self._timeout = launch, workers, timeout
-        self._lifelines = lifelines()
+        self._on_busy, self._lifelines = on_busy, lifelines()
         self._changed = threading.Condition()  # guards everything below
         self._queue: dict[str, Message] = {}
         self._awaited: set[str] = set()
@@ -61,12 +70,15 @@ class RayGrid(SimulatedGrid):
                     self._queue[ids[-1]] = copy.deepcopy(message)  # array bytes are immutable and shared
                     self._awaited.add(ids[-1])
                     self._changed.notify_all()
+        self._tell_busy()
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         self._check_health()
         with self._changed:
-            return [self._replies.pop(each) for each in message_ids if each in self._replies]
+            replies = [self._replies.pop(each) for each in message_ids if each in self._replies]
+        self._tell_busy()
+        return replies
 
     def wait_for_reply(self, message_ids: Iterable[str], seconds: float) -> None:
         """Sleep until one of the messages has a reply to pull, or for `seconds`."""
@@ -87,6 +99,7 @@ class RayGrid(SimulatedGrid):
                 self._awaited.discard(each)
                 self._queue.pop(each, None)
                 self._replies.pop(each, None)
+        self._tell_busy()
         return replies
 
     def close(self) -> None:
@@ -96,6 +109,10 @@ class RayGrid(SimulatedGrid):
         deadline = time.monotonic() + CLOSE_SECONDS
         for thread in self._threads:
             thread.join(deadline - time.monotonic())
+
+    def _tell_busy(self) -> None:
+        if self._on_busy:
+            self._on_busy(min(self.workers, len(self._awaited)))
 
     def _check_health(self) -> None:
         now = time.monotonic()
