@@ -29,7 +29,7 @@ COLUMNS = [
 ]
 
 
-# Clients of three classes need many hundreds of rounds to reach what one client with all the data does here.
+# Clients of three classes, or of a few images, need hundreds of rounds to learn what one client does here.
 IN_ONE_PLACE: Table = {
     "rounds": 1,
     "data": {"partition": "iid"},
@@ -54,11 +54,13 @@ def from_learnt_model(bench: Bench, task: Table) -> Table:
     return merged(task, {"model": {"weights": weights}})
 
 
-def survey_all(bench: Bench, runs: Mapping[str, Table], leakers: int) -> dict[str, list[Survey]]:
+def survey_all(
+    bench: Bench, runs: Mapping[str, Table], leakers: int, **options: Any
+) -> dict[str, list[Survey]]:
     """Each named run, once for each seed."""
     results = bench.measure_all(
         {
-            f"{name}-seed{seed}": partial(survey, settings_of(seed, table), leakers)
+            f"{name}-seed{seed}": partial(survey, settings_of(seed, table), leakers, **options)
             for seed in bench.seeds
             for name, table in runs.items()
         }

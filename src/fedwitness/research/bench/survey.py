@@ -29,10 +29,11 @@ STAGES = ("delivered", "sent", "trained")
 TRIGGERS_AT_ONCE = 512
 
 
-def survey(settings: Settings, leakers: int) -> Survey:
+def survey(settings: Settings, leakers: int, stages: Sequence[str] = ("delivered", "trained")) -> Survey:
     """Train, release the final model, and follow the copies of `leakers` evenly spaced clients.
 
     Each has a released copy, as `delivered`, and a copy for one more round, as `sent` and as `trained`.
+    Those of `stages` are read.
     """
     data, curve = load_dataset(data_settings(settings)), []
     with TemporaryDirectory() as temporary:
@@ -50,18 +51,18 @@ def survey(settings: Settings, leakers: int) -> Survey:
                 site.name: site.train(sent[site.name], settings.rounds + 1)
                 for site in sites_of(settings, data, chosen)
             }
-            stages = dict(zip(STAGES, (delivered, sent, trained), strict=True))
-            rates = _success_rates(issuer, [copy for copies in stages.values() for copy in copies.values()])
+            held = dict(zip(STAGES, (delivered, sent, trained), strict=True))
+            rates = _success_rates(issuer, [copy for stage in stages for copy in held[stage].values()])
             rows = [run.clients[client].row for client in delivered]
             result = {
                 stage: asdict(tracking(part, rows))
-                for stage, part in zip(STAGES, rates.chunk(len(STAGES)), strict=True)
+                for stage, part in zip(stages, rates.chunk(len(stages)), strict=True)
             }
             scores = [accuracy_of(issuer.model, copy, data) for copy in delivered.values()]
         if settings.watermark.has_code:
             verifier = Verifier(folder)
-            for stage, copies in stages.items():
-                result[stage] |= _verdicts(verifier, copies)
+            for stage in stages:
+                result[stage] |= _verdicts(verifier, held[stage])
         return {"curve": curve, "copies": scores, **result}
 
 
@@ -96,7 +97,7 @@ def traced(surveys: Sequence[Survey], stage: str) -> str | None:
 def innocents_accused(surveys: Sequence[Survey]) -> int | None:
     if "traced" not in surveys[0]["trained"]:
         return None
-    return sum(each[stage]["innocents"] for each in surveys for stage in STAGES)
+    return sum(each[stage]["innocents"] for each in surveys for stage in STAGES if stage in each)
 
 
 def _release(issuer: Issuer, chosen: Sequence[int]) -> dict[str, State]:

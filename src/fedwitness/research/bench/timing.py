@@ -36,8 +36,7 @@ from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.marker import WARM_UP_ROUNDS, Marker
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
 
-# The paper's solver costs the same for every client, so only as many are timed as fit in this.
-PAPER_SECONDS = 4
+MARKING_SECONDS = 40  # the two sides take turns for this long, since a machine's speed drifts
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -63,10 +62,12 @@ def marking(settings: Settings, clients: int) -> list[float]:
 
     solver = PaperSolver(settings.watermark.steps, settings.watermark.lr, settings.watermark.beta)
     paper = Marker(scheme, model, state, anchors, budget=budget, code=False, paper_solver=solver)
-    times: list[float] = []
-    while len(times) < clients and sum(times) < PAPER_SECONDS:
-        times.append(seconds_of(lambda: paper.mark(copies[len(times)], len(times), clients)))
-    return [median(times), seconds_of(ours) / clients]
+    turns: list[tuple[float, float]] = []
+    while len(turns) < clients and sum(map(sum, turns)) < MARKING_SECONDS:
+        # The paper's solver costs the same for every client, so one stands for them all.
+        turns.append((seconds_of(partial(paper.mark, copies[0], 0, clients)), seconds_of(ours)))
+    theirs, rounds = zip(*turns, strict=True)
+    return [median(theirs), median(rounds) / clients]
 
 
 def rounds(settings: Settings) -> list[float]:

@@ -1,7 +1,7 @@
 """Table 6 of the DUW paper: more and more clients, and then more clients than the model has features."""
 
 from fedwitness.research.bench import tasks
-from fedwitness.research.bench.comparison import COLUMNS, measured, published, survey_all
+from fedwitness.research.bench.comparison import COLUMNS, from_learnt_model, measured, published, survey_all
 from fedwitness.research.bench.harness import Bench
 
 LEAKERS = 8  # a small sample, since each is read against every client's triggers
@@ -11,12 +11,19 @@ TABLE_6 = {
     600: published(82.76, -0.35, 0.7337, 0.6383),
 }
 # Small shares of data would learn little in few rounds, so the work of a round is held fixed.
-SAMPLED: tasks.Table = {"training": {"steps": 19}, "watermark": {"triggers": 32}}
+SAMPLED: tasks.Table = {
+    "rounds": 12,
+    "clients": {"per_round": 24},
+    "training": {"steps": 19},
+    "watermark": {"triggers": 32},
+}
 
 
 def run(bench: Bench) -> None:
     counts = [5] if bench.size == "smoke" else [2000, 600, 400, 40]
-    task = tasks.merged(tasks.digits(bench), SAMPLED if bench.size == "standard" else {})
+    task = tasks.digits(bench)
+    if bench.size == "standard":
+        task = tasks.merged(from_learnt_model(bench, task), SAMPLED)
     start = 20 if bench.size == "full" else tasks.late_start(task)
     methods = {"paper": tasks.paper_method(bench, start), "default": {}, "plain": tasks.PLAIN_FEDAVG}
     runs = {

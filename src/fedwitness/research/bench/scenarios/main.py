@@ -11,7 +11,7 @@ from fedwitness.research.bench.tasks import UNMARKED, fashion, merged
 def run(bench: Bench) -> None:
     task = fashion(bench)
     results = survey_all(
-        bench, {"marked": task, "unmarked": merged(task, UNMARKED)}, task["clients"]["count"]
+        bench, {"marked": task, "unmarked": merged(task, UNMARKED)}, task["clients"]["count"], stages=STAGES
     )
     runs = list(zip(bench.seeds, results["marked"], results["unmarked"], strict=True))
     bench.table(
