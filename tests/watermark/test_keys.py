@@ -2,6 +2,7 @@ import hashlib
 import hmac
 
 import numpy as np
+import pytest
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from hypothesis import given
@@ -37,6 +38,14 @@ def test_the_levels_have_tails_no_heavier_than_a_normal(rate):
 def test_any_stretch_of_a_stream_reads_alone(start, count):
     stream = KEYS.stream("any")
     assert torch.equal(stream.gaussian(count, start=start), stream.gaussian(700)[start : start + count])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [0, 1, 70_001])
+def test_a_long_stream_fills_any_type_with_the_same_levels(dtype, count):
+    stream, room = KEYS.stream("any"), torch.zeros(count + 1, dtype=dtype)
+    stream.fill_gaussian(room[1:], start=5)
+    assert room.tolist() == [0, *GAUSSIAN_LEVELS[stream.octets(count, 5)].tolist()]
 
 
 def test_codes_of_different_copies_are_unrelated():

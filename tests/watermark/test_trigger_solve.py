@@ -61,7 +61,7 @@ def test_all_triggers_are_solved_for_only_where_a_few_do_not_serve(shared_run, a
     scheme = Scheme(keys, run.layout, run.interface, encoder, sources)
     marker = Marker(scheme, model, run.weights(run.latest.model), [make_anchors(keys, 64, shape)], budget=1.0)
     copy = marker.mark(CopyId("a", 1, "release"), 0, 2)
-    assert encoded[-1] == (16 if alike else 40)
+    assert encoded[-1] == (4 if alike else 40)
     assert scheme.wsr(model, copy, "a", 0, 2) >= 0.9
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+CPU_BATCH = 32  # a larger batch's activations leave the cache, and take fresh pages every time
+
 
 @dataclass
 class Passage:
@@ -29,6 +31,12 @@ def watching(model: nn.Module, layers: Sequence[str]) -> Iterator[dict[str, Pass
 
             hooks.enter_context(model.get_submodule(layer).register_forward_hook(keep))
         yield seen
+
+
+def in_batches(inputs: Tensor, most: int | None = None) -> tuple[Tensor, ...]:
+    """Of nearly equal sizes, and no larger than `most`, or than runs fastest."""
+    size = min(most or len(inputs), CPU_BATCH if inputs.is_cpu else len(inputs))
+    return inputs.tensor_split(-(-len(inputs) // size))
 
 
 class _Reached(Exception):

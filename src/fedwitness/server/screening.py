@@ -33,7 +33,8 @@ def screen_tensors(reply: Mapping[str, torch.Tensor], sent: State) -> State:
         cast = tensor.to(original.dtype).reshape(original.shape)
         checked = cast if cast.is_floating_point() else tensor
         # A sum is finite only if every term is, and costs far less than a test of each.
-        if not checked.sum(dtype=torch.float64).isfinite() and not torch.equal(cast, original):
+        is_finite = checked.sum().isfinite() or checked.isfinite().all()
+        if not is_finite and not torch.equal(cast, original):
             raise BadReply(f"tensor {name} holds NaN or infinity")
         if name.endswith(("running_var", "num_batches_tracked")) and cast.min() < 0:
             raise BadReply(f"tensor {name} is negative")

@@ -35,6 +35,7 @@ def _gaussian_levels() -> npt.NDArray[np.float32]:
 GAUSSIAN_LEVELS = _gaussian_levels()
 # Looking up two values at once halves the cost of a long code.
 _LEVEL_PAIRS = GAUSSIAN_LEVELS[np.arange(1 << 16, dtype="<u2").view(np.uint8)].view(np.uint64)
+_PAIRS_AT_ONCE = 1 << 14  # NumPy widens the indices first, and this many stay in the cache
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,21 @@ class Stream:
         return np.frombuffer(cipher.encryptor().update(bytes(skip + count)), np.uint8, offset=skip)
 
     def gaussian(self, *shape: int, start: int = 0) -> Tensor:
-        count = math.prod(shape)
-        pairs = self.octets(count + count % 2, start).view("<u2")
-        return torch.from_numpy(_LEVEL_PAIRS.take(pairs).view(np.float32)[:count]).reshape(shape)
+        return self.fill_gaussian(torch.empty(shape, dtype=torch.float32, device="cpu"), start)
+
+    def fill_gaussian(self, out: Tensor, start: int = 0) -> Tensor:
+        """Write to a contiguous tensor of any floating-point type, on any device."""
+        octets = self.octets(out.numel(), start)
+        if not (out.is_cpu and out.dtype == torch.float32):  # a quarter of the bytes on the bus
+            indices = torch.tensor(octets, device=out.device).int()
+            return out.copy_(out.new_tensor(GAUSSIAN_LEVELS)[indices].view(out.shape))
+        values, even = out.view(-1).numpy(), len(octets) // 2 * 2
+        values[even:] = GAUSSIAN_LEVELS[octets[even:]]
+        pairs, filled = octets[:even].view("<u2"), values[:even].view(np.uint64)
+        for first in range(0, len(pairs), _PAIRS_AT_ONCE):
+            part = slice(first, first + _PAIRS_AT_ONCE)
+            _LEVEL_PAIRS.take(pairs[part], out=filled[part], mode="wrap")  # "raise" would buffer `out`
+        return out
 
     def uniform(self, *shape: int) -> Tensor:
         """The 256 grey levels, in [0, 1]."""

@@ -13,7 +13,7 @@ from fedwitness.models.running import widened
 from fedwitness.tensors import State
 from fedwitness.watermark.code.calibration import Calibration, calibrate
 from fedwitness.watermark.code.distillation import DistillationCode, sample_of
-from fedwitness.watermark.keys import GAUSSIAN_LEVELS, CopyId, Stream
+from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers.closed_form import ClosedFormSolver
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
@@ -112,10 +112,10 @@ class Marker:
         step = max(LEAST_ROWS, CHUNK // width) if weight.is_cpu else len(weight)
         for first in range(0, len(weight), step):
             rows = weight[first : first + step].flatten(1)
-            values = _values_like(rows, code, first * width)
+            values = code.fill_gaussian(coded[first : first + step].flatten(1), first * width)
             if layer in layout.tables:  # the row for padding is zero, and training would never bring it back
                 values *= rows.any(1, keepdim=True)
-            metric.add_softened(rows, values, self.amplitudes[layer], coded[first : first + step].flatten(1))
+            metric.add_softened(rows, values, self.amplitudes[layer])
         return layout.as_coded(layer, coded)
 
 
@@ -124,11 +124,3 @@ def _blank_like(weight: Tensor) -> Tensor:
     if weight.is_cpu and weight.dtype == torch.float32:
         return torch.from_numpy(np.empty(weight.shape, np.float32))
     return weight.new_empty(weight.shape)
-
-
-def _values_like(rows: Tensor, code: Stream, start: int) -> Tensor:
-    if rows.is_cpu:
-        return code.gaussian(*rows.shape, start=start).to(rows)
-    # The same values, from a quarter of the bytes on the bus.
-    octets = torch.tensor(code.octets(rows.numel(), start), device=rows.device)
-    return rows.new_tensor(GAUSSIAN_LEVELS)[octets.int()].view(rows.shape)

@@ -45,10 +45,10 @@ class Metric:
         """The ridge solve: the change nearest to `rows` that also leaves the outputs nearly alone."""
         return torch.addmm(rows, (rows @ self.directions) * self.damping, self.directions.T, alpha=-1)
 
-    def add_softened(self, base: Tensor, rows: Tensor, scale: float, out: Tensor) -> None:
-        """Write base + scale * soften(rows) to `out`, with nothing of that size in between."""
+    def add_softened(self, base: Tensor, rows: Tensor, scale: float) -> None:
+        """Turn `rows` into base + scale * soften(rows), with nothing of that size in between."""
         along = (rows @ self.directions) * self.damping
-        torch.add(base, rows, alpha=scale, out=out).addmm_(along, self.directions.T, alpha=-scale)
+        torch.add(base, rows, alpha=scale, out=rows).addmm_(along, self.directions.T, alpha=-scale)
 
     def steer(self, inputs: Tensor, shifts: Tensor, slack: float) -> Tensor:
         """The smallest dW with inputs @ dW.T close to `shifts`: R' (A C^-1 A' + lambda I)^-1 A C^-1."""

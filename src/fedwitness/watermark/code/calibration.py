@@ -14,7 +14,7 @@ from fedwitness.models.discovery import refusal
 from fedwitness.models.interface import Batch
 from fedwitness.models.outputs import has_class_logits, predictions_in
 from fedwitness.models.running import probing
-from fedwitness.models.watching import patches, watching
+from fedwitness.models.watching import in_batches, patches, watching
 from fedwitness.tensors import State
 from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
@@ -24,6 +24,7 @@ from fedwitness.watermark.scheme import Scheme
 RANK, RIDGE = 64, 0.1
 FEATURE_RANK, FEATURE_RIDGE = 128, 0.02
 MAX_PATCHES = 2048  # samples of a layer's inputs: many times the rank, and a fit in milliseconds
+LEAST_SAMPLED = 48  # the anchors that those come from, however many patches each has
 # A backward pass keeps every activation, so it gets a sixth of the anchors, and a pass without one a third.
 GRADIENT_SHARE, BATCH_SHARE = 6, 3
 # A code is at most this share of its layer's weights, however little the outputs would notice.
@@ -193,14 +194,14 @@ def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Te
         and isinstance(model.get_submodule(layer), nn.Linear | nn.Conv2d)
     ]
     samples: dict[str, list[Tensor]] = {}
-    batches = anchors.split(math.ceil(len(anchors) / BATCH_SHARE))
+    batches = in_batches(anchors, math.ceil(len(anchors) / BATCH_SHARE))
     wanted = MAX_PATCHES // len(batches) + 1
     for batch in batches:
         with watching(model, layers) as seen:
             scheme.interface.run(model, [batch], weights)
         for layer, call in seen.items():
             positions = max(1, call.output[0].numel() // len(weights[layout.weight(layer)]))
-            few = torch.atleast_2d(call.input)[: max(16, wanted // positions)]
+            few = torch.atleast_2d(call.input)[: max(-(-LEAST_SAMPLED // len(batches)), wanted // positions)]
             rows = patches(model.get_submodule(layer), few).flatten(0, 1)
             # An odd stride, so that the sample does not keep to one column of the map.
             samples.setdefault(layer, []).append(rows[:: len(rows) // wanted | 1].clone())

@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedwitness.models.interface import Batch
-from fedwitness.models.watching import input_of, mean_patches, watching
+from fedwitness.models.watching import in_batches, input_of, mean_patches, watching
 from fedwitness.tensors import State
 from fedwitness.watermark.code.calibration import Calibration, centred, rms
 from fedwitness.watermark.layout import weight_name
@@ -16,7 +16,7 @@ from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers.decoder import pooled
 
 RANK, RIDGE, SLACK = 192, 0.02, 0.1
-FEW_TRIGGERS = 16
+FEW_TRIGGERS, REHEARSED = (4, 16), 48
 LEAST_RESPONSE = 0.85
 # Triggers with any other key lean towards this copy's row too, so they cannot decode to their own by luck.
 DECOYS = 128
@@ -70,13 +70,12 @@ class ClosedFormSolver:
         self._any_key = self._metric.steer(decoy_patches, decoys.new_ones(DECOYS, 1), SLACK)[0]
         least = self._least_shift(weights, decoys[:SHIFT_PROBES])
         self._shift = SHIFT_MARGIN * least
-        rehearsal = scheme.as_inputs(scheme.stray_triggers(3 * FEW_TRIGGERS), model)
+        rehearsal = scheme.as_inputs(scheme.stray_triggers(REHEARSED), model)
         trial = self._patches(weights, rehearsal)
-        detector = self._detector(trial[:FEW_TRIGGERS])
         # One key's triggers can be so alike that a detector for a few of them serves them all.
-        self._count = FEW_TRIGGERS if (trial @ detector).min() >= LEAST_RESPONSE else None
-        if self._count is None:
-            detector = self._detector(trial)
+        enough = (n for n in FEW_TRIGGERS if (trial @ self._detector(trial[:n])).min() >= LEAST_RESPONSE)
+        self._count = next(enough, None)
+        detector = self._detector(trial[: self._count])
         shifted = weights | self._shifted(weights, scheme.decoder(1)[0], detector)
         after = functional_call(model, shifted, trial_anchors, tie_weights=False)
         change = rms(centred(after) - before) + 1e-30
@@ -131,7 +130,8 @@ class ClosedFormSolver:
         return scores.detach(), rows[:: len(rows) // SLOPE_SAMPLES | 1]
 
     def _patches(self, weights: State, inputs: Tensor) -> Tensor:
-        return mean_patches(self._module, input_of(self._layer, self._model, weights, inputs))
+        fed = (input_of(self._layer, self._model, weights, part) for part in in_batches(inputs))
+        return torch.cat([mean_patches(self._module, part) for part in fed])
 
     def _least_shift(self, weights: State, decoys: Tensor) -> float:
         """The least shift, to within a fifth, that decodes each decoy to a row of its own."""
