@@ -12,6 +12,7 @@ from fedwitness.watermark.marker import Marker
 from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers import closed_form
+from fedwitness.watermark.triggers.aiming import Aim
 from fedwitness.watermark.triggers.encoders import pattern_encoder
 
 
@@ -92,6 +93,41 @@ def test_a_copy_for_training_does_not_multiply_gradients(shared_run, secret):
         return torch.linalg.matrix_norm(edit, 2) / torch.linalg.matrix_norm(reference[name], 2)
 
     assert 0 < gain_of_edit("train") <= 2.001 < gain_of_edit("release")
+
+
+@pytest.mark.parametrize("secret", range(3))
+def test_a_release_takes_a_smaller_edit_where_the_quietest_would_upset_fine_tuning(
+    shared_run, monkeypatch, secret
+):
+    run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
+    scheme = Scheme(keys, run.layout, run.interface, pattern_encoder, run.scheme.sources)
+    model, reference = run.architecture(), run.weights(run.latest.model)
+    anchors, name = [make_anchors(keys, 128, run.start.input_shape)], f"{scheme.layout.feature_layer}.weight"
+
+    def size_of_edit(ridges):
+        monkeypatch.setattr(closed_form, "RIDGES", ridges)
+        copy = Marker(scheme, model, reference, anchors, budget=1.0, code=False).mark(
+            CopyId("a", 1, "release"), 0, 2
+        )
+        assert scheme.wsr(model, copy, "a", 0, 2) == 1
+        return (copy[name] - reference[name]).norm()
+
+    assert size_of_edit(closed_form.RIDGES) < 0.7 * size_of_edit(closed_form.RIDGES[:1])
+
+
+@pytest.mark.parametrize("secret", range(3))
+def test_a_shift_is_spent_on_the_units_that_pass_it_on(shared_run, secret):
+    run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
+    scheme = Scheme(keys, run.layout, run.interface, pattern_encoder, run.scheme.sources)
+    model, weights, layer = run.architecture(), run.weights(run.latest.model), scheme.layout.feature_layer
+    # No push of the typical size wakes a unit this far below zero.
+    weights = weights | {f"{layer}.bias": weights[f"{layer}.bias"].index_fill(0, torch.arange(16), -100)}
+    decoys = scheme.as_inputs(scheme.assorted_triggers("decoy", 16), model)
+    aim = Aim(scheme, model, weights, decoys, Metric.plain(torch.empty(1, scheme.layout.features)))
+    rows = scheme.decoder(16)
+    spent = aim.directions(rows).square()
+    assert spent[:, :16].mean() < 0.05 * spent[:, 16:].mean()
+    assert spent[rows < 0].mean() < 0.1 * spent[rows > 0].mean()  # the ReLU stops nearly all below zero
 
 
 def test_triggers_that_would_not_last_wait_for_the_warm_up(shared_run, monkeypatch):

@@ -7,20 +7,19 @@ from torch.nn.functional import normalize
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedwitness.models.interface import Batch
-from fedwitness.models.watching import in_batches, input_of, mean_patches, watching
+from fedwitness.models.watching import in_batches, input_of, mean_patches
 from fedwitness.tensors import State
 from fedwitness.watermark.code.calibration import Calibration, centred, rms
 from fedwitness.watermark.layout import weight_name
 from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
-from fedwitness.watermark.triggers.decoder import pooled
+from fedwitness.watermark.triggers.aiming import Aim
 
-RANK, RIDGE, SLACK = 192, 0.02, 0.1
+RANK, SLACK = 192, 0.1
 FEW_TRIGGERS, REHEARSED = (4, 16), 48
 LEAST_RESPONSE = 0.85
 # Triggers with any other key lean towards this copy's row too, so they cannot decode to their own by luck.
 DECOYS = 128
-SHIFT_PROBES = 16
 SHIFT_MARGIN = 2.0
 # The shift grows up to this much, budget allowing. Behind BatchNorm, features move fast in training.
 RESERVE, BATCH_NORM_RESERVE = 1.5, 3.0
@@ -30,8 +29,9 @@ TRIGGER_ALLOWANCE = 3.0
 LEAST_ALLOWANCE = 0.05  # an untrained model's scores hardly spread, and it has no accuracy to lose
 # An edit that leaves the outputs alone still multiplies the gradients that pass back through it. At
 # several times the layer's own gain it derails local training, so a copy for training gets a smaller edit.
-TRAINING_RIDGE, TRAINING_GAIN = 2.0, 2.0
-RELEASE_GAIN = 10.0  # a released copy may be fine-tuned too, but its triggers must decode
+TRAINING_GAIN = 2.0
+RELEASE_GAIN = 5.0  # a released copy may be fine-tuned too, but its triggers must decode
+RIDGES = (0.02, 0.3, 2.0)  # each gives a smaller edit than the last, and a louder one on ordinary inputs
 POWER_STEPS = 8
 # The shift keeps out of the directions in which the layer's outputs move the scores, and take gradients.
 OUTPUT_RANK, OUTPUT_RIDGE = 64, 1.0
@@ -60,16 +60,19 @@ class ClosedFormSolver:
         self._module = model.get_submodule(self._layer)
         weight = weights[weight_name(self._layer)]
         update = weight - previous[weight_name(self._layer)].to(weight)
-        ridge = TRAINING_RIDGE if for_training else RIDGE
-        self._metric = Metric.fit(calibration.features_fed, RANK, ridge, update)
         trial_anchors = anchors[0][:TRIAL_ANCHORS]
         before, slopes = self._scores_and_slopes(weights, trial_anchors)
-        self._quiet = Metric.fit(slopes, OUTPUT_RANK, OUTPUT_RIDGE, update.flatten(1).T)
+        quiet = Metric.fit(slopes, OUTPUT_RANK, OUTPUT_RIDGE, update.flatten(1).T)
         decoys = scheme.as_inputs(scheme.assorted_triggers("decoy", DECOYS), model)
-        decoy_patches = self._patches(weights, decoys)
-        self._any_key = self._metric.steer(decoy_patches, decoys.new_ones(DECOYS, 1), SLACK)[0]
-        least = self._least_shift(weights, decoys[:SHIFT_PROBES])
+        self._aim = Aim(scheme, model, weights, decoys, quiet)
+        least, decoy_patches = self._aim.least_shift(), self._patches(weights, decoys)
         self._shift = SHIFT_MARGIN * least
+        most_gain = (TRAINING_GAIN if for_training else RELEASE_GAIN) * _gain(weight.flatten(1))
+        for ridge in RIDGES[-1:] if for_training else RIDGES:
+            self._metric = Metric.fit(calibration.features_fed, RANK, ridge, update)
+            self._any_key = self._metric.steer(decoy_patches, decoys.new_ones(DECOYS, 1), SLACK)[0]
+            if self._shift * float(self._any_key.norm()) <= most_gain:
+                break
         rehearsal = scheme.as_inputs(scheme.stray_triggers(REHEARSED), model)
         trial = self._patches(weights, rehearsal)
         # One key's triggers can be so alike that a detector for a few of them serves them all.
@@ -87,11 +90,8 @@ class ClosedFormSolver:
         self._shift *= min(
             reserve, max(TRIGGER_ALLOWANCE * calibration.allowed_change, LEAST_ALLOWANCE) / change
         )
-        unit_gain = _gain(weight.flatten(1)) / (float(detector.norm()) + 1e-30)
-        largest = (
-            TRAINING_GAIN * unit_gain if for_training else max(RELEASE_GAIN * unit_gain, SHIFT_MARGIN * least)
-        )
-        self._shift = min(self._shift, largest)
+        largest = most_gain / (float(detector.norm()) + 1e-30)
+        self._shift = min(self._shift, largest if for_training else max(largest, SHIFT_MARGIN * least))
         self.lasts = self._shift >= LASTING_MARGIN * least
 
     def solve(self, weights: State, client: str, row: Tensor) -> State:
@@ -106,12 +106,9 @@ class ClosedFormSolver:
 
     def _shifted(self, weights: State, row: Tensor, detector: Tensor) -> State:
         name = weight_name(self._layer)
-        shifted = weights[name].flatten(1).addr(self._directions(row[None])[0], detector, alpha=self._shift)
+        direction = self._aim.directions(row[None])[0]
+        shifted = weights[name].flatten(1).addr(direction, detector, alpha=self._shift)
         return {name: shifted.view(weights[name].shape)}
-
-    def _directions(self, rows: Tensor) -> Tensor:
-        """Near enough to the decoder's rows to decode to them, and far quieter on ordinary inputs."""
-        return normalize(self._quiet.soften(rows.to(self._quiet.directions)))
 
     @torch.enable_grad()
     def _scores_and_slopes(self, weights: State, anchors: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,28 +129,6 @@ class ClosedFormSolver:
     def _patches(self, weights: State, inputs: Tensor) -> Tensor:
         fed = (input_of(self._layer, self._model, weights, part) for part in in_batches(inputs))
         return torch.cat([mean_patches(self._module, part) for part in fed])
-
-    def _least_shift(self, weights: State, decoys: Tensor) -> float:
-        """The least shift, to within a fifth, that decodes each decoy to a row of its own."""
-        layout = self._scheme.layout
-        rows = self._scheme.decoder(len(decoys)).to(decoys)
-        with watching(self._model, [self._layer]) as seen:
-            input_of(layout.head, self._model, weights, decoys)
-        unit = rms(seen[self._layer].output) * layout.features**0.5
-        positions = (1,) * (seen[self._layer].output.ndim - 2)
-        shape = (-1, *positions) if isinstance(self._module, nn.Conv2d) else (*positions, -1)
-        directions = self._directions(rows[: len(decoys)]).reshape(len(decoys), *shape)
-
-        def decodes(shift: float) -> bool:
-            with self._module.register_forward_hook(lambda _, __, output: output + shift * directions):
-                features = pooled(input_of(layout.head, self._model, weights, decoys), layout.features)
-            return (features @ rows.T).argmax(1).tolist() == list(range(len(decoys)))
-
-        low, high = unit / 8, unit * 32
-        for _ in range(5):
-            middle = (low * high) ** 0.5
-            low, high = (low, middle) if decodes(middle) else (middle, high)
-        return high
 
 
 def _gain(matrix: Tensor) -> float:

@@ -1,0 +1,70 @@
+"""Which way the feature layer's outputs must move to decode to a row, and how far."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from fedwitness.models.watching import input_of, watching
+from fedwitness.tensors import State
+from fedwitness.watermark.code.calibration import rms
+from fedwitness.watermark.metric import Metric
+from fedwitness.watermark.scheme import Scheme
+from fedwitness.watermark.triggers.decoder import pooled
+
+PROBES = 16
+PUSH = 2.0  # of the outputs' root mean square: about what a shift gives each unit
+# Bounds on a unit's leverage, relative to the typical one. A few strong units alone would fit many rows.
+LEAST_LEVERAGE, MOST_LEVERAGE = 0.01, 2.0
+
+
+class Aim:
+    """A shift is wasted on a unit that does not pass it on, as a ReLU passes on nothing below zero."""
+
+    def __init__(
+        self, scheme: Scheme, model: nn.Module, weights: State, decoys: Tensor, quiet: Metric
+    ) -> None:
+        """`quiet` holds the directions in which the layer's outputs move ordinary inputs' scores."""
+        layout = scheme.layout
+        assert layout.feature_layer is not None
+        self._scheme, self._model, self._weights, self._quiet = scheme, model, weights, quiet
+        self._module, self._probes = model.get_submodule(layout.feature_layer), decoys[:PROBES]
+        with watching(model, [layout.feature_layer]) as seen:
+            unshifted = self._features()
+        self._typical = rms(seen[layout.feature_layer].output)
+        half = scheme.keys.stream("leverage").gaussian(PROBES // 2, layout.features).sign().to(unshifted)
+        signs = torch.cat([half, -half])
+        moved = signs * (self._features_after(PUSH * self._typical * signs) - unshifted)
+        leverage = torch.stack([(moved * (signs == sign)).sum(0) for sign in (1, -1)]).clamp(min=0)
+        leverage = (leverage / (rms(leverage) + 1e-30)).clamp(LEAST_LEVERAGE, MOST_LEVERAGE)
+        self._upward, self._downward = leverage.sqrt()
+
+    def directions(self, rows: Tensor) -> Tensor:
+        """Near enough to the decoder's rows to decode to them, and far quieter on ordinary inputs."""
+        rows = rows.to(self._upward)
+        return normalize(self._quiet.soften(rows * torch.where(rows > 0, self._upward, self._downward)))
+
+    def least_shift(self) -> float:
+        """The least shift, to within a fifth, that decodes each probe to a row of its own."""
+        rows = self._scheme.decoder(PROBES).to(self._upward)
+        directions, unit = self.directions(rows[:PROBES]), self._typical * rows.shape[1] ** 0.5
+        low, high = unit / 8, unit * 32
+        for _ in range(5):
+            middle = (low * high) ** 0.5
+            decoded = (self._features_after(middle * directions) @ rows.T).argmax(1)
+            low, high = (low, middle) if decoded.tolist() == list(range(PROBES)) else (middle, high)
+        return high
+
+    def _features(self) -> Tensor:
+        layout = self._scheme.layout
+        return pooled(input_of(layout.head, self._model, self._weights, self._probes), layout.features)
+
+    def _features_after(self, shifts: Tensor) -> Tensor:
+        """`shifts` has a row for each probe, which is added to the layer's output at every position."""
+
+        def shift(module: nn.Module, _: object, output: Tensor) -> Tensor:
+            positions = (1,) * (output.ndim - 2)
+            shape = (-1, *positions) if isinstance(module, nn.Conv2d) else (*positions, -1)
+            return output + shifts.reshape(PROBES, *shape)
+
+        with self._module.register_forward_hook(shift):
+            return self._features()
