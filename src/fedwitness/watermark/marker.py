@@ -12,7 +12,7 @@ from fedwitness.models.interface import Batch
 from fedwitness.models.running import widened
 from fedwitness.tensors import State
 from fedwitness.watermark.code.calibration import Calibration, calibrate
-from fedwitness.watermark.code.distillation import DistillationCode, sample_of
+from fedwitness.watermark.code.distillation import CANCEL_INPUTS, DistillationCode, sample_of
 from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers.closed_form import ClosedFormSolver
@@ -67,11 +67,6 @@ class Marker:
         """The copy for the client with decoder row `index`, of `clients` so far."""
         scheme = self._scheme
         changed = {scheme.layout.coded(layer): self._coded(copy, layer) for layer in self.amplitudes}
-        if self._against_distillation and copy.stage == "release":  # training would reveal all of it
-            name, (_, strength) = scheme.layout.weight(scheme.layout.head), self._against_distillation
-            head = changed.get(name, self._weights[name])
-            change = self._distillation.change(scheme.keys.code(copy, scheme.layout.head), strength)
-            changed[name] = head + change.to(head).view(head.shape)
         if scheme.layout.feature_layer is not None:
             weights, rows = self._weights | changed, scheme.decoder(clients)
             if self._paper_solver:
@@ -84,12 +79,22 @@ class Marker:
                 is_early = copy.stage == "train" and copy.round <= WARM_UP_ROUNDS
                 if solver.lasts or not (is_early and self.amplitudes):
                     changed |= solver.solve(weights, copy.client, rows[index])
+        if self._against_distillation and copy.stage == "release":  # training would reveal all of it
+            changed |= self._taught_head(copy, self._weights | scheme.interface.with_aliases(changed))
         changed = scheme.interface.with_aliases(changed)
         marked = {
             name: changed[name].to(plain).contiguous() if name in changed else plain
             for name, plain in self._reference.items()
         }
         return scheme.interface.as_held(marked)
+
+    def _taught_head(self, copy: CopyId, weights: State) -> State:
+        assert self._against_distillation
+        scheme, (inputs, strength) = self._scheme, self._against_distillation
+        name, code = scheme.layout.weight(scheme.layout.head), scheme.keys.code(copy, scheme.layout.head)
+        sample = sample_of(scheme, self._model, weights, inputs[:CANCEL_INPUTS])
+        change = self._distillation.change_for(sample, code, strength)
+        return {name: weights[name] + change.to(weights[name]).view(weights[name].shape)}
 
     @cached_property
     def _distillation(self) -> DistillationCode:

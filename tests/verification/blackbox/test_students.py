@@ -17,7 +17,7 @@ from fedwitness.evidence.recording import Recorder
 from fedwitness.research.attacks.removal.students import taught
 from fedwitness.server.issuer import Issuer
 from fedwitness.verification.blackbox.students import LABEL, TAUGHT, surprises
-from fedwitness.watermark.code.distillation import DistillationCode, Sample
+from fedwitness.watermark.code.distillation import CANCEL_INPUTS, DistillationCode, Sample
 from fedwitness.watermark.keys import Stream
 
 MARK = {"against_distillation": True, "distillation_strength": 0.03, "budget": 0.01}
@@ -172,6 +172,23 @@ def test_the_strength_is_the_divergence_on_other_inputs(seed):
     changes = [code.change(Stream(bytes([key]) * 32), 0.004) for key in range(40)]
     marked = torch.stack([(others.scores + others.features @ each.T).log_softmax(1) for each in changes])
     assert float((plain.exp() * (plain - marked)).sum(2).mean()) == pytest.approx(0.004, rel=0.25)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_copys_other_marks_are_taken_out_of_its_answers(seed):
+    sample, generator = made_up_sample(seed), torch.Generator().manual_seed(seed + 9)
+    mixing, head = (0.02 * torch.randn(30, width, generator=generator) for width in (30, 5))
+    marked = Sample(
+        sample.coarse, sample.features + sample.features @ mixing, sample.scores + sample.features @ head
+    )
+    code, key, others = DistillationCode(sample.rows(slice(2000))), Stream(bytes(32)), slice(2000, None)
+    plain = code.change(key, 0.004)
+    cancelling = code.change_for(marked.rows(slice(CANCEL_INPUTS)), key, 0.004)
+    wanted = sample.scores + sample.features @ plain.T
+    blurs = [
+        (marked.scores + marked.features @ each.T - wanted)[others].norm() for each in (cancelling, plain)
+    ]
+    assert blurs[0] < 0.1 * blurs[1]
 
 
 @pytest.mark.parametrize("sharpness", [0.25, 1, 4])

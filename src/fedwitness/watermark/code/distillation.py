@@ -29,6 +29,7 @@ SMOOTH_RANK, SMOOTH_RIDGE, SMOOTH_SIDE = 100, 0.05, 16
 FEATURE_RANK, FEATURE_RIDGE = 256, 0.01
 TEMPERATURE = 1.5  # softer probabilities let more inputs count than the few on a boundary
 SMOOTHNESS = 1.5  # how strongly the smoothest directions are favoured
+CANCEL_INPUTS, CANCEL_RIDGE = 1280, 0.01  # each copy is run on these: five for each feature that is fitted
 ROUGH_SHARE = 0.5  # how much the reading trusts the part of the code that is not smooth
 
 
@@ -40,7 +41,7 @@ class Sample:
     features: Tensor  # what the head is fed
     scores: Tensor
 
-    def rows(self, which: Tensor) -> "Sample":
+    def rows(self, which: Tensor | slice) -> "Sample":
         return Sample(self.coarse[which], self.features[which], self.scores[which])
 
 
@@ -76,6 +77,7 @@ class DistillationCode:
     """
 
     def __init__(self, sample: Sample) -> None:
+        self._unmarked = sample.rows(slice(CANCEL_INPUTS))
         held_out = torch.arange(len(sample.scores)) % HELD_OUT == 0
         own, others = sample.rows(~held_out), sample.rows(held_out)
         self._mean = own.coarse.mean(0)
@@ -95,6 +97,17 @@ class DistillationCode:
         values = code.gaussian(len(self._maps), len(self._span)) @ self._span
         rows = [each.to_weights @ (row @ each.basis) for row, each in zip(values, self._maps, strict=True)]
         return torch.stack(rows) @ self._span.T * math.sqrt(divergence / max(self._divergence, 1e-30))
+
+    def change_for(self, copy: Sample, code: Stream, divergence: float) -> Tensor:
+        """`change`, and what takes the copy's other marks out of its answers, where they would blur this one.
+
+        `copy` is of the first CANCEL_INPUTS of the inputs that shaped the code.
+        """
+        change, unmarked = self.change(code, divergence), self._unmarked
+        blur = copy.scores - unmarked.scores + (copy.features - unmarked.features) @ change.T
+        features = copy.features @ self._span
+        whiten = _whitening(features, CANCEL_RIDGE)
+        return change - blur.T @ features @ whiten @ whiten @ self._span.T
 
     def read(self, sample: Sample, surprises: Tensor) -> Tensor:
         """The rows to compare a code with. `surprises` is how far each probability is above the expected."""

@@ -1,7 +1,7 @@
 """Leakers teach other networks with their released copies. What does it cost to trace those students?"""
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from fedwitness.data import Dataset, as_inputs, load_dataset
-from fedwitness.evidence.anchors import ordinary_inputs
+from fedwitness.evidence.anchors import anchors_of, ordinary_inputs
 from fedwitness.evidence.origins import id_of
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models import accuracy
@@ -38,7 +38,8 @@ from fedwitness.verification.blackbox.trace import tests_of
 from fedwitness.verification.references import References
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import Findings, SuspectInfo
-from fedwitness.watermark.code.distillation import DistillationCode, Sample, sample_of
+from fedwitness.watermark.code.distillation import Sample, sample_of
+from fedwitness.watermark.marker import Marker
 
 Figures = dict[str, Any]
 
@@ -83,6 +84,8 @@ class Scene:
     size: Extent
     verifier: Verifier
     copies: list[State]
+    _markers: dict[float, Marker] = field(default_factory=dict)
+    _heads: dict[tuple[int, float], Tensor] = field(default_factory=dict)  # less those of `copies`
 
     @property
     def model(self) -> nn.Module:
@@ -96,10 +99,15 @@ class Scene:
     def scores(self, leaker: int, sample: Sample, strength: float) -> Tensor:
         """Of the leaker's copy, had the code this strength. Only the head changes, so one run serves all."""
         evidence = self.verifier.runs[0]
-        (copy,) = evidence.copies.where(client=client_name(leaker), stage="release")
-        code = evidence.keys.code(id_of(copy), evidence.scheme.layout.head)
-        change = self._code.change(code, strength) - self._code.change(code, DEFAULT)
-        return sample.scores + sample.features @ change.T
+        if (leaker, strength) not in self._heads:
+            (copy,) = evidence.copies.where(client=client_name(leaker), stage="release")
+            row, name = (
+                evidence.clients[copy.client].row,
+                evidence.scheme.layout.weight(evidence.scheme.layout.head),
+            )
+            other = self._marker(strength).mark(id_of(copy), row, len(evidence.clients))
+            self._heads[leaker, strength] = other[name] - self.copies[leaker][name]
+        return sample.scores + sample.features @ self._heads[leaker, strength].T
 
     def verdict(self, leaker: int, suspect: nn.Module) -> Figures:
         """As `trace_endpoint` gives it, without the search for the other code that follows a failure."""
@@ -123,11 +131,22 @@ class Scene:
     def unmarked(self) -> State:
         return self.verifier.runs[0].weights(self.verifier.runs[0].latest.model)
 
-    @cached_property
-    def _code(self) -> DistillationCode:
-        inputs = ordinary_inputs(self.verifier.runs[0])
-        assert inputs is not None
-        return DistillationCode(self.sample(self.unmarked, inputs))
+    def _marker(self, strength: float) -> Marker:
+        """The run's last one, but for the strength. At 0, it leaves the code out."""
+        if strength not in self._markers:
+            evidence = self.verifier.runs[0]
+            inputs = ordinary_inputs(evidence)
+            assert inputs is not None
+            self._markers[strength] = Marker(
+                evidence.scheme,
+                self.model,
+                self.unmarked,
+                anchors_of(evidence, self.model),
+                budget=self.settings.watermark.budget,
+                previous=evidence.weights(evidence.latest.model - 1),
+                against_distillation=(inputs, strength) if strength else None,
+            )
+        return self._markers[strength]
 
 
 def run(bench: Bench) -> None:
