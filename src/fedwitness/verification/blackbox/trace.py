@@ -64,7 +64,7 @@ def trace_endpoint(
     _check_budget(queries, batch_size, len(owners), runs[0])
     pool = None if inputs is None else _pool(inputs, target, runs[0].start.input_shape)
     references = {evidence: References(evidence) for evidence in runs}
-    predict, about = _open(target, verifier)
+    predict, about = _open(target, verifier, references[runs[0]])
     asking = Questioner(predict, runs[0].scheme.layout.classes, batch_size)
 
     ownership, notes = _ownership(asking, owners, suspects, verifier.error_bound)
@@ -177,12 +177,14 @@ def _check_budget(queries: int, batch_size: int, common_marks: int, evidence: Ev
         raise InputError("The batch size must be at least 1.")
 
 
-def _open(target: str | Endpoint | Predict | Path, verifier: Verifier) -> tuple[Predict, SuspectInfo]:
+def _open(
+    target: str | Endpoint | Predict | Path, verifier: Verifier, references: References
+) -> tuple[Predict, SuspectInfo]:
     evidence = verifier.runs[0]
     scheme = evidence.scheme
     if isinstance(target, Path):
         assert verifier.model is not None
-        suspect = load_suspect(target, References(evidence).whole_near(evidence.latest.model)[1])
+        suspect = load_suspect(target, references.whole_near(evidence.latest.model)[1])
         predict = predictor_of(verifier.model, suspect.whole_model("Querying a file"), scheme)
         return predict, SuspectInfo(str(target), suspect.sha256, f"{suspect.form}, read through its answers")
     if isinstance(target, str | Endpoint):
