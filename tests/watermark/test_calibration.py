@@ -5,8 +5,9 @@ from torch import nn
 from torch.func import functional_call
 
 from fedwitness.data import as_inputs, load_dataset
+from fedwitness.evidence.reading import Evidence
 from fedwitness.server.opening import open_run
-from fedwitness.watermark.code.calibration import centred, rms
+from fedwitness.watermark.code.calibration import _sample_inputs, centred, rms
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -31,3 +32,10 @@ def test_a_code_stays_faint_in_training_while_batch_norms_statistics_lag(tmp_pat
         for state in (plain, copy)
     )
     assert 0 < rms(after - before) < 0.3 * rms(before)
+
+
+def test_every_kind_of_anchor_is_among_a_convolutions_samples(shared_run):
+    run, kinds = Evidence.open(shared_run), torch.arange(384) % 16 + 1.0
+    anchors = kinds.view(-1, 1, 1, 1).expand(-1, *run.start.input_shape)
+    samples = _sample_inputs(run.scheme, run.architecture(), run.weights(0), anchors)
+    assert set(samples["conv1"].amax(1).tolist()) == set(kinds.tolist())

@@ -196,12 +196,15 @@ def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Te
     samples: dict[str, list[Tensor]] = {}
     batches = in_batches(anchors, math.ceil(len(anchors) / BATCH_SHARE))
     wanted = MAX_PATCHES // len(batches) + 1
-    for batch in batches:
+    for number, batch in enumerate(batches):
         with watching(model, layers) as seen:
             scheme.interface.run(model, [batch], weights)
         for layer, call in seen.items():
             positions = max(1, call.output[0].numel() // len(weights[layout.weight(layer)]))
-            few = torch.atleast_2d(call.input)[: max(-(-LEAST_SAMPLED // len(batches)), wanted // positions)]
+            fed = torch.atleast_2d(call.input)
+            # Anchors come in a cycle of kinds, so each batch gives others of them.
+            stride = len(fed) // max(math.ceil(LEAST_SAMPLED / len(batches)), wanted // positions) | 1
+            few = fed[number % min(stride, len(fed)) :: stride]
             rows = patches(model.get_submodule(layer), few).flatten(0, 1)
             # An odd stride, so that the sample does not keep to one column of the map.
             samples.setdefault(layer, []).append(rows[:: len(rows) // wanted | 1].clone())
