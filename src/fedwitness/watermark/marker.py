@@ -1,6 +1,7 @@
 """Makes the copies of one unmarked model."""
 
 import logging
+from collections.abc import Collection
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -39,6 +40,7 @@ class Marker:
         anchors: Batch,
         *,
         budget: float,
+        trained: Collection[str] = (),
         previous: State | None = None,
         code: bool = True,
         paper_solver: PaperSolver | None = None,
@@ -53,9 +55,11 @@ class Marker:
         self._paper_solver, self._against_distillation = paper_solver, against_distillation
         self._weights = {name: widened(tensor.to(device_of(model))) for name, tensor in reference.items()}
         self.amplitudes: dict[str, float] = {}
+        self.sensitivity = 0.0  # as `Calibration` has it, for the tensors `trained`
         if paper_solver and not code:
             return
-        self._calibration = calibration or calibrate(scheme, model, self._weights, anchors, budget)
+        self._calibration = calibration or calibrate(scheme, model, self._weights, anchors, budget, trained)
+        self.sensitivity = self._calibration.sensitivity
         if code:
             self.amplitudes = self._calibration.amplitudes
         # One for training copies and one for the others, each built when it is first needed.

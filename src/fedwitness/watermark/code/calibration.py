@@ -48,6 +48,8 @@ class Calibration:
     amplitudes: dict[str, float]
     allowed_change: float  # in the outputs, as a root mean square
     features_fed: Tensor | None  # the feature layer's inputs on the anchors, one a row
+    # The change in the outputs, over their spread, from white noise of deviation 1 on every trained weight.
+    sensitivity: float = 0.0
 
 
 def centred(scores: Tensor) -> Tensor:
@@ -58,11 +60,18 @@ def rms(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.detach())) / math.sqrt(tensor.numel())
 
 
-def calibrate(scheme: Scheme, model: nn.Module, weights: State, anchors: Batch, budget: float) -> Calibration:
+def calibrate(
+    scheme: Scheme,
+    model: nn.Module,
+    weights: State,
+    anchors: Batch,
+    budget: float,
+    trained: Collection[str] = (),
+) -> Calibration:
     """Share `budget`, the change in the anchors' outputs relative to their spread, among the carriers.
 
     Where a classifier's head alone carries the code, the result is the same for all values of its weights.
-    The coupling certificate needs that.
+    The coupling certificate needs that. `trained` names further tensors that count in the sensitivity.
     """
     layout, interface = scheme.layout, scheme.interface
     few = [t[: max(2, len(t) // GRADIENT_SHARE)] for t in anchors] if interface.affordable != 0 else anchors
@@ -87,11 +96,12 @@ def calibrate(scheme: Scheme, model: nn.Module, weights: State, anchors: Batch, 
         differentiate = partial(_differentiate, scheme, model, weights, few)
         if unsampled := [layer for layer in layout.carriers if layer not in metrics]:
             differentiate(unsampled, "directions", fit_to_gradient)
-        spread = differentiate(layout.changed, "sensitivity", note_effect)
+        spread, slope = differentiate(layout.changed, "sensitivity", note_effect, trained)
 
     head_only = interface.classes and layout.carriers == (layout.head,)
     budget *= 1 if interface.classes else SHARE_WITHOUT_MARGIN
-    allowed = budget * (FIXED_SCORE_SPREAD if head_only else spread)
+    spread = FIXED_SCORE_SPREAD if head_only else spread
+    allowed = budget * spread
     share, amplitudes = allowed / math.sqrt(len(layout.changed)), {}
     for layer in layout.changed:
         weight, effect = layout.carrier(layer, weights), effects.get(layer, 0.0)
@@ -100,7 +110,11 @@ def calibrate(scheme: Scheme, model: nn.Module, weights: State, anchors: Batch, 
         size = weight[0].numel() ** -0.5 if head_only or starts_empty else rms(weight)
         ceiling = (MAX_RELATIVE_VEIL if layer in layout.veils else MAX_RELATIVE_AMPLITUDE) * size
         amplitudes[layer] = min(ceiling, share / effect) if effect > 0 and share > 0 else ceiling
-    excess = 0.0 if head_only else _change_in_training(scheme, model, weights, few, metrics, amplitudes)
+    excess, sensitivity_in_training = (
+        (0.0, 0.0)
+        if head_only
+        else _change_in_training(scheme, model, weights, few, metrics, amplitudes, trained)
+    )
     is_trained = any(tensor.any() for name, tensor in weights.items() if name.endswith(".running_mean"))
     most = (IN_TRAINING if is_trained else IN_FIRST_TRAINING) * budget
     for layer in layout.changed:
@@ -108,7 +122,8 @@ def calibrate(scheme: Scheme, model: nn.Module, weights: State, anchors: Batch, 
         if dtype := interface.narrow.get(layout.coded(layer)):  # a fainter code would be rounded away
             least = torch.finfo(getattr(torch, dtype)).eps * rms(layout.carrier(layer, weights))
             amplitudes[layer] = max(amplitudes[layer], least)
-    return Calibration(metrics, amplitudes, allowed, samples.get(layout.feature_layer or ""))
+    sensitivity = max(slope / spread if spread else 0.0, sensitivity_in_training)
+    return Calibration(metrics, amplitudes, allowed, samples.get(layout.feature_layer or ""), sensitivity)
 
 
 def _change_in_training(
@@ -118,12 +133,16 @@ def _change_in_training(
     anchors: Batch,
     metrics: dict[str, Metric],
     amplitudes: dict[str, float],
-) -> float:
-    """The code's effect on the outputs, over their spread, where BatchNorm goes by the batch. Else 0."""
+    trained: Collection[str],
+) -> tuple[float, float]:
+    """The effects of the code and of unit noise, over the outputs' spread, where BatchNorm goes by the batch.
+
+    Both are 0 for a model without BatchNorm.
+    """
     norms = [name for name, module in model.named_modules() if isinstance(module, _BatchNorm)]
     statistics = [f"{name}.running_{kind}" for name in norms for kind in ("mean", "var")]
     if not weights.keys() & statistics or len(anchors[0]) < TRAINING_BATCH:
-        return 0.0
+        return 0.0, 0.0
     effects = []
 
     def note_effect(layer: str, gradient: Tensor) -> None:
@@ -132,8 +151,10 @@ def _change_in_training(
     by_batch: dict[str, Any] = weights | dict.fromkeys(statistics)  # without them, eval mode uses the batch's
     batch = anchors if scheme.interface.affordable == 0 else [each[:TRAINING_BATCH] for each in anchors]
     with probing(model):
-        spread = _differentiate(scheme, model, by_batch, batch, amplitudes, "sensitivity", note_effect)
-    return math.hypot(*effects) / spread if spread else 0.0
+        spread, slope = _differentiate(
+            scheme, model, by_batch, batch, amplitudes, "sensitivity", note_effect, trained
+        )
+    return (math.hypot(*effects) / spread, slope / spread) if spread else (0.0, 0.0)
 
 
 @torch.enable_grad()
@@ -145,22 +166,26 @@ def _differentiate(
     layers: Collection[str],
     purpose: str,
     take: Callable[[str, Tensor], None],
-) -> float:
-    """Give `take` each layer's gradient of the outputs under random signs. Returns the outputs' spread.
+    others: Collection[str] = (),
+) -> tuple[float, float]:
+    """Give `take` each layer's gradient of the outputs under random signs.
 
+    Returns the outputs' spread, and the norm of the whole gradient, that of the tensors `others` included.
     A gradient's norm then estimates the root mean square effect of a code of amplitude 1 in that layer.
     Each is let go once it is taken, since together they are as large as the model.
     """
-    layout, leaves = scheme.layout, {}
+    layout, leaves, norms = scheme.layout, {}, []
 
-    def pass_on(layer: str, leaf: Tensor) -> None:
+    def pass_on(layer: str | None, leaf: Tensor) -> None:
         assert leaf.grad is not None
+        gradient, leaf.grad = leaf.grad.to_dense(), None
         with torch.no_grad():
-            take(layer, layout.as_coded(layer, leaf.grad.to_dense()).flatten(1))
-        leaf.grad = None
+            norms.append(float(gradient.norm()))
+            if layer is not None:
+                take(layer, layout.as_coded(layer, gradient).flatten(1))
 
-    for layer in layers:
-        leaf = leaves[layout.coded(layer)] = weights[layout.coded(layer)].detach().requires_grad_()
+    for name, layer in (dict.fromkeys(others) | {layout.coded(each): each for each in layers}).items():
+        leaf = leaves[name] = weights[name].detach().requires_grad_()
         leaf.register_post_accumulate_grad_hook(partial(pass_on, layer))
     try:
         output = scheme.interface.run(model, anchors, weights | leaves)
@@ -171,7 +196,7 @@ def _differentiate(
     are_scores = scheme.interface.classes or has_class_logits(output)
     parts = [centred(t) if are_scores else t for t in predictions_in(output) if t.requires_grad]
     if not parts:
-        return 0.0
+        return 0.0, 0.0
     spreads = [rms(t if are_scores else t - t.mean()) or rms(t) for t in parts]
     # Each further output counts as much as the first, relative to its own spread.
     slopes = [
@@ -180,7 +205,7 @@ def _differentiate(
         for at, (part, spread) in enumerate(zip(parts, spreads, strict=True))
     ]
     torch.autograd.backward(parts, slopes, inputs=list(leaves.values()))
-    return spreads[0]
+    return spreads[0], math.hypot(*norms)
 
 
 def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Tensor) -> dict[str, Tensor]:
