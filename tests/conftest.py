@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
@@ -28,6 +29,33 @@ def pytest_collection(session):
     finally:
         gc.freeze()
         gc.enable()
+
+
+class SeededFixtures:
+    """Seeds each shared fixture by its own name, so that it is the same whichever test asks first."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef, request):
+        from fedwitness.randomness import _seeded
+
+        if fixturedef.scope == "function":
+            return (yield)
+        with _seeded(f"{request.node.nodeid} {fixturedef.argname} {request.param_index}"):
+            return (yield)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "unseeded: asserts secrecy or freshness, so it needs real randomness")
+    config.pluginmanager.register(SeededFixtures())  # this file's own hooks miss the session's fixtures
+
+
+@pytest.fixture(autouse=True)
+def seeded_secrets(request):
+    """Makes a test's keys and noise follow from its name, so that a failure repeats."""
+    from fedwitness.randomness import _seeded
+
+    with nullcontext() if request.node.get_closest_marker("unseeded") else _seeded(request.node.nodeid):
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

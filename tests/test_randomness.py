@@ -1,4 +1,5 @@
 import math
+import multiprocessing
 import random
 
 import numpy as np
@@ -7,9 +8,17 @@ import torch
 from scipy import stats
 
 from fedwitness import randomness
-from fedwitness.randomness import gaussian_noise, rounded_noise, uniform_noise
+from fedwitness.randomness import (
+    SecretRandom,
+    _seeded,
+    gaussian_noise,
+    rounded_noise,
+    secret_bytes,
+    uniform_noise,
+)
 
-# These draws cannot be seeded, so each statistical check fails by chance less than once in 1e8 runs.
+# These test the real source, so each statistical check fails by chance less than once in 1e8 runs.
+pytestmark = pytest.mark.unseeded
 
 
 def test_gaussian_values_follow_the_normal_law_into_the_tails():
@@ -56,6 +65,36 @@ def test_seeds_neither_fix_the_noise_nor_are_consumed_by_it(draw):
         return values
 
     assert (seeded_draw() != seeded_draw()).sum() > 60
+
+
+def draws():
+    return secret_bytes(32), gaussian_noise([4], 1.0).tolist(), SecretRandom().sample(range(10**9), 4)
+
+
+def test_a_seed_fixes_every_draw_until_its_block_ends():
+    with _seeded("one"):
+        first, second = draws(), draws()
+    with _seeded("one"):
+        assert draws() == first != second
+        with _seeded("other"):
+            assert draws() not in (first, second)
+        assert draws() == second
+    with _seeded("one"):
+        pass
+    assert draws() not in (first, second)
+
+
+def test_a_forked_process_repeats_nothing():
+    secret_bytes(32)
+    with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+        drawn = pool.map(secret_bytes, [32] * 4, chunksize=1)
+    assert len({*drawn, secret_bytes(32)}) == 5
+
+
+def test_secret_coins_and_whole_numbers_are_uniform():
+    coins = SecretRandom()
+    assert stats.kstest([coins.random() for _ in range(20_000)], "uniform").pvalue > 1e-9
+    assert stats.chisquare(np.bincount([coins.randrange(300) for _ in range(20_000)])).pvalue > 1e-9
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (1,), (3, 0), (3, 5, 7)])

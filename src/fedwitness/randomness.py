@@ -1,14 +1,54 @@
 """Random values that nobody can predict or replay: no seed of torch, NumPy or Python reaches them."""
 
+import hashlib
+import itertools
 import math
 import os
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
 _CHUNK = 1 << 16  # values drawn at once, few enough that their float64 intermediates stay in the cache
+
+_replayed: Iterator[tuple[str, int]] | None = None  # inside `_seeded`: the seed, and each draw's number
+
+
+def secret_bytes(count: int) -> bytes:
+    """Bytes from the operating system. Marking keys, noise and secret draws all come from here."""
+    if _replayed is None:
+        return os.urandom(count)
+    seed, draw = next(_replayed)
+    return hashlib.shake_256(f"{draw} {seed}".encode()).digest(count)
+
+
+class SecretRandom(random.SystemRandom):
+    """Python's shuffles, samples and coins, drawn from `secret_bytes`."""
+
+    def getrandbits(self, k: int, /) -> int:
+        return int.from_bytes(secret_bytes(-(-k // 8))) >> (-k % 8)
+
+    def random(self) -> float:
+        return self.getrandbits(53) * 2.0**-53
+
+
+@contextmanager
+def _seeded(seed: str) -> Iterator[None]:
+    """Make this process's secret values follow from `seed`, for tests and benchmarks only.
+
+    Whoever knows the seed can forge marks and take the noise off, so no setting or environment variable
+    leads here. A fork inherits the stream, and a newly started process does not.
+    """
+    global _replayed
+    # Unlike a generator, zip may be advanced by several threads.
+    outer, _replayed = _replayed, zip(itertools.repeat(seed), itertools.count())
+    try:
+        yield
+    finally:
+        _replayed = outer
 
 
 def gaussian_noise(shape: Sequence[int], sigma: float) -> Tensor:
@@ -57,6 +97,6 @@ def _gaussians(count: int, sigma: float) -> Tensor:
 
 def _random_integers(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     # A fresh key each time, so that a forked or restored process has no stream to repeat.
-    stream = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
+    stream = Cipher(algorithms.AES(secret_bytes(32)), modes.CTR(bytes(16))).encryptor()
     content = stream.update(bytes(math.prod(shape) * dtype.itemsize))
     return torch.frombuffer(bytearray(content), dtype=dtype).view(shape)

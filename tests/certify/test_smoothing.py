@@ -61,6 +61,7 @@ def test_votes_are_those_of_whole_noisy_models(make):
     assert np.abs(count_votes(model, inputs, 0.05, MODELS) - expected).max() > 6 * (MODELS / 2) ** 0.5
 
 
+@pytest.mark.unseeded
 def test_no_seed_reaches_the_votes():
     model, inputs = nn.Linear(3, 3), torch.randn(50, 3)
     first = count_votes(model, inputs, 1.0, 500)

@@ -1,5 +1,6 @@
 """No site can rebuild a deployment's unmarked starting model."""
 
+import pytest
 import safetensors.torch
 import torch
 from runs import small_settings
@@ -40,6 +41,7 @@ def correlation(first, second):
     return abs(float(torch.corrcoef(torch.stack([first.flatten(), second.flatten()]))[0, 1]))
 
 
+@pytest.mark.unseeded
 def test_the_start_follows_from_no_seed_and_a_resume_keeps_it(tmp_path, caplog):
     settings = small_settings(data={"train_limit": 50})
     start, other = opened(tmp_path / "one", settings), opened(tmp_path / "two", settings)
@@ -49,6 +51,7 @@ def test_the_start_follows_from_no_seed_and_a_resume_keeps_it(tmp_path, caplog):
     assert not caplog.records
 
 
+@pytest.mark.unseeded
 def test_a_factorys_own_seed_fixes_nothing_and_its_distributions_stay(tmp_path):
     (tmp_path / "seeded_net.py").write_text(SEEDED)
     settings = ModelSettings(factory="seeded_net:make", folder=tmp_path)

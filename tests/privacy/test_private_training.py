@@ -95,6 +95,7 @@ def test_a_round_that_crashed_after_its_noise_is_paid_for(tmp_path, monkeypatch,
     assert 0.999 < run.latest.facts["epsilon"] <= 1
 
 
+@pytest.mark.unseeded
 def test_sampling_ignores_the_seed_and_reports_both_epsilons(tmp_path):
     settings = tiny(rounds=1, clients={"count": 60}, privacy={"noise_multiplier": 2, "sampling_rate": 0.5})
     runs = [Evidence.open(simulate(settings, tmp_path / name)) for name in "ab"]
@@ -111,7 +112,7 @@ def test_sampling_ignores_the_seed_and_reports_both_epsilons(tmp_path):
 
 
 def test_a_round_in_which_nobody_is_drawn_still_gives_a_noisy_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("secrets.SystemRandom.random", lambda self: 0.99)
+    monkeypatch.setattr("fedwitness.randomness.SecretRandom.random", lambda self: 0.99)
     settings = tiny(rounds=1, privacy={"noise_multiplier": 2, "sampling_rate": 0.5})
     run = Evidence.open(simulate(settings, tmp_path / "run"))
     assert (run.latest.round, run.latest.contributions) == (1, [])

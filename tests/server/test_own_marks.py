@@ -1,7 +1,6 @@
 """A leaker that writes its mark into its updates gains nothing by it."""
 
 import json
-import secrets
 
 import pytest
 import safetensors.torch
@@ -13,6 +12,7 @@ from fedwitness.client.site import Site
 from fedwitness.data import load_dataset
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models import build_model
+from fedwitness.randomness import secret_bytes
 from fedwitness.server.opening import open_run
 from fedwitness.server.rounds import TrainingRound
 from fedwitness.server.rules.table import rule_for
@@ -50,7 +50,7 @@ def score(folder):
 
 def test_the_leakers_score_stays_and_status_names_it(tmp_path, cli, monkeypatch):
     loose = {"aggregation": {"update_clip": "off"}}  # or the clip would do half of the work
-    keys = Keys(secrets.token_bytes(32))  # the same for all three, since a score varies by 3% with the key
+    keys = Keys(secret_bytes(32))  # the same for all three, since a score varies by 3% with the key
     monkeypatch.setattr("fedwitness.server.starting.Keys", lambda _: keys)
     federate(tmp_path / "honest", 0, **loose)
     run = federate(tmp_path / "writes", 3, **loose)

@@ -4,7 +4,6 @@ A secret seed would not do. Torch keeps only 32 bits of one, few enough to try t
 is linear, so that a copy's weights give its state away.
 """
 
-import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedwitness.models.building import build_model
-from fedwitness.randomness import gaussian_noise, uniform_noise
+from fedwitness.randomness import SecretRandom, gaussian_noise, uniform_noise
 from fedwitness.settings.task import ModelSettings
 from fedwitness.tensors import State, state_of
 
@@ -25,7 +24,7 @@ _NORMAL = (_aten.normal_, _aten.randn, _aten.randn_like)
 def secret_weights(settings: ModelSettings, input_shape: tuple[int, ...], classes: int) -> State:
     """The model's usual initialisation, drawn from the operating system even if its factory sets a seed."""
     with _SecretDraws():
-        return state_of(build_model(settings, input_shape, classes, secrets.randbits(63)))
+        return state_of(build_model(settings, input_shape, classes, SecretRandom().getrandbits(63)))
 
 
 class _SecretDraws(TorchDispatchMode):

@@ -1,7 +1,6 @@
 """A run's privacy budget. The ledger is its only memory, so no crash or resume can forget a release."""
 
 import logging
-import secrets
 from collections.abc import Mapping
 
 from pydantic import JsonValue
@@ -11,6 +10,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Linked, Spend
 from fedwitness.evidence.recording import Recorder
 from fedwitness.privacy.accounting import epsilon_spent, noise_for_budget
+from fedwitness.randomness import SecretRandom
 from fedwitness.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def secretly_sampled(run: Recorder, nodes: Mapping[int, str]) -> Mapping[int, st
         return nodes
     for client in nodes.values():
         run.enrol(client)  # a copy depends on its client's row, so the rows must not follow the draw
-    coins = secrets.SystemRandom()
+    coins = SecretRandom()
     return {node: client for node, client in nodes.items() if coins.random() < privacy.sampling_rate}
 
 

@@ -25,6 +25,7 @@ from fedwitness.evidence.recording import Recorder, serialised
 from fedwitness.models import adapters
 from fedwitness.models.discovery import MOST_EXAMPLES, Discovery, discover
 from fedwitness.models.sharing import split_state
+from fedwitness.randomness import secret_bytes
 from fedwitness.settings import Settings
 from fedwitness.settings.watermark import WatermarkSettings
 from fedwitness.tensors import State, state_of, trainable_names
@@ -59,7 +60,7 @@ def start_run(
     that messages hold, if not all. `test_inputs` are the server's own, if it has any.
     """
     refuse_if_taken(folder)
-    keys, found = Keys(secrets.token_bytes(SECRET_BYTES)), found or discover(model, input_shape)
+    keys, found = Keys(secret_bytes(SECRET_BYTES)), found or discover(model, input_shape)
     interface, state, base = split_state(model, found.interface, shared or list(model.state_dict()))
     trainable = [name for name in trainable_names(model) if name in state]
     if not trainable or not all(state[name].isfinite().all() for name in trainable):

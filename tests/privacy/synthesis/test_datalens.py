@@ -73,8 +73,8 @@ def votes_after_training(monkeypatch):
     def seeded(shape):
         return torch.rand(tuple(shape), generator=torch.Generator().manual_seed(0))
 
-    monkeypatch.setattr(shards.secrets, "SystemRandom", lambda: random.Random(0))
-    monkeypatch.setattr(teachers.secrets, "randbits", lambda bits: 0)
+    monkeypatch.setattr(shards, "SecretRandom", lambda: random.Random(0))
+    monkeypatch.setattr(teachers, "SecretRandom", lambda: random.Random(0))
     monkeypatch.setattr(topagg, "uniform_noise", seeded)
     monkeypatch.setitem(teachers.COHORT_VALUES, "cpu", 3 * 5 * 36)
 

@@ -37,7 +37,7 @@ def same_coins(monkeypatch):
     def coins(shape):
         return torch.rand(tuple(shape), generator=torch.Generator().manual_seed(0))
 
-    monkeypatch.setattr(shards.secrets, "SystemRandom", lambda: random.Random(0))
+    monkeypatch.setattr(shards, "SecretRandom", lambda: random.Random(0))
     monkeypatch.setattr(teachers, "uniform_noise", coins)
     monkeypatch.setattr(topagg, "uniform_noise", coins)
 
@@ -88,8 +88,8 @@ def test_the_data_reaches_the_output_through_the_noisy_tallies_alone(monkeypatch
     def fixed(votes, size, sigma):
         return (torch.arange(size).sin() * 50 * sigma).expand(*votes.indices.shape[1:-1], size)
 
-    monkeypatch.setattr("os.urandom", bytes)
-    monkeypatch.setattr(shards.secrets, "SystemRandom", lambda: random.Random(0))
+    monkeypatch.setattr("fedwitness.randomness.secret_bytes", bytes)
+    monkeypatch.setattr(shards, "SecretRandom", lambda: random.Random(0))
     monkeypatch.setattr(release, "noisy_tally", fixed)
     said = [], []
     images, labels = noise_images(300, 0)
@@ -102,6 +102,7 @@ def test_the_data_reaches_the_output_through_the_noisy_tallies_alone(monkeypatch
 
 
 @both_methods
+@pytest.mark.unseeded
 def test_no_seed_repeats_the_noise(monkeypatch, recipe):
     drawn = []
 

@@ -1,9 +1,9 @@
 """Which teacher holds which images."""
 
-import secrets
-
 import torch
 from torch import Tensor
+
+from fedwitness.randomness import SecretRandom
 
 
 def deal(images: int, shard_size: int) -> Tensor:
@@ -13,5 +13,5 @@ def deal(images: int, shard_size: int) -> Tensor:
     class would not do: there, one changed label moves every later image of two classes.
     """
     order = list(range(images))
-    secrets.SystemRandom().shuffle(order)
+    SecretRandom().shuffle(order)
     return torch.tensor(order[: images - images % shard_size]).view(-1, shard_size)

@@ -3,16 +3,14 @@
 The attacks aim at the certified example that is nearest to changing.
 """
 
-import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -165,7 +163,7 @@ class OneRoundTwins(Twins):
         model = build_model(settings.model, data.input_shape, data.classes, settings.seed)
         digest = data.training_digest
         open_run(folder, settings, model, data.input_shape, data.classes, training_data=digest).run.close()
-        self._noise_seed = int(np.random.default_rng().integers(2**63))
+        self._noise_seed = randomness.secret_bytes(16).hex()
         for round in self._rounds():
             self._train(folder, {}, stop_before=round)
             shutil.copytree(folder, self._folder / f"before-{round}")
@@ -179,13 +177,13 @@ class OneRoundTwins(Twins):
                 yield [folder / "run"]
 
     def _train(self, folder: Path, plans: Mapping[str, Plan], stop_before: int | None = None) -> None:
-        """The server's noise cannot be seeded, on purpose. So its source of entropy is swapped meanwhile."""
-        with patch.object(randomness, "os", wraps=os) as system, suppress(_Paused):
+        """Train with each round's noise seeded, so that twins differ only by their attacks."""
+        with ExitStack() as seeds, suppress(_Paused):
 
             def before_next_round(done: Checkpoint) -> None:
                 if done.round + 1 == stop_before:
                     raise _Paused
-                system.urandom = np.random.default_rng([self._noise_seed, done.round]).bytes
+                seeds.enter_context(randomness._seeded(f"{self._noise_seed} {done.round}"))
 
             before_next_round(Evidence.open(folder).latest)
             strikes.train(self._settings, folder, self._data, plans, before_next_round)

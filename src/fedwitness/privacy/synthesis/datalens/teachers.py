@@ -1,7 +1,6 @@
 """DataLens's only code that reads the private images. Nothing leaves it but votes."""
 
 import math
-import secrets
 
 import psutil
 import torch
@@ -13,6 +12,7 @@ from fedwitness.privacy.synthesis.datalens.discriminators import Discriminators,
 from fedwitness.privacy.synthesis.datalens.recipe import BETAS, CLIP, LEARNING_RATE, DataLensRecipe
 from fedwitness.privacy.synthesis.shards import deal
 from fedwitness.privacy.topagg import Votes, compress
+from fedwitness.randomness import SecretRandom
 
 # Pixel values in the shards of one cohort: enough to keep a GPU busy, or few enough for a CPU's cache.
 COHORT_VALUES = {"cuda": 6_000_000, "cpu": 100_000}
@@ -38,7 +38,7 @@ class Teachers:
         working = cohort_size * (weight_bytes + ACTIVATIONS * dtype.itemsize * shard_values)
         _check_memory(kept + working, self.count, device)
 
-        coins = torch.Generator(device).manual_seed(secrets.randbits(63))  # for starting weights alone
+        coins = torch.Generator(device).manual_seed(SecretRandom().getrandbits(63))  # for starting weights
         self._cohorts = [
             _Cohort(
                 Discriminators(len(rows), shapes, coins, dtype),
