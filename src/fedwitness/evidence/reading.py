@@ -43,7 +43,12 @@ _PEM_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]+-----END PUBLIC KEY---
 
 
 def load_public_keys(path: Path) -> list[Ed25519PublicKey]:
-    """A file may hold several, one after another: a run of groups has a key for each group."""
+    """A file may hold several, one after another: a run of groups has a key for each group.
+
+    In place of a file's name, `path` may be a key as a site is shown it: 64 hexadecimal digits.
+    """
+    if re.fullmatch(r"[0-9a-fA-F]{64}", str(path)):
+        return [Ed25519PublicKey.from_public_bytes(bytes.fromhex(str(path)))]
     try:
         with path.open("rb") as file:
             blocks = _PEM_BLOCK.findall(file.read(MAX_KEY_FILE_BYTES))
