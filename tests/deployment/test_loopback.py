@@ -89,6 +89,8 @@ def test_the_commands_finish_a_run_though_a_site_and_the_server_are_killed(cli):
         assert len(lab.entries("enrolment")) == 2
         assert lab.audit()["traced"] >= 2 * (lab.config["rounds"] + 1) + 1
         assert "The final model is" in lab.log("a")
+        (own_record,) = lab.kit("a").glob("received/*/public-key.pem")
+        assert own_record.read_bytes() == (lab.run / "public-key.pem").read_bytes()
 
 
 class Straggler(Participant):
