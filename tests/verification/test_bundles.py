@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import nn
 
 from fedwitness import EvidenceError, InputError, Verifier, check_verdict, release
 from fedwitness.evidence.appending import LedgerWriter
-from fedwitness.evidence.bundle import Bundle, Claim, Placement, sums_of
+from fedwitness.evidence.bundle import MOST_BYTES, MOST_JSON_BYTES, Bundle, Claim, Placement, sums_of
 from fedwitness.evidence.entries import Strength
 from fedwitness.evidence.origins import id_of
 from fedwitness.evidence.outputs import write_folder
@@ -24,6 +25,7 @@ from fedwitness.evidence.patches import Excerpt
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder, load_signing_key, serialised
 from fedwitness.research.attacks.removal.catalogue import apply_attack
+from fedwitness.verification.bundles import limits
 from fedwitness.verification.bundles.scoring import Examination, template_of
 from fedwitness.verification.loading import load_suspect
 from fedwitness.watermark.keys import CopyKey
@@ -107,7 +109,8 @@ def test_a_bundle_holds_and_gives_little_away(held, cli):
     assert "operator could have leaked it" in " ".join(outcome.out.split())
     evidence, bundle = Evidence.open(held.run), Bundle.read(held.bundle, held.key)
     (excerpt,) = bundle.excerpts.values()
-    assert sum(patch.values.numel() for patch in excerpt.patches.values()) <= 2048
+    assert (shown := sum(patch.values.numel() for patch in excerpt.patches.values())) <= 2048
+    assert f"comes from the {shown:,} weights that the bundle shows" in " ".join(outcome.out.split())
     everything = b"".join(path.read_bytes() for path in held.bundle.rglob("*") if path.is_file())
     others = [
         evidence.keys.of_copy(id_of(copy)) for copy in evidence.copies if copy.index != bundle.claim.entry
@@ -197,6 +200,68 @@ def test_a_model_put_in_the_ledger_with_the_negative_of_a_code_baked_in(held, ow
         submit(forged(own, stale, public), public, held, tmp_path)
     with pytest.raises(EvidenceError, match="does not hold"):
         submit(forged(own, fresh, public), public, held, tmp_path)
+
+
+def test_shapes_that_no_code_was_made_from(held, own, tmp_path):
+    """A layer's width says where in the code each row begins, so it must not come from a model's file."""
+    start, *rest = Evidence.open(own).entries
+    ledger = LedgerWriter.create(own / "ledger.jsonl", load_signing_key(own / "secrets/signing.key"))
+    ledger.append([start.model_copy(update={"shapes": {}}), *rest])
+    with Recorder(own) as run:
+        copy = run.record(run.copies[-2].model_copy(update={"origin": run.origin()}))
+    write_folder(out := tmp_path / "b", forged(own, copy, held.leak).files("").items())
+    shutil.copytree(own / "models", out / "models")
+    with pytest.raises(EvidenceError, match="shapes could have been chosen"):
+        check_verdict(out, held.leak, held.key)
+    with pytest.raises(EvidenceError, match="no part of a bundle"):
+        Bundle.read(out, held.key).evidence.weights(0)
+
+
+@pytest.mark.parametrize("name", ["unmarked/000002.safetensors", "verdict.json", "ledger.jsonl"])
+def test_an_oversized_file_is_refused_unread(held, tmp_path, name):
+    bundle = shutil.copytree(held.bundle, tmp_path / "bundle")
+    os.truncate(bundle / name, MOST_BYTES if "/" in name else 2 * MOST_JSON_BYTES)
+    with pytest.raises(EvidenceError, match=r"more than [\d,]+"):
+        check_verdict(bundle, held.leak, held.key)
+
+
+def test_a_patch_larger_than_its_layer_is_refused_unscored(held, tmp_path):
+    bundle = forged(held.run, copy := Evidence.open(held.run).copies[-2], held.leak)
+    excerpt = bundle.excerpts[copy.model]
+    tall = Excerpt({LAYER: replace(excerpt.patches[LAYER], values=torch.zeros(10**5, 1))}, excerpt.digests)
+    write_folder(tmp_path / "b", replace(bundle, excerpts={copy.model: tall}).files("").items())
+    with pytest.raises(EvidenceError, match="larger than any patch"):
+        check_verdict(tmp_path / "b", held.leak, held.key)
+
+
+def test_no_bundle_shows_more_than_a_fifth_of_a_model(held, tmp_path):
+    """So much noise leaves a verdict that only most of the model would prove."""
+    torch.manual_seed(0)
+    state, unmarked = load_file(held.leak), held.globals[-1]
+    noisy = {
+        n: t + 10 * (t - unmarked[n]).square().mean().sqrt() * torch.randn_like(t) for n, t in state.items()
+    }
+    verdict = held.verifier.trace(leak := saved(noisy, tmp_path / "noisy.safetensors"))
+    with pytest.raises(InputError, match="20% of the unmarked weights"):
+        held.verifier.bundle(verdict, leak, tmp_path / "b")
+    assert not (tmp_path / "b").exists()
+
+
+def test_the_cap_counts_what_the_accused_could_pool(held):
+    bundle = Bundle.read(held.bundle, held.key)
+    evidence, model = Evidence.open(held.run), held.globals[-1]
+    first, second, within = (
+        replace(bundle, excerpts={2: evidence.patchwork.excerpt(model, levels)})
+        for levels in ({"1": 1}, {LAYER: 2}, {LAYER: 3})
+    )
+    assert not limits.shows_too_much([first]) and not limits.shows_too_much([second, within])
+    assert limits.shows_too_much([first, second])
+
+
+def test_the_key_may_be_given_as_a_site_was_shown_it(held, cli):
+    key = Evidence.open(held.run).start.public_key
+    assert cli("check-verdict", held.bundle, held.leak, "--public-key", key).code == 0
+    assert cli("check-verdict", held.bundle, held.leak, "--public-key", key[::-1]).code == 4
 
 
 def test_the_leakers_key_recorded_under_an_innocent_name(held, own, tmp_path):

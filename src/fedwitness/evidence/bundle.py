@@ -2,9 +2,10 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, NoReturn, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
@@ -20,6 +21,9 @@ from fedwitness.stored import StoredFile
 from fedwitness.tensors import State
 
 CLAIM, FROZEN, README, SUMS = "verdict.json", "frozen.safetensors", "README.txt", "SHA256SUMS"
+# A bundle comes from the other party, so its size is checked before it is read. A real one has a few
+# megabytes. Parsing JSON can take a hundred times the text's size, so each piece of that has a lower limit.
+MOST_BYTES, MOST_JSON_BYTES = 1 << 30, 8 << 20
 _MODEL = re.compile(r"unmarked/(\d{6})\.safetensors")
 _SUM = re.compile(r"([0-9a-f]{64})  ((?:\w+/)?\w[\w.-]*)", re.ASCII)
 
@@ -47,6 +51,16 @@ class Claim(StoredFile):
     score: float
 
 
+class _LedgerAlone(Evidence):
+    """A run that is known by its ledger only. No code is made from the files that lie beside that."""
+
+    def stored_tensors(self, name: str) -> NoReturn:
+        self.fixed_file(name)
+
+    def fixed_file(self, name: str) -> NoReturn:
+        raise EvidenceError(f"The bundle's verdict would rest on {name}, which is no part of a bundle.")
+
+
 @dataclass(frozen=True)
 class Bundle:
     """Only `evidence` is checked here, as any ledger is. The rest is the maker's word."""
@@ -59,7 +73,7 @@ class Bundle:
     @classmethod
     def read(cls, folder: Path, public_key: Path) -> Self:
         names = _check_sums(folder)
-        evidence = Evidence.open(folder, public_key)
+        evidence = _LedgerAlone.open(folder, public_key)
         ledger = evidence.chain.content
         if evidence.chain.torn or hashlib.sha256(ledger).hexdigest() != names[paths.LEDGER]:
             raise EvidenceError(f"{folder / paths.LEDGER} was altered: it is not the file that {SUMS} lists.")
@@ -98,9 +112,9 @@ def bundles_in(folder: Path) -> list[Path]:
 
 def _check_sums(folder: Path) -> dict[str, str]:
     """They show any change in transit, also to a part that no signature covers. They prove nothing else."""
-    lines = filter(None, read_bytes(folder / SUMS).decode("utf-8-sig", "replace").splitlines())
+    text = read_bytes(folder / SUMS, MOST_JSON_BYTES).decode("utf-8-sig", "replace")
     listed = {}
-    for line in lines:
+    for line in filter(None, text.splitlines()):
         if not (match := _SUM.fullmatch(line)):
             raise EvidenceError(f"{folder / SUMS} is damaged.")
         listed[match[2]] = match[1]
@@ -110,8 +124,30 @@ def _check_sums(folder: Path) -> dict[str, str]:
     due = {path.relative_to(folder).as_posix() for path in present if not path.name.startswith(".")}
     if unlisted := sorted((due | {CLAIM, README, paths.LEDGER, "ledger.head"}) - listed.keys()):
         raise EvidenceError(f"{folder / SUMS} does not list {unlisted[0]}, so the bundle was altered.")
-    for name in listed.keys() - {paths.LEDGER}:  # that may be of any length, and is read line by line
+    _check_sizes(folder, listed)
+    for name in listed.keys() - {paths.LEDGER}:  # that is read line by line
         is_text = not name.endswith((".safetensors", ".tsr"))
         if as_recorded(read_bytes(folder / name), listed[name], is_text) is None:
             raise EvidenceError(f"{folder / name} was altered: it is not the file that {SUMS} lists.")
     return listed
+
+
+def _check_sizes(folder: Path, names: Iterable[str]) -> None:
+    files = [path for name in names if (path := folder / name).is_file()]
+    if (total := sum(path.stat().st_size for path in files)) > MOST_BYTES:
+        raise EvidenceError(f"{folder} has {total:,} bytes, and no bundle has more than {MOST_BYTES:,}.")
+    for path in files:
+        if _longest_text(path) > MOST_JSON_BYTES:
+            raise EvidenceError(
+                f"{path} holds a text of more than {MOST_JSON_BYTES:,} bytes, which no bundle's file does."
+            )
+
+
+def _longest_text(path: Path) -> int:
+    """The length of the longest part of the file that is parsed in one piece."""
+    with path.open("rb") as file:
+        if path.suffix == ".safetensors":
+            return int.from_bytes(file.read(8), "little")
+        if path.name == paths.LEDGER:
+            return max(map(len, iter(lambda: file.readline(MOST_JSON_BYTES + 1), b"")), default=0)
+    return path.stat().st_size

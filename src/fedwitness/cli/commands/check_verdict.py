@@ -13,7 +13,10 @@ def check_verdict(
     bundle: Annotated[Path, typer.Argument(metavar="DIR", help="What `trace --bundle` wrote.")],
     suspect: Annotated[Path, typer.Argument(metavar="SUSPECT", help="The checkpoint that was traced.")],
     public_key: Annotated[
-        Path, typer.Option(metavar="FILE.pem", help="The run's public key, from a source that you trust.")
+        Path,
+        typer.Option(
+            metavar="FILE.pem", help="The run's public key, or its 64 digits, from a source that you trust."
+        ),
     ],
     error_bound: Annotated[
         float, typer.Option(help="The highest acceptable chance that a false bundle passes.")

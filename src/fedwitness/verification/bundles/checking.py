@@ -12,6 +12,7 @@ from fedwitness.evidence.origins import origin_of
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.timestamps import Roots, load_roots
 from fedwitness.tensors import digest
+from fedwitness.verification.bundles.limits import is_readable
 from fedwitness.verification.bundles.scoring import Examination, Scored, template_of
 from fedwitness.verification.loading import load_suspect
 from fedwitness.verification.statistics.scoring import Basis
@@ -29,6 +30,7 @@ class CheckedVerdict:
     stage: str
     entry: int  # the copy's index in the ledger
     score: float  # less the allowance
+    weights_read: int  # for that score; a trace reads many more, and so scores higher
     allowance: float
     basis: Basis
     threshold: float
@@ -108,6 +110,7 @@ def described(bundle: Bundle, copy: Copy, scored: Scored, error_bound: float, ro
         stage=copy.stage,
         entry=copy.index,
         score=round(score.z, 3),
+        weights_read=sum(patch.values.numel() for patch in bundle.excerpts[copy.model].patches.values()),
         allowance=round(score.allowance, 3),
         basis=score.basis,
         threshold=scored.threshold,
@@ -136,6 +139,11 @@ def _committed_copy(bundle: Bundle) -> Copy:
         raise EvidenceError(
             f"The bundle's key is not the one that line {copy.index + 1} of the ledger commits to."
         )
+    if evidence.start.interface is None or not evidence.start.shapes.keys() >= set(evidence.start.tensors):
+        raise EvidenceError(
+            "The ledger's first line does not describe the model's tensors, so their shapes could have been "
+            "chosen to suit the code."
+        )
     if not copy.origin or copy.origin != origin_of(evidence, copy.model):
         raise EvidenceError(
             "The copy's code was not made from the ledger's unmarked model, so that model could have been "
@@ -149,6 +157,8 @@ def _check_weights(bundle: Bundle, copy: Copy) -> None:
     if own is None or not own.patches or own.patches.keys() != bundle.claim.placements.keys():
         raise EvidenceError(f"The bundle lacks the unmarked weights of model {copy.model} that it cites.")
     for number, excerpt in bundle.excerpts.items():
+        if not is_readable(evidence, excerpt):
+            raise EvidenceError(f"The bundle's weights of model {number} are larger than any patch.")
         if not excerpt.belongs_to(evidence.checkpoints[number].patches):
             raise EvidenceError(
                 f"The bundle's weights of model {number} are not those that the ledger commits to."

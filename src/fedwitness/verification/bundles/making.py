@@ -10,12 +10,13 @@ from pathlib import Path
 from torch import Tensor
 
 from fedwitness.errors import InputError
-from fedwitness.evidence.bundle import Bundle, Claim, Placement
+from fedwitness.evidence.bundle import MOST_BYTES, Bundle, Claim, Placement
 from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.origins import UNTIED, id_of
 from fedwitness.evidence.outputs import check_new_folder, write_folder
 from fedwitness.evidence.patches import Excerpt
 from fedwitness.verification.bundles.checking import described, unfinished
+from fedwitness.verification.bundles.limits import MOST_SHARE, is_readable, shows_too_much
 from fedwitness.verification.bundles.scoring import Examination, Scored, template_of
 from fedwitness.verification.bundles.wording import readme, revealed
 from fedwitness.verification.loading import load_suspect
@@ -23,7 +24,7 @@ from fedwitness.verification.statistics.scoring import view_scores
 from fedwitness.verification.verdict import DEFAULT_ERROR_BOUND, ClientResult, Verdict
 from fedwitness.verification.whitebox.search import READERS, Located, WhiteBoxSearch
 
-LAYERS_TRIED = 3  # alone, the clearest first; then all together
+LAYERS_TRIED = 3  # alone, the clearest first; then ever more of them together
 AMPLE, SCANT = 1.25, 1.02  # times the threshold: what a bundle aims at, and the least that survives rounding
 
 logger = logging.getLogger(__name__)
@@ -44,16 +45,19 @@ def write_bundles(
         raise InputError("There is no bundle to write: the verdict names nobody.")
     target = check_new_folder(out, [search.evidence.folder for search in searches])
     files, written, refusals = dict[Path, bytes](), [], []
+    made: list[Bundle] = []
     for number, client in enumerate(verdict.clients[: len(verdict.accused)], start=1):
         search = next(each for each in searches if str(each.evidence.folder) == client.run)
         try:
-            bundle, copy, scored = _bundle_for(search, client, verdict, suspect)
+            others = [each for each in made if each.evidence is search.evidence]
+            bundle, copy, scored = _bundle_for(search, client, verdict, suspect, others)
+            contents = _contents(bundle, copy, scored)
         except InputError as error:
             refusals.append(str(error))
             continue
         place = Path(f"accused-{number}" if len(verdict.accused) > 1 else "")
-        text = readme(described(bundle, copy, scored, bundle.claim.error_bound, []), revealed(bundle))
-        files |= {place / name: content for name, content in bundle.files(text).items()}
+        files |= {place / name: content for name, content in contents.items()}
+        made.append(bundle)
         written.append(Written(out / place, client.name, revealed(bundle)))
     if not written:
         raise InputError("\n".join(refusals))
@@ -63,9 +67,18 @@ def write_bundles(
     return written
 
 
+def _contents(bundle: Bundle, copy: Copy, scored: Scored) -> dict[str, bytes]:
+    checked = described(bundle, copy, scored, bundle.claim.error_bound, [])
+    files = bundle.files(readme(checked, revealed(bundle)))
+    if sum(map(len, files.values())) > MOST_BYTES:
+        raise _refusal(copy, f"it would have more than the {MOST_BYTES:,} bytes that a checker reads")
+    return files
+
+
 def _bundle_for(
-    search: WhiteBoxSearch, client: ClientResult, verdict: Verdict, path: Path
+    search: WhiteBoxSearch, client: ClientResult, verdict: Verdict, path: Path, others: list[Bundle]
 ) -> tuple[Bundle, Copy, Scored]:
+    """The smallest bundle that passes amply, or else the best. `others` are the run's earlier ones."""
     copy = search.evidence.entries[client.entry or 0]
     assert isinstance(copy, Copy)
     if copy.origin is None:
@@ -79,11 +92,18 @@ def _bundle_for(
             "rule out a model shaped to suit it",
         )
     best: tuple[Bundle, Scored] | None = None
-    for bundle, scored in _Attempts(search, copy, verdict, path):
+    attempts = _Attempts(search, copy, verdict, path, others)
+    for bundle, scored in attempts:
         if best is None or _margin(scored) > _margin(best[1]):
             best = bundle, scored
         if _margin(scored) >= AMPLE:
             break
+    if attempts.held_back and (best is None or _margin(best[1]) < SCANT):
+        raise _refusal(
+            copy,
+            f"a checker does not reach it on {MOST_SHARE:.0%} of the unmarked weights, and "
+            f"{'the bundles of one verdict give' if others else 'a bundle gives'} away no more",
+        )
     if best is None:
         raise _refusal(copy, "a checker could not find the suspect's layers without the whole unmarked model")
     bundle, scored = best
@@ -111,7 +131,11 @@ def _margin(scored: Scored) -> float:
 class _Attempts:
     """Bundles for one copy with the scores that a checker gives them, the smallest first."""
 
-    def __init__(self, search: WhiteBoxSearch, copy: Copy, verdict: Verdict, path: Path) -> None:
+    def __init__(
+        self, search: WhiteBoxSearch, copy: Copy, verdict: Verdict, path: Path, others: list[Bundle]
+    ) -> None:
+        self._others = others
+        self.held_back = False  # whether any was left out for its size
         self._search, self._evidence, self._copy = search, search.evidence, copy
         evidence, suspect = search.evidence, load_suspect(path, search.template)
         if suspect.sha256 != verdict.suspect.sha256:
@@ -175,7 +199,11 @@ class _Attempts:
             ):
                 claim = self._claim.model_copy(update={"placements": placements, "within_span": within_span})
                 bundle = Bundle(evidence, claim, excerpts, weights)
-                if scored := self._examination.score(bundle, self._copy, claim.error_bound):
+                if shows_too_much([*self._others, bundle]) or not is_readable(
+                    evidence, excerpts[self._copy.model]
+                ):
+                    self.held_back = True
+                elif scored := self._examination.score(bundle, self._copy, claim.error_bound):
                     yield bundle, scored
 
     def _scores_by_layer(self, located: Located) -> dict[str, float]:
@@ -198,7 +226,8 @@ class _Attempts:
             largest = max((levels[layer] for levels in pruned), default=0)
             return min(max(level, largest), len(patchwork.regions[layer]) - 1)
 
-        groups = [*([layer] for layer in clearest[:LAYERS_TRIED]), telling]
+        groups = [[layer] for layer in clearest[:LAYERS_TRIED]]
+        groups += [telling[: 2 << power] for power in range(len(telling).bit_length())]
         depth = max(map(len, patchwork.regions.values()))
         found = {
             tuple((n, nearest(n, level)) for n in group)

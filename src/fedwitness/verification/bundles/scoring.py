@@ -39,7 +39,6 @@ TRIES = 2**64
 # Of each patch, the maker also says whether it is the last, and whether its rows and its columns have moved.
 # Of an adapter's, it says whether it was merged.
 FLAGS = 8
-MOST_CODE_VALUES = 1 << 30  # in the rows of one patch: many times those of the widest real layer
 
 
 @dataclass(frozen=True)
@@ -75,8 +74,6 @@ class Examination:
         reading, choices = {}, 0.0  # the logarithm of their number
         for layer, patch in own.patches.items():
             placement, shape = claim.placements[layer], evidence.carrier_shapes[layer]
-            if len(patch.values) * math.prod(shape[1:]) > MOST_CODE_VALUES:
-                raise EvidenceError(f"The bundle's layer {layer} is larger than any that is marked.")
             if layer in self._layout.adapters:
                 theirs = self._adapter(layer, patch, copy.model, shown, bundle.frozen)
             else:

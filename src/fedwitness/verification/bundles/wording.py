@@ -4,6 +4,7 @@ import textwrap
 
 from fedwitness.evidence.bundle import Bundle
 from fedwitness.verification.bundles.checking import CheckedVerdict
+from fedwitness.verification.bundles.limits import values_in, values_of
 from fedwitness.verification.explanation import BASES, odds, purpose
 
 CANNOT_SHOW = (
@@ -26,6 +27,9 @@ def paragraphs(checked: CheckedVerdict) -> list[str]:
         f"{allowance}. The threshold is {checked.threshold:.1f}. It pays for the search's {checked.tests:,} "
         "comparisons, for every choice that the bundle's maker had, and for 2^64 tries at other keys. A "
         f"suspect made without that copy or its key passes at most {odds(checked.error_bound)}{proviso}.",
+        f"That score comes from the {checked.weights_read:,} weights that the bundle shows. A score grows "
+        "with the root of the number of weights read, and a bundle shows as few as prove the verdict. So "
+        "`trace`, which has the whole unmarked model, usually prints a higher score and a lower threshold.",
         f'"{checked.basis.capitalize()}": {BASES[checked.basis]} {RESTS_ON_LEDGER}',
         checked.delivery,
         *checked.bindings,
@@ -35,16 +39,16 @@ def paragraphs(checked: CheckedVerdict) -> list[str]:
 
 def revealed(bundle: Bundle) -> str:
     evidence = bundle.evidence
-    patches = next(iter(bundle.excerpts.values())).patches.values()
-    values = sum(each.numel() for patch in patches for each in (patch.values, patch.down) if each is not None)
-    share = values / sum(tensor.numel() for tensor in evidence.blank.values())
+    values = values_in(next(iter(bundle.excerpts.values()))).total()
+    share = values / values_of(evidence.blank)
     first, *later = (str(evidence.checkpoints[number].round) for number in bundle.excerpts)
     text = f"It reveals {values:,} unmarked weights ({share:.2%}) of the model after round {first}"
     if later:
         text += f", and the same after round {' and '.join(later)}, which the allowance needs"
     text += ", and frozen weights of the adapted layers that it reads" * bool(bundle.frozen)
     return (
-        f"{text}. It holds the key of this one copy, with which that copy's mark can be forged or removed, "
+        f"{text}. On so few weights the copy scores {bundle.claim.score:.1f}, which is what a checker sees. "
+        "It holds the key of this one copy, with which that copy's mark can be forged or removed, "
         "and no other copy's. It holds the whole ledger, with the run's settings and every client's name "
         "and counts."
     )
