@@ -11,7 +11,7 @@ from fedwitness.evidence.entries import FORMAT
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
 from fedwitness.server.issuer import Issuer
-from fedwitness.server.rounds import TrainingRound
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.server.rules.table import rule_for
 from fedwitness.settings import parse_settings
 

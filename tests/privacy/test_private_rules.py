@@ -16,7 +16,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.privacy import ballots
 from fedwitness.privacy.topagg import tally
 from fedwitness.server.opening import open_run
-from fedwitness.server.rounds import TrainingRound
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.server.rules.mean import Mean
 from fedwitness.server.rules.table import rule_for
 from fedwitness.server.screening import BadReply

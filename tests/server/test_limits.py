@@ -14,7 +14,8 @@ from fedwitness.certify.recorded_rules import (
 from fedwitness.errors import InputError
 from fedwitness.server import backlog
 from fedwitness.server.opening import open_run
-from fedwitness.server.rounds import Round, TrainingRound
+from fedwitness.server.rounds import Round
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.server.rules.delegated import Delegated
 from fedwitness.server.rules.table import rule_for
 from fedwitness.settings import parse_settings

@@ -10,7 +10,7 @@ from torch import nn
 
 from fedwitness.errors import InputError
 from fedwitness.server.opening import open_run
-from fedwitness.server.rounds import TrainingRound
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.server.rules.buffers import BufferVotes
 from fedwitness.server.rules.table import rule_for
 from fedwitness.settings import parse_settings

@@ -14,6 +14,7 @@ from fedwitness.certify.recorded_rules import (
     bounds_of,
     norm_votes,
 )
+from fedwitness.certify.standings import Standings, least_multiple, most_widening
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.reading import Evidence
 
@@ -22,26 +23,26 @@ NOISE_ERROR = 1e-12  # the chance allowed for noise longer than its bound; a sma
 
 def clips(run: Evidence, checkpoint: Checkpoint, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The highest update clip that the attacked round can have, and how far another clip moves its mean."""
-    recorded, multiple = run.update_clip(checkpoint), run.start.bounds.update_clip_multiple
-    if recorded is None or multiple is None:
+    bounds, recorded = bounds_of(run, checkpoint), run.update_clip(checkpoint)
+    if recorded is None or not bounds.update_clip_follows:
         return np.full(len(counts), math.inf if recorded is None else recorded), np.zeros(len(counts))
     earlier = typical_norm(norm_votes(run, checkpoint.round - 1).values())
-    lowest, highest = (
-        multiple * np.maximum(earlier, each) for each in _typical(run, checkpoint.round, counts)
-    )
+    low, high = (np.maximum(earlier, each) for each in _typical(run, checkpoint.round, counts))
+    lowest = least_multiple(bounds) * low
+    highest = _widest_multiple(run, checkpoint) * np.array(list(map(bounds.vote, high)))
     norms = np.array([part.norm or 0.0 for part in checkpoint.contributions])
     shares = np.array([part.weight or 0.0 for part in checkpoint.contributions])
-    kept = np.minimum(norms, recorded)
+    kept = np.minimum(norms, [part.clip or recorded for part in checkpoint.contributions])
     changes = (np.abs(np.minimum(norms, each[:, None]) - kept) @ shares for each in (lowest, highest))
     return highest, np.maximum(*changes)
 
 
 def idle_distance(run: Evidence, attacked: int | None, counts: np.ndarray) -> np.ndarray:
     """The distance between twins up to which neither has an update clipped after the attacked round."""
-    room, multiple = np.full(len(counts), math.inf), run.start.bounds.update_clip_multiple
+    room = np.full(len(counts), math.inf)
     for checkpoint in history.since(run, attacked)[1:]:
         longest, round = history.longest_update([checkpoint]), checkpoint.round
-        if multiple is None:
+        if not (multiple := least_multiple(bounds_of(run, checkpoint))):
             room = np.minimum(room, coupling_bound.headroom(run.update_clip(checkpoint), longest))
             continue
         # An attacker's norm counts towards the typical norm until that client next trains.
@@ -55,8 +56,8 @@ def idle_distance(run: Evidence, attacked: int | None, counts: np.ndarray) -> np
 
 def noise_shifts(run: Evidence, attacked: int | None, counts: np.ndarray) -> np.ndarray:
     """How far all rounds' noise can move the twins apart, if an attack on round 1 changes its level."""
-    bounds, noised = bounds_of(run), [c.noise for c in run.checkpoints if c.finishes_round]
-    if not bounds.noise_follows or attacked not in (None, 1):
+    bounds, noised = bounds_of(run, run.latest), [c.noise for c in run.checkpoints if c.finishes_round]
+    if not bounds.noise_follows or bounds.noise_calibrated or attacked not in (None, 1):
         return np.zeros(len(counts))
     level = bounds.sigma(typical_norm(norm_votes(run, 1).values()))
     lowest, highest = (np.array(list(map(bounds.sigma, each))) for each in _typical(run, 1, counts))
@@ -65,6 +66,19 @@ def noise_shifts(run: Evidence, attacked: int | None, counts: np.ndarray) -> np.
     # A standard Gaussian vector is longer than its root dimension plus t with a chance under exp(-t^2 / 2).
     length = math.sqrt(bounds.parameters) + math.sqrt(2 * math.log(len(noised) / NOISE_ERROR))
     return np.asarray(np.maximum(highest - level, level - lowest) * rounds * length)
+
+
+def noise_obstacles(run: Evidence, attacked: int | None) -> list[str]:
+    """Noise that covers the codes is the same in both twins only while nothing that it follows has moved."""
+    rounds = [c for c in history.since(run, attacked) if c.finishes_round]
+    if any(c.facts.get("unmoved") for c in rounds):
+        return ["Some trained tensors got no noise, as no client moved them. An attacker could change that."]
+    if bounds_of(run, run.latest).noise_calibrated and any(c.covered for c in rounds[1:]):
+        return [
+            "The noise follows the model, so an attack changes it in later rounds. Set aggregation.noise to "
+            "a number, or ask about the last round."
+        ]
+    return []
 
 
 def model_clip_obstacles(run: Evidence, attacked: int | None) -> list[str]:
@@ -81,6 +95,16 @@ def model_clip_obstacles(run: Evidence, attacked: int | None) -> list[str]:
                 f'{checkpoint.round}. Set aggregation.model_clip to a number or "off".'
             ]
     return []
+
+
+def _widest_multiple(run: Evidence, checkpoint: Checkpoint) -> float:
+    """The largest that any client's own clip could have been in that round, in typical norms."""
+    bounds, settings = bounds_of(run, checkpoint), run.settings.aggregation
+    standings, members = Standings(run).before(checkpoint), history.members(run)
+    heaviest = max(settings.sizes.get(name) or standings.most_weight(name) for name in members)
+    usual = standings.typical_weight or min(settings.sizes.get(name, 1) for name in members)
+    heaviness = 1 if settings.weights == "equal" else heaviest / usual
+    return (bounds.update_clip_multiple or 0) * most_widening(bounds, heaviness)
 
 
 def _typical(run: Evidence, round: int, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,28 +3,30 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from fedwitness.certify.recorded_rules import (
-    bounds_of,
-    client_weights,
-    removes_own_marks,
-)
+from fedwitness.certify.defences.weighing import weigh
+from fedwitness.certify.recorded_rules import bounds_of
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.reading import Evidence
+from fedwitness.verification.statistics.outlook import margins
 from fedwitness.watermark.coverage import coverage_warning
 
-# The range of `own_mark` that raises no warning. Honest training adds a few hundredths of a mark at most, and
-# cannot undo more than the whole mark.
-HONEST_OWN_MARK = (-1.0, 0.1)
+NAMES_SHOWN = 5
+NO_NOISE = (
+    "aggregation.noise is off, so no theorem covers the copies that clients train on. A verdict on one will "
+    'be "measured": it rests on tests, and a leaker escapes it more easily.'
+)
 
 Topic = tuple[str, str]  # a kind of notice, and the client that it is about, if any
 
 
 def notices_of(run: Evidence, checkpoint: Checkpoint) -> dict[Topic, str]:
-    claims = {part.client: part.examples for part in checkpoint.contributions if part.examples}
-    weights = client_weights(run, claims)
-    return dict(
-        [*_bounds(run, checkpoint, weights), *_claims(run, claims, weights), *_own_marks(run, checkpoint)]
-    )
+    parts, settings = checkpoint.contributions, run.settings.aggregation
+    claims = {part.client: part.examples for part in parts if part.examples}
+    weights = {part.client: part.counted for part in parts if part.counted}
+    if not weights and settings.weights == "examples":  # formats 1 and 2 do not record them
+        weights = weigh(claims, run.start.bounds.liars, settings.sizes)
+    weights = dict.fromkeys(claims, 1) | weights
+    return dict([*_bounds(run, checkpoint, weights), *_claims(run, claims, weights)])
 
 
 def run_notices(run: Evidence) -> list[str]:
@@ -36,6 +38,8 @@ def run_notices(run: Evidence) -> list[str]:
             rounds[topic] += 1
             earlier = f" (and {rounds[topic] - 1} earlier)" * (rounds[topic] > 1)
             latest[topic] = f"Round {checkpoint.round}{earlier}: {text}"
+    if last := next((each for each in reversed(run.checkpoints) if each.finishes_round), None):
+        latest |= {topic: f"Round {last.round}: {text}" for topic, text in margin_notice(run, last).items()}
     return [*filter(None, [coverage_warning(run.layout)]), *latest.values()]
 
 
@@ -45,7 +49,7 @@ def cut_claim(client: str, claim: int, weight: int) -> str:
 
 def _bounds(run: Evidence, checkpoint: Checkpoint, weights: dict[str, int]) -> Iterator[tuple[Topic, str]]:
     parts, bound = checkpoint.contributions, run.update_clip(checkpoint)
-    clipped = [part.client for part in parts if bound is not None and (part.norm or 0) > bound]
+    clipped = [part.client for part in parts if bound is not None and (part.norm or 0) > (part.clip or bound)]
     weight = sum(weights[client] for client in clipped) / (sum(weights.values()) or 1)
     if 2 * len(clipped) > len(parts) or weight >= 0.5:
         yield (
@@ -61,7 +65,7 @@ def _bounds(run: Evidence, checkpoint: Checkpoint, weights: dict[str, int]) -> I
             f"{checkpoint.model_clip:.4g}. If that is not meant, raise aggregation.model_clip.",
         )
     noise = checkpoint.noise * run.start.bounds.parameters**0.5
-    if bounds_of(run).noise_follows and noise > (checkpoint.typical_norm or 0):
+    if bounds_of(run).noise_follows and not checkpoint.covered and noise > (checkpoint.typical_norm or 0):
         yield (
             ("noise", ""),
             f"the noise, of norm {noise:.3g}, is larger than the typical update. If training is not done, "
@@ -78,20 +82,26 @@ def _claims(run: Evidence, claims: dict[str, int], weights: dict[str, int]) -> I
             why = (
                 ", its size in aggregation.sizes."
                 if client in settings.sizes
-                else ", so that the largest claims hold no more than half of the round. If the claim is "
-                "true, declare it in aggregation.sizes."
+                else ": a claim may not dwarf the others, and raises a weight only slowly. If it is true, "
+                "declare it in aggregation.sizes."
             )
             yield ("claim", client), cut_claim(client, claim, weights[client]) + why
         elif settings.sizes and client not in settings.sizes:
             yield ("undeclared", client), f"{client} is not in aggregation.sizes, so it counts for its claim."
 
 
-def _own_marks(run: Evidence, checkpoint: Checkpoint) -> Iterator[tuple[Topic, str]]:
-    for part in checkpoint.contributions:
-        if part.own_mark and not HONEST_OWN_MARK[0] <= part.own_mark <= HONEST_OWN_MARK[1]:
-            fate = "That was taken out." if removes_own_marks(run) else "This run's proofs need it left in."
-            yield (
-                ("own mark", part.client),
-                f"the update of {part.client} held {part.own_mark:.3g} times the mark of its own copy, more "
-                f"than training explains. A leaker can do so to lower its score. {fate}",
-            )
+def margin_notice(run: Evidence, checkpoint: Checkpoint) -> dict[Topic, str]:
+    """A warning if the models that sites hold after that round would not trace, with what to change."""
+    found = margins(run, checkpoint)
+    if not (short := sorted(client for client, margin in found.items() if margin < 1)):
+        return {}
+    names = ", ".join(short[:NAMES_SHOWN]) + f" and {len(short) - NAMES_SHOWN} more" * (
+        len(short) > NAMES_SHOWN
+    )
+    text = (
+        f"the models that {names} trained in this round may not trace: they would score as little as "
+        f"{min(found.values()):.0%} of what it takes. Their updates are large beside the mark and noise "
+        "that this model can bear. Raise watermark.budget, train fewer steps a round or at a lower rate, or "
+        "train more weights. Released copies are not affected."
+    )
+    return {("margin", ""): text}

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeFloat, NonNegativeInt, TypeAdapter
 
-FORMAT = 2
+FORMAT = 3
 
 Stage = Literal["train", "evaluate", "release"]
 Shapes = dict[str, tuple[str, tuple[NonNegativeInt, ...]]]  # each tensor's dtype and shape
@@ -35,6 +35,9 @@ class RecordedBounds(Record):
     noise_multiple: float | None = None
     liars: int = 0
     parameters: int = 0
+    believed: int = 0  # this and the next two are new in format 3
+    covers: bool = False
+    noise_calibrated: bool = False
 
 
 class Start(Linked):
@@ -60,6 +63,15 @@ class Start(Linked):
     frozen: dict[str, str] = Field(default_factory=dict)  # the digest of each adapted layer's own weight
 
 
+class Upgrade(Linked):
+    """A run of an earlier format goes on under the rules of this one."""
+
+    kind: Literal["upgrade"] = "upgrade"
+    format: int = FORMAT
+    bounds: RecordedBounds
+    wrapped: bool  # which format 1 does not say
+
+
 class Enrolment(Linked):
     kind: Literal["enrolment"] = "enrolment"
     client: str
@@ -71,9 +83,12 @@ class Enrolment(Linked):
 class Contribution(Record):
     client: str
     examples: int | None  # as claimed; a private run keeps nothing here but the client's name
-    norm: float | None  # before clipping, and after any removal of its own mark
+    norm: float | None  # before clipping
     weight: float | None  # its true share of the aggregate, where the rule has one
-    own_mark: float | None = None  # `OwnMark.share`; None where it was not measured
+    own_mark: float | None = None  # in format 2: how many times its copy's code the server took out of it
+    counted: int | None = None  # the examples that it counted for; this and the rest are new in format 3
+    clip: float | None = None  # its own, where the clip follows the updates
+    score: float | None = None  # about what the model that it sent back would score in a trace
 
 
 class Checkpoint(Linked):
@@ -96,10 +111,32 @@ class Checkpoint(Linked):
     accuracy: float | None = None
     seconds: float = 0.0
     patches: str | None = None  # stands for the digests of all its patches; None in format 1, or if unmarked
+    covered: bool = (
+        False  # whether `Disclosure` entries account for all that this round took from its clients
+    )
 
     @property
     def finishes_round(self) -> bool:
         return self.rule not in ("initial", "external")
+
+
+class Disclosure(Linked):
+    """What a round shows of each client's reply. Written before its result leaves the engine."""
+
+    kind: Literal["disclosure"] = "disclosure"
+    round: NonNegativeInt
+    noise: NonNegativeFloat  # the deviation on each parameter; 0 where the noise is that of [privacy]
+    mu: dict[str, NonNegativeFloat]  # the client's influence on the result, in deviations of the noise
+    bits: dict[str, NonNegativeInt]  # enough to write down all else of its reply that shaped the round
+
+
+class Relay(Linked):
+    """What a wrapped app was told by clients, or passed on to them, in bits. None is any amount."""
+
+    kind: Literal["relay"] = "relay"
+    round: NonNegativeInt
+    heard: dict[str, NonNegativeInt | None] = Field(default_factory=dict)  # with no noise, by client
+    passed: NonNegativeInt | None = 0  # None where the app made the next model in a way of its own
 
 
 class Strength(Linked):
@@ -179,8 +216,11 @@ class Pruning(Linked):
 
 Entry = (
     Start
+    | Upgrade
     | Enrolment
     | Checkpoint
+    | Disclosure
+    | Relay
     | Strength
     | Copy
     | Drop

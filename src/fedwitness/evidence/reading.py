@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from fedwitness.encoding import ENCODING, Encoding
 from fedwitness.errors import EvidenceError, FedwitnessError, InputError
 from fedwitness.evidence import paths
-from fedwitness.evidence.entries import Checkpoint, Copy, Enrolment, Entry, Pruning, Strength
+from fedwitness.evidence.entries import Checkpoint, Copy, Enrolment, Entry, Pruning, Strength, Upgrade
 from fedwitness.evidence.head import head_path
 from fedwitness.evidence.ledger import Chain, read_chain
 from fedwitness.evidence.patches import Excerpt, Patchwork
@@ -141,8 +141,8 @@ class Evidence:
 
     @property
     def wrapped(self) -> bool:
-        """Whether the run wraps someone's own strategy. A ledger of format 1 does not tell."""
-        return "training" not in self.start.settings
+        """Whether the run wraps someone's own strategy. Format 1 tells only once it is resumed."""
+        return "training" not in self.start.settings or any(each.wrapped for each in self.of_kind(Upgrade))
 
     @property
     def simulated(self) -> bool:

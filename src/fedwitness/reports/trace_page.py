@@ -17,7 +17,7 @@ from fedwitness.evidence.timestamps import Roots
 from fedwitness.reports.delivery import paper_trail
 from fedwitness.reports.page import write_page
 from fedwitness.reports.score_plot import is_compressed, score_plot
-from fedwitness.verification.explanation import BASES, bases_of, grounds, headline, odds, purpose
+from fedwitness.verification.explanation import bases_of, grounds, headline, odds, purpose
 from fedwitness.verification.verdict import Verdict
 
 RUNNERS_UP = 5  # enough to show the gap below the accused
@@ -63,7 +63,6 @@ def write_trace_report(
         odds=odds,
         purpose=purpose,
         grounds=grounds,
-        bases=BASES,
         chance=_chance,
     )
 

@@ -10,6 +10,8 @@ from functools import cached_property
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, Metadata, RecordDict
 
 from fedwitness.certify.mean_scores import mean_scores
+from fedwitness.certify.notices import NO_NOISE
+from fedwitness.certify.recorded_rules import bounds_of
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Stage
 from fedwitness.evidence.evaluations import Evaluation, record_evaluation
@@ -18,11 +20,12 @@ from fedwitness.flower.records import OUR_RECORD, RECEIPTS, from_record, to_reco
 from fedwitness.models.sharing import keys_by_name
 from fedwitness.privacy.ballots import CHOSEN, SIGNS
 from fedwitness.server.issuer import Issuer
-from fedwitness.server.rounds import Round, TrainingRound
+from fedwitness.server.rounds import Round
 from fedwitness.server.rules.base import Rule
 from fedwitness.server.rules.table import rule_for
 from fedwitness.server.screening import BadReply
 from fedwitness.server.signatures import Signatures
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.tensors import State, digest
 from fedwitness.watermark.coverage import coverage, coverage_warning
 
@@ -46,15 +49,17 @@ class Engine:
         self._sent: dict[str, Metadata] = {}
         return self.round
 
-    def begin_training(self, number: int, rule: Rule | None = None) -> TrainingRound:
-        """`rule` takes the place of the one that the settings name."""
+    def begin_training(self, number: int, rule: Rule | None = None, gain: float = 1.0) -> TrainingRound:
+        """`rule` takes the place of the one that the settings name. `gain` is as `TrainingRound` takes it."""
         if not hasattr(self, "training") and (layout := self.run.layout):
             # Printed, since a log's INFO lines are usually off.
             if not self.run.settings.clients.group:  # the groups' layouts are all alike
                 print(f"fedwitness: {coverage(layout, self.run.wrapped)}", file=sys.stderr)
             if warning := coverage_warning(layout):
                 logger.warning("%s", warning)
-        self.round = self.training = TrainingRound(self.issuer, number, rule or rule_for(self.issuer))
+            if self.run.settings.watermark.has_code and not bounds_of(self.run).covers:
+                logger.warning("%s", NO_NOISE)
+        self.round = self.training = TrainingRound(self.issuer, number, rule or rule_for(self.issuer), gain)
         self._sent = {}
         return self.training
 
@@ -160,7 +165,7 @@ class Engine:
             self.run.commit(state, round=self.run.latest.round, rule="external")
 
     def as_arrays(self, state: State) -> ArrayRecord:
-        return to_record({key: state[name] for name, key in self._keys.items()})
+        return to_record({key: state[name] for name, key in self._keys.items() if name in state})
 
     def as_state(self, arrays: ArrayRecord) -> State:
         """A whole model from the server's own code, under the model's names, shapes and dtypes."""

@@ -21,8 +21,9 @@ from fedwitness.server.budget import is_exhausted, secretly_sampled
 from fedwitness.server.engine import Engine
 from fedwitness.server.exchange import arrays_in, exchange, metrics_in, window_for
 from fedwitness.server.issuer import Issuer
-from fedwitness.server.rounds import Round, TrainingRound
+from fedwitness.server.rounds import Round
 from fedwitness.server.screening import BadReply, screen_examples
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import Settings
 from fedwitness.tensors import State, size_in_bytes
 

@@ -16,7 +16,7 @@ from fedwitness.files import is_disk_full
 from fedwitness.flower._internals import SUPERLINK_NODE_ID, classic_rounds
 from fedwitness.flower.app_folder import AppFolder
 from fedwitness.server.engine import Engine
-from fedwitness.server.rounds import TrainingRound
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import Settings, parse_settings
 
 NOT_WRAPPED = (

@@ -1,11 +1,14 @@
 """The one way for weights to leave the server: marked, and on record first. Needs no Flower."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from fedwitness.certify.standings import Standings
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence.anchors import anchors_of, ordinary_inputs
 from fedwitness.evidence.entries import Copy, Stage, Strength
@@ -32,6 +35,7 @@ class Issuer:
         self._settings = run.settings.watermark
         self.tracker = Tracker(MetricsSettings(), run)
         self.warned: set[tuple[str, str]] = set()  # topics that this process has logged
+        self.standings = Standings(run)
         self._reference: tuple[int, State] | None = None
         self._marker: tuple[int, Marker] | None = None
         if self._settings.enabled and self._settings.start_round > 1:
@@ -53,15 +57,13 @@ class Issuer:
     def issue(self, client: str, round: int, stage: Stage) -> State:
         """The client's copy of the latest model. It is in the ledger, on the disk, when this returns."""
         row = self.run.enrol(client).row
-        marked = self._settings.enabled and (stage == "release" or round >= self._settings.start_round)
+        marked = self.marks(round, stage)
         copy = reference = self.reference
         origin = None
         if marked:
-            try:
+            with _finite_activations():
                 marker, origin = self._current_marker(), self.run.origin()
                 copy = marker.mark(CopyId(client, round, stage, origin), row, len(self.run.clients))
-            except torch.linalg.LinAlgError as error:
-                raise InputError("This model cannot be marked: its activations are not finite.") from error
         mark_norm = _distance(copy, reference)
         if marked and not 0 < mark_norm < float("inf"):
             raise InputError(
@@ -80,6 +82,15 @@ class Issuer:
             )
         )
         return copy
+
+    def marks(self, round: int, stage: Stage) -> bool:
+        """Whether the copies of that stage carry a mark."""
+        return self._settings.enabled and (stage == "release" or round >= self._settings.start_round)
+
+    def sensitivity(self) -> float:
+        """How far noise on the latest model's weights moves its outputs, as `Calibration` has it."""
+        with _finite_activations():
+            return self._current_marker().sensitivity
 
     def with_common_mark(self, state: State) -> State:
         return embed_common_mark(self.run.scheme, self.model, state, self._anchors[0])
@@ -104,6 +115,7 @@ class Issuer:
             self.reference,
             self._anchors,
             budget=settings.budget,
+            trained=self.run.start.trainable,
             previous=self._model_before(number) if number and scheme.layout.feature_layer else None,
             code=settings.has_code,
             paper_solver=paper,
@@ -126,6 +138,14 @@ class Issuer:
     @cached_property
     def _anchors(self) -> Batch:
         return anchors_of(self.run, self.model)
+
+
+@contextmanager
+def _finite_activations() -> Iterator[None]:
+    try:
+        yield
+    except torch.linalg.LinAlgError as error:
+        raise InputError("This model cannot be marked: its activations are not finite.") from error
 
 
 def _distance(copy: State, reference: State) -> float:

@@ -2,15 +2,18 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from fedwitness.certify.recorded_rules import bounds_of
 from fedwitness.encoding import ENCODING, Encoding
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.creation import is_run
+from fedwitness.evidence.entries import FORMAT, RecordedBounds, Upgrade
 from fedwitness.evidence.model_code import model_code, same_program
 from fedwitness.evidence.recording import Recorder
 from fedwitness.evidence.upkeep import look_after
@@ -81,6 +84,9 @@ def open_run(
             raise InputError(f"{folder} was started with other classes or columns: see its {ENCODING}.")
         if run.training_digest != training_data:
             raise InputError(f"{folder} was started with other training data, and its ledger must stay true.")
+        if _is_due_an_upgrade(run):
+            bounds = RecordedBounds(**asdict(bounds_of(run).with_defences(settings)))
+            run.record(Upgrade(bounds=bounds, wrapped=bool(applied)))
         issuer = Issuer(run, run.fitted(model) if resume else model, settings.device)
         issuer.tracker = Tracker(settings.metrics, run)
         if run.latest.model == 0 and settings.watermark.enabled and settings.watermark.common_mark:
@@ -90,6 +96,10 @@ def open_run(
         run.close()
         raise
     return issuer
+
+
+def _is_due_an_upgrade(run: Recorder) -> bool:
+    return run.start.format < FORMAT and not run.of_kind(Upgrade)
 
 
 def _refuse_changes(
@@ -107,8 +117,11 @@ def _refuse_changes(
     before, now = (
         _flat(each.model_dump(include=applied, exclude=FREE_TO_CHANGE)) for each in (run.settings, settings)
     )
-    if run.start.format == 1 and now.get("aggregation.liars") == 0:
-        before["aggregation.liars"] = 0  # format 1 has no such setting, and cuts no claim
+    if _is_due_an_upgrade(run):  # the rules on claims are set anew
+        before["aggregation.liars"] = now["aggregation.liars"]
+    elif run.start.format < FORMAT:
+        upgraded, asked = bounds_of(run), bounds_of(run).with_defences(settings)
+        before["aggregation.liars"] = now["aggregation.liars"] if upgraded == asked else upgraded.liars
     before["data.signals"] = now["data.signals"] = None  # the inputs' shape tells what it came to
     changed = [key for key in sorted(before | now) if before.get(key) != now.get(key)]
     if changed:

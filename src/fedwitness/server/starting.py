@@ -95,7 +95,7 @@ def start_run(
         input_shape=input_shape,
         classes=classes,
         trainable=trainable,
-        bounds=asdict(bounds),
+        bounds=asdict(bounds.with_defences(settings)),
         layout=layout and asdict(layout),
         interface=asdict(interface),
         training_data=None if private else training_data,

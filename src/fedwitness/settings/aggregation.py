@@ -34,7 +34,8 @@ class AggregationSettings(Section):
     weights: Literal["examples", "equal"] = "examples"
     max_examples: PositiveInt = 10_000_000
     # This many clients together get at most half of a round's weight. Higher values cut more honest claims.
-    liars: int = Field(2, ge=0, le=100)
+    # With 0, not even a claim beyond belief is cut.
+    liars: int | None = Field(None, ge=0, le=100)
     sizes: dict[str, PositiveInt] = Field(default_factory=dict)  # true example counts, by client name
     update_clip: ClipSetting = "auto"
     model_clip: ClipSetting = "auto"  # rho_t = model_clip + model_clip_slope * t, up to model_clip_max

@@ -18,6 +18,7 @@ class WatermarkSettings(Section):
     triggers: int = Field(100, ge=8, le=2000)
     anchors: LocalPath | None = None
     common_mark: bool = False
+    stateless_clients: bool = False  # the operator's word that an app's clients keep nothing between messages
     against_distillation: bool = False
     distillation_strength: float = Field(0.005, gt=0, le=1)  # in nats
     head: str | None = None

@@ -13,13 +13,23 @@ LARGE_NUMBERS = {3: "a thousand", 6: "a million", 9: "a billion", 12: "a trillio
 
 BASES = {
     "proved": (
-        "Nothing that this client sent after it got the copy went into another client's model. So nobody "
-        "could learn the pattern without holding the copy, and the error bound is a mathematical theorem."
+        "Whatever this client sent after it got the copy reached other clients only under random noise, or "
+        "in amounts that the ledger counts. The most that they could have learnt in that way was taken off "
+        "the score. For the runs that were searched, the error bound is then a mathematical theorem."
+    ),
+    "stateless": (
+        "The error bound is a mathematical theorem if, as assumed, neither the client nor the app carried "
+        "anything of this copy into later rounds. The later models show no sign of that. With those rounds "
+        "counted too, the score would fall short."
+    ),
+    "exact": (
+        "The suspect is this copy, bit for bit. It is assumed that nobody could work out every bit from what "
+        "the client sent back. Without that assumption, the score would fall short."
     ),
     "measured": (
-        "Training went on with this client after it got the copy, so other clients may have learnt part of "
-        "the pattern. An allowance for that was taken off the score. The error bound holds if nobody learnt "
-        "more than the allowance grants. No attack that we know does, but that is a test result, not a proof."
+        "Training went on with this client after it got the copy, and no noise on record covers that, so "
+        "other clients may have learnt part of the pattern. An allowance for that was taken off the score. "
+        "The error bound holds if nobody learnt more than it grants. That rests on tests, and is no proof."
     ),
 }
 
@@ -60,15 +70,19 @@ def reasons(verdict: Verdict) -> list[str]:
     return [
         scale,
         " ".join(scores),
-        *(f'"{basis.capitalize()}": {BASES[basis]}' for basis in bases_of(verdict)),
+        *bases_of(verdict),
         "This shows which copy the suspect was made from. It does not show who passed it on: the copy may "
         "have been stolen, and the operator can make any copy again.",
     ]
 
 
 def bases_of(verdict: Verdict) -> list[str]:
-    """Those on which someone is accused."""
-    return list(dict.fromkeys(client.basis for client in verdict.clients[: len(verdict.accused)]))
+    """Each basis on which someone is accused, explained."""
+    return list(dict.fromkeys(map(basis_in_words, verdict.clients[: len(verdict.accused)])))
+
+
+def basis_in_words(client: "ClientResult | CheckedVerdict") -> str:
+    return f'"{client.basis.capitalize()}": {BASES[client.assumes or client.basis]}'
 
 
 def grounds(client: ClientResult) -> str:

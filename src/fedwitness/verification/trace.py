@@ -13,6 +13,7 @@ from fedwitness.models.running import widened_model
 from fedwitness.tensors import pick_device
 from fedwitness.verification.bundles.making import Written, write_bundles
 from fedwitness.verification.loading import Suspect, load_suspect, suspect_from_tensors
+from fedwitness.verification.spills import without_spills
 from fedwitness.verification.statistics.scoring import threshold
 from fedwitness.verification.verdict import (
     DEFAULT_ERROR_BOUND,
@@ -32,7 +33,7 @@ class Verifier:
     """The evidence of one run or several, opened and checked once, for any number of suspects.
 
     The chance that a call names any client whose copy had no part in the suspect is at most `error_bound`,
-    over all the runs. Each verdict's `basis` says whether that is proved or rests on a measured allowance.
+    over all the runs. Each verdict's `basis` says whether that is proved outright, or what it rests on.
 
     `public_key` is the operator's, from a source that you trust; an export needs it. `model` gives the
     architecture where the run cannot build it. Model code that came with someone else's evidence runs
@@ -64,7 +65,7 @@ class Verifier:
                 models[str(key)] = _architecture(
                     evidence, model if evidence in fitting else None, trusted, device
                 )
-            self._searches.append(WhiteBoxSearch(evidence, models[str(key)][0]))
+            self._searches.append(WhiteBoxSearch(evidence, models[str(key)][0], self.runs))
         self.model = next(iter(models.values()))[0]
         self._notes = [f"WSR was not measured: {why}" for _, why in models.values() if why]
 
@@ -98,6 +99,8 @@ class Verifier:
     def conclude(
         self, findings: Sequence[Findings], about: SuspectInfo, suspects: int, notes: Sequence[str]
     ) -> Verdict:
+        needed = threshold(max(1, sum(each.tests for each in findings)) * suspects, self.error_bound)
+        findings = [without_spills(each, self._searches, needed) for each in findings]
         return decide(findings, about, self.error_bound, suspects=suspects, notes=notes)
 
     def wsr(self, suspect: SuspectLike) -> dict[str, float]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.reading import Evidence
-from fedwitness.verification.statistics.scoring import Basis, Score, threshold
+from fedwitness.verification.statistics.scoring import Assumption, Basis, Score, threshold
 
 DEFAULT_ERROR_BOUND = 1e-6
 LOOSEST_ERROR_BOUND = 0.05
@@ -47,9 +47,10 @@ class ClientResult:
     stage: str | None = None
     entry: int | None = None  # its index in the ledger
     layer: str | None = None
-    basis: Basis = "proved"  # "measured" where the error bound rests on the allowance
+    basis: Basis = "proved"  # what the error bound rests on
     allowance: float = 0.0  # what others could have scored with what they may have learnt of the code
     run: str | None = None  # the folder whose ledger has the copy
+    assumes: Assumption | None = None  # where the basis is "conditional"
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,8 @@ def decide(
     homes: dict[str, str] = {}
     rates: dict[str, float] = {}
     for each in findings:
-        for score in each.scores:
-            if score.copy.client not in best or score.z > best[score.copy.client].z:
+        for score in (score.firmest(needed) for score in each.scores):
+            if score.copy.client not in best or _rank(score, needed) > _rank(best[score.copy.client], needed):
                 best[score.copy.client], homes[score.copy.client] = score, str(each.evidence.folder)
         rates |= {name: max(rate, rates.get(name, 0.0)) for name, rate in each.wsr.items()}
     names = dict.fromkeys(name for each in findings for name in each.evidence.clients)
@@ -127,9 +128,16 @@ def decide(
     )
 
 
+def _rank(score: Score, needed: float) -> tuple[bool, float]:
+    """A client is named on a proved score, if it has one that passes."""
+    return score.basis == "proved" and score.z >= needed, score.z
+
+
 def _result(name: str, score: Score | None, wsr: float | None, tests: int, run: str | None) -> ClientResult:
     if score is None:
         return ClientResult(name, wsr, 0.0, 0.0)
     copy = score.copy
     about = copy.round, copy.stage, copy.index, score.view, score.basis, round(score.allowance, 3)
-    return ClientResult(name, wsr, log10_p(score.z, tests), round(max(score.z, 0.0), 3), *about, run)
+    return ClientResult(
+        name, wsr, log10_p(score.z, tests), round(max(score.z, 0.0), 3), *about, run, score.assumes
+    )

@@ -16,8 +16,6 @@ def coverage(layout: Layout, wrapped: bool) -> str:
         text += " Certificates and tracing through predictions are for classifiers too."
     elif wrapped:
         text += f" The {layout.classes} outputs are taken for class scores. If not, give classifier=False."
-    if set(layout.carriers) <= {*layout.exposed, layout.head}:
-        text += " Training can reveal much of this code, so a worn training copy may not trace. Releases do."
     return text
 
 

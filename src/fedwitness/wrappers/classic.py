@@ -14,7 +14,7 @@ from flwr.common import Code, EvaluateIns, EvaluateRes, FitIns, FitRes, Paramete
 from flwr.common import parameters_to_ndarrays as to_ndarrays
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
-from flwr.server.strategy import FedAvg, FedAvgAndroid, FedAvgM, FedOpt, Strategy
+from flwr.server.strategy import FedAvgAndroid, FedAvgM, FedOpt, Strategy
 from torch import nn
 
 from fedwitness.errors import InputError
@@ -23,6 +23,7 @@ from fedwitness.models.discovery import discover
 from fedwitness.server.screening import BadReply
 from fedwitness.tensors import State
 from fedwitness.wrappers.memory import strategies_in
+from fedwitness.wrappers.natures import has_own_code, nature_of
 from fedwitness.wrappers.opening import SettingsLike, WrappedRun
 from fedwitness.wrappers.parameters import Codec, OnDemand
 from fedwitness.wrappers.views import GuardedGrid, StampingGrid
@@ -49,10 +50,12 @@ class ClassicWitnessStrategy(Strategy):
         resume: bool = False,
     ) -> None:
         self.strategy = strategy
-        self._averages = getattr(strategy.aggregate_fit, "__func__", None) is FedAvg.aggregate_fit
+        nature = nature_of(strategy)
+        self._averages = nature.averages
+        self._chooses = has_own_code(strategy, "configure_fit", "configure_evaluate")
         found = discover(model, input_shape, example, classifier)
         wrapped = WrappedRun(run, model, found, settings, self._averages)
-        self._witness = Witness(strategy, self._averages, wrapped, names, resume)
+        self._witness = Witness(strategy, nature, wrapped, names, resume)
         self._witness.announce(self._witness.last_round)
         raw = any(isinstance(each, FedAvgAndroid) for _, each in strategies_in(strategy))
         self._codec = Codec(
@@ -153,6 +156,8 @@ class ClassicWitnessStrategy(Strategy):
                 self.strategy.initial_parameters = model
             with witness.apps_code():
                 plain = getattr(self.strategy, f"configure_{METHODS[stage]}")(number, model, manager)
+            told = {self._name(proxy): each.config for proxy, each in plain}
+            witness.relays.passing(number, stage, told, self._chooses)
             return [self._marked(proxy, each, expected, METHODS[stage]) for proxy, each in plain]
 
     def _marked(
@@ -232,7 +237,9 @@ class ClassicWitnessStrategy(Strategy):
         for each in [*results, *failures]:
             if not isinstance(each, tuple):
                 failed.append(each)
-            elif each[0].cid in self._addressed:
+                continue
+            self._witness.relays.hear(self._name(each[0]), round.stage, _said(each[1]))
+            if each[0].cid in self._addressed:
                 proxy, client = self._addressed.pop(each[0].cid)
                 result = self._screened(client, each[1])
                 if client not in round.dropped:
@@ -243,6 +250,8 @@ class ClassicWitnessStrategy(Strategy):
                     failed.append(BadReply(f"fedwitness dropped the reply: {round.dropped[client]}"))
             elif isinstance(each[1], EvaluateRes):  # of a client that was sent no model
                 (shown if each[1].status.code == Code.OK else failed).append(each)
+        for client, reason in round.dropped.items():  # an exception, or our refusal, may quote the client
+            self._witness.relays.hear(client, "failure", reason)
         claims = {client: result.num_examples for client, (_, result) in accepted.items()}
         for client, (arrays, weight) in self._witness.as_shown(claims).items():
             proxy, result = accepted[client]
@@ -255,7 +264,9 @@ class ClassicWitnessStrategy(Strategy):
 
         def guarded(proxy: Any) -> Any:
             if hasattr(proxy, "grid"):
-                proxy.grid = GuardedGrid(proxy.grid, lambda: self._witness.in_strategy)
+                proxy.grid = GuardedGrid(
+                    proxy.grid, lambda: self._witness.in_strategy, self._witness.tap(proxy.grid)
+                )
             return proxy
 
         if manager is not self._manager:
@@ -276,3 +287,8 @@ class ClassicWitnessStrategy(Strategy):
 
     def _parameters(self, state: State) -> Parameters:
         return self._codec.parameters(self._witness.engine.as_arrays(state))
+
+
+def _said(result: FitRes | EvaluateRes) -> list[Any]:
+    """All that a result holds but its parameters."""
+    return [result.status.message, result.num_examples, result.metrics, getattr(result, "loss", None)]

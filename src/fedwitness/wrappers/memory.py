@@ -16,9 +16,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import serialised
 from fedwitness.files import write_atomically
 from fedwitness.tensors import State, digest
-from fedwitness.wrappers.packing import pack, pack_attribute, restored, unpack
-
-UNSTORABLE = (TypeError, ValueError, RuntimeError)  # the last includes a value that contains itself
+from fedwitness.wrappers.packing import UNSTORABLE, pack, pack_attribute, restored, unpack
 
 logger = logging.getLogger(__name__)
 

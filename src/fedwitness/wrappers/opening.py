@@ -22,7 +22,7 @@ from fedwitness.server.host import current_host
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
 from fedwitness.settings import Settings, load_settings, parse_settings
-from fedwitness.tensors import State, tied_names
+from fedwitness.tensors import State
 
 SettingsLike = Settings | Mapping[str, Any] | str | Path | None
 
@@ -74,7 +74,6 @@ class WrappedRun:
             self._settings = _with_factory(settings, model, found)
         self.rounds = settings.rounds if "rounds" in settings.model_fields_set else None
         self.takes_plain_mean = settings.aggregation.rule == "fedavg" and not settings.privacy
-        self.tied_names = tied_names(model)
 
     def open(self, resume: bool) -> Issuer:
         try:

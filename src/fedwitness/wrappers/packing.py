@@ -12,6 +12,8 @@ from flwr.common import Parameters
 
 from fedwitness.tensors import State, digest
 
+UNSTORABLE = (TypeError, ValueError, RuntimeError)  # the last includes a value that contains itself
+
 # A subclass comes before its base.
 MAPPINGS = {t.__name__: t for t in (ArrayRecord, MetricRecord, ConfigRecord, Counter, OrderedDict, dict)}
 COLLECTIONS = {t.__name__: t for t in (list, tuple, set, frozenset, deque)}

@@ -8,7 +8,7 @@ from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg, FedAvgM, Result, Strategy
+from flwr.serverapp.strategy import FedAvgM, Result, Strategy
 from torch import nn
 
 from fedwitness.evidence.entries import Stage
@@ -16,9 +16,9 @@ from fedwitness.models.discovery import discover
 from fedwitness.overrides import overridden
 from fedwitness.server.exchange import window_for
 from fedwitness.tensors import State, size_in_bytes
-from fedwitness.wrappers.memory import strategies_in
+from fedwitness.wrappers.natures import has_own_code, nature_of
 from fedwitness.wrappers.opening import SettingsLike, WrappedRun
-from fedwitness.wrappers.swap import Swap
+from fedwitness.wrappers.swap import EXAMPLES, Swap, weight_key
 from fedwitness.wrappers.views import GuardedGrid, SwappingGrid
 from fedwitness.wrappers.witness import Names, Witness
 
@@ -55,18 +55,21 @@ class WitnessStrategy(Strategy):
         resume: bool = False,
     ) -> None:
         self.strategy = strategy
-        averages = _inherits(strategy, FedAvg.aggregate_train)
+        self._own_start = not _inherits(strategy, Strategy.start)
+        nature = nature_of(strategy, not self._own_start and weight_key(strategy) in (None, EXAMPLES))
+        averages = nature.averages
         found = discover(model, input_shape, example, classifier)
         wrapped = WrappedRun(run, model, found, settings, averages)
-        self._witness, self._window = Witness(strategy, averages, wrapped, names, resume), window
+        self._witness, self._window = Witness(strategy, nature, wrapped, names, resume), window
         self._hooks = {name: getattr(strategy, name) for name in HOOKS}
-        self._own_start = not _inherits(strategy, Strategy.start)
         # FedAvg's arithmetic is the engine's, so unless the app has code that sees replies, none are kept.
-        shows = self._own_start or not averages or _has_own_code(strategy, "train_metrics_aggr_fn")
-        self._swap = Swap(self._witness, strategy, shows)
+        shows = self._own_start or not averages or has_own_code(strategy, "train_metrics_aggr_fn")
+        self._swap = Swap(
+            self._witness, strategy, shows, has_own_code(strategy, "configure_train", "configure_evaluate")
+        )
         # A checkpoint can hold its accuracy only if `evaluate_fn` runs before the clients' evaluation.
         # That is done only where no code of the app's would notice the order.
-        self._scores_early = not self._own_start and not _has_own_code(strategy, *EVALUATION_CODE)
+        self._scores_early = not self._own_start and not has_own_code(strategy, *EVALUATION_CODE)
         self._evaluate: Evaluate | None = None
         self._scored: dict[int, MetricRecord | None] = {}
         self._started = False  # the grid swaps the arrays; without `start`, the hooks have to
@@ -126,6 +129,11 @@ class WitnessStrategy(Strategy):
                 metrics = self._replayed("train", server_round)
             elif witness.training_open:
                 replies = list(replies) if self._started else self._swap.incoming(replies)
+                if (
+                    not self._started and witness.engine.training.covered
+                ):  # the app held the replies as they came
+                    witness.relays.hear_updates(witness.engine.training.accepted)
+                    witness.relays.record(server_round)
                 witness.before_aggregating()
                 edited = self._swap.were_edited(replies)
                 with witness.apps_code():
@@ -166,7 +174,9 @@ class WitnessStrategy(Strategy):
             self._swap.expect(model)
             if stage == "train" and isinstance(self.strategy, FedAvgM):
                 self.strategy.current_arrays = model  # it keeps its own last output, which we have clipped
-            guarded = grid if self._started else GuardedGrid(grid, lambda: witness.in_strategy)
+            guarded = (
+                grid if self._started else GuardedGrid(grid, lambda: witness.in_strategy, witness.tap(grid))
+            )
             with witness.apps_code():
                 plain = list(self._hooks[f"configure_{stage}"](number, model, config, guarded))
             return plain if self._started else list(self._swap.outgoing(plain, grid))
@@ -202,12 +212,6 @@ class WitnessStrategy(Strategy):
 
 def _inherits(strategy: Strategy, method: Callable[..., Any]) -> bool:
     return getattr(getattr(strategy, method.__name__), "__func__", None) is method
-
-
-def _has_own_code(strategy: Strategy, *names: str) -> bool:
-    """Whether the app, not Flower, wrote one of these functions of the strategy or of one inside it."""
-    functions = (getattr(each, name, None) for _, each in strategies_in(strategy) for name in names)
-    return any(each and not (getattr(each, "__module__", "") or "").startswith("flwr.") for each in functions)
 
 
 def _argument(strategy: Strategy, name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:

@@ -17,18 +17,23 @@ EXAMPLES = "num-examples"
 
 
 class Swap:
-    """`shows` says that the app could read the arrays of the replies."""
+    """`shows` says that the app could read the arrays of the replies, `chooses` that it picks the nodes."""
 
-    def __init__(self, witness: Witness, strategy: object, shows: bool) -> None:
-        self._witness, self._name, self.shows = witness, type(strategy).__name__, shows
-        keys = (getattr(each, "weighted_by_key", None) for _, each in strategies_in(strategy))
-        self._known_key: str | None = next(filter(None, keys), None)
+    def __init__(self, witness: Witness, strategy: object, shows: bool, chooses: bool) -> None:
+        self._witness, self._name, self.shows, self._chooses = (
+            witness,
+            type(strategy).__name__,
+            shows,
+            chooses,
+        )
+        self._known_key = weight_key(strategy)
         self._weight_key = self._known_key or EXAMPLES
         self.shows |= self._weight_key != EXAMPLES  # only the strategy can average with fractional weights
         self._model: list[tuple[str, bytes]] = []
         self._arrays_key = "arrays"
         self._questions: list[Metadata] = []  # messages without arrays, whose replies pass untouched
         self._handed: list[list[Any]] = []
+        self._tap = witness.tap(None)
 
     def expect(self, model: ArrayRecord) -> ArrayRecord:
         """Name the global model: the only arrays that the app may put in a message."""
@@ -36,7 +41,11 @@ class Swap:
         return model
 
     def outgoing(self, messages: Iterable[Message], grid: Grid) -> Iterator[Message]:
-        for message in messages:
+        batch = list(messages)
+        with self._witness.hook():
+            self._tap = self._witness.tap(grid)
+            self._tap.outgoing(batch, self._chooses or not all(map(carries_arrays, batch)))
+        for message in batch:
             with self._witness.hook():
                 swapped = self._marked(message, grid)
             yield swapped
@@ -76,8 +85,10 @@ class Swap:
                     shown.append(
                         accepted[client][0] if client in accepted else failure or engine.refusal(client)
                     )
-                elif self._answers_question(reply):
+                    self._tap.incoming(client, shown[-1])
+                elif asked := self._question_of(reply):
                     shown.append(reply)
+                    self._tap.incoming(self._tap.name_of(asked.dst_node_id), reply)
             claims = {client: self._weight_in(reply) for client, (reply, _) in accepted.items()}
             for client, (arrays, weight) in self._witness.as_shown(claims).items():
                 reply, key = accepted[client]
@@ -116,10 +127,11 @@ class Swap:
         witness.accept_update(client, arrays[key] if key else arrays_in(content), weight, is_count)
         return make_message(reply.metadata, RecordDict({**content, key: ArrayRecord()})), key
 
-    def _answers_question(self, reply: Message) -> bool:
+    def _question_of(self, reply: Message) -> Metadata | None:
+        """The question that this is the first reply to, if any."""
         answered = reply.metadata.reply_to_message_id
         at = next((at for at, sent in enumerate(self._questions) if sent.message_id == answered), None)
-        return at is not None and bool(self._questions.pop(at).message_id)
+        return self._questions.pop(at) if answered and at is not None else None
 
     def _weight_in(self, reply: Message) -> Any:
         records = reply.content.metric_records.values()
@@ -128,6 +140,12 @@ class Swap:
     def _parts(self, reply: Message) -> list[Any]:
         models = filter(self._witness.engine.holds_model, reply.content.array_records.values())
         return [self._weight_in(reply), *next(models, ArrayRecord()).values()]
+
+
+def weight_key(strategy: object) -> str | None:
+    """The metric by which the strategy, or one inside it, weighs replies."""
+    keys = (getattr(each, "weighted_by_key", None) for _, each in strategies_in(strategy))
+    return next(filter(None, keys), None)
 
 
 def _contents(arrays: ArrayRecord) -> list[tuple[str, bytes]]:

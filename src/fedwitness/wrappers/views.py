@@ -10,13 +10,14 @@ from fedwitness.errors import InputError
 from fedwitness.flower.base_grid import GridBase
 from fedwitness.flower.records import OUR_RECORD, carries_arrays
 from fedwitness.server.exchange import exchange
+from fedwitness.wrappers.relays import Tap
 
 
 class GuardedGrid(GridBase):
     """Refuses to send arrays while `is_barred()`: the strategy's hooks may only ask the nodes questions."""
 
-    def __init__(self, grid: Grid, is_barred: Callable[[], bool]) -> None:
-        self.grid, self._is_barred = grid, is_barred
+    def __init__(self, grid: Grid, is_barred: Callable[[], bool], tap: Tap | None = None) -> None:
+        self.grid, self._is_barred, self._tap = grid, is_barred, tap
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.grid, name)
@@ -35,15 +36,24 @@ class GuardedGrid(GridBase):
         return self.grid.get_nodes()
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        return self.grid.push_messages(list(map(self._checked, messages)))
+        return self.grid.push_messages(self._counted(messages))
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self.grid.pull_messages(message_ids)
+        return self._heard(self.grid.pull_messages(message_ids))
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        return self.grid.send_and_receive(list(map(self._checked, messages)), timeout=timeout)
+        return self._heard(self.grid.send_and_receive(self._counted(messages), timeout=timeout))
+
+    def _counted(self, messages: Iterable[Message]) -> list[Message]:
+        checked = list(map(self._checked, messages))
+        if self._tap and self._is_barred():
+            self._tap.outgoing(checked)
+        return checked
+
+    def _heard(self, replies: Iterable[Message]) -> Iterable[Message]:
+        return self._tap.answers(replies) if self._tap and self._is_barred() else replies
 
     def _checked(self, message: Message) -> Message:
         if self._is_barred() and carries_arrays(message):

@@ -5,14 +5,11 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import torch
 from flwr.app import ArrayRecord
 
-from fedwitness.certify.recorded_rules import (
-    bounds_of,
-)
 from fedwitness.errors import FedwitnessError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Checkpoint, Stage
@@ -22,13 +19,13 @@ from fedwitness.flower.records import from_record
 from fedwitness.overrides import overridden
 from fedwitness.server.budget import is_exhausted
 from fedwitness.server.engine import Engine
-from fedwitness.server.rules.base import Update
-from fedwitness.server.rules.delegated import Delegated
 from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.tensors import State, digest
 from fedwitness.wrappers.memory import Memory, strategies_in
+from fedwitness.wrappers.natures import Nature
 from fedwitness.wrappers.opening import WrappedRun
-from fedwitness.wrappers.spool import Spool
+from fedwitness.wrappers.relays import Relays, Tap
+from fedwitness.wrappers.showing import Showing
 
 Names = Mapping[int, str] | Callable[[int], str] | None
 
@@ -36,12 +33,12 @@ logger = logging.getLogger(__name__)
 
 
 class Witness:
-    """`averages` says that the strategy aggregates as FedAvg does, so the engine's rules can stand in."""
-
-    def __init__(self, strategy: object, averages: bool, run: WrappedRun, names: Names, resume: bool) -> None:
+    def __init__(self, strategy: object, nature: Nature, run: WrappedRun, names: Names, resume: bool) -> None:
         self._run, self.host = run, run.host
         resume = resume or bool(self.host and self.host.resume)
-        self._strategy, self._averages, self._names, self._resume = strategy, averages, names, resume
+        self._strategy, self._nature, self._names, self._resume = strategy, nature, names, resume
+        self._averages = nature.averages
+        self._took_the_mean = False  # in the last round
         self.last_round = self._run.rounds
         self.memory = Memory(strategy)
         self.in_strategy = False  # one of the strategy's hooks is running
@@ -53,6 +50,7 @@ class Witness:
 
     def _open(self, resume: bool) -> None:
         self.engine, self._closed = Engine(self._run.open(resume)), False
+        self.relays = Relays(self.engine.run)
         self.done = self.engine.run.latest.round if self._resume else 0  # rounds that are only replayed
         self.exhausted = self.training_open = self.evaluation_open = False
         with self.hook(watch=False):
@@ -125,6 +123,10 @@ class Witness:
         names = self._names or getattr(grid, "names", {})  # our simulated grids name their nodes
         return names.get(node, f"node-{node}")
 
+    def tap(self, grid: object) -> Tap:
+        """Counts the questions that the strategy's hooks put to nodes by themselves, and the answers."""
+        return Tap(lambda: self.relays, lambda: self.engine.round.number, partial(self.name_of, grid=grid))
+
     def is_past(self, number: int, stage: Stage = "train") -> bool:
         """Whether a resumed run has this stage behind it."""
         return number < self.done or (number == self.done > 0 and (stage == "train" or self.memory.evaluated))
@@ -179,32 +181,11 @@ class Witness:
             engine.adopt(arrays)
 
     def _begin_training(self, number: int, shows: bool) -> None:
-        run, name = self.engine.run, f"flower:{type(self._strategy).__name__}"
-        # A median of running statistics would go past a private strategy's noise.
-        private = any(hasattr(each, "noise_multiplier") for _, each in strategies_in(self._strategy))
-        guard = bounds_of(run).clips_updates and not private
-        self._delegated = Delegated(name, self.engine.issuer.reference, run.start.trainable, guard)
-        round = self.engine.begin_training(number, None if self._averages else self._delegated)
-        self._spool, self._updates = Spool(run.folder), dict[str, tuple[ArrayRecord, float | None]]()
-        self._shows, self._is_mean, self.training_open = shows, self._averages, True
-        if shows:
-            round.on_update = self._keep
-
-    def _keep(self, update: Update) -> None:
-        if self._averages:
-            self._delegated.add(update)
-        state = dict(self.engine.issuer.reference)
-        for name, change in (update.parameters | update.buffers).items():
-            state[name] = (state[name] + change).to(state[name].dtype)
-        state |= {
-            alias: state[first]
-            for alias, first in self._run.tied_names.items()
-            if {alias, first} <= state.keys()
-        }
-        # NumPy cannot subtract one mask from another, which every server optimiser would try.
-        state = {name: t.float() if t.dtype == torch.bool else t for name, t in state.items()}
-        weight = None if update.weight == update.examples else update.weight
-        self._updates[update.client] = self._spool.keep(self.engine.as_arrays(state)), weight
+        # Under any other rule the app cannot change the result, since it is stopped if it tries.
+        trusted = self._took_the_mean and self.engine.run.latest.rule != "external"
+        trusted |= not self._run.takes_plain_mean
+        self._showing = Showing(self.engine, self.relays, self._nature, number, shows, trusted)
+        self._is_mean, self.training_open = self._averages, True
 
     def accept_update(self, client: str, arrays: ArrayRecord, weight: object, is_count: bool = True) -> None:
         """Raises BadReply. Unless the weight `is_count`, it may be a fraction, or None if none is used."""
@@ -235,26 +216,20 @@ class Witness:
     def as_shown(self, claims: Mapping[str, Any]) -> dict[str, tuple[ArrayRecord | None, Any]]:
         """For each accepted reply, the arrays and the weight that the strategy is to see in it.
 
-        The arrays are the unmarked model plus the client's clipped update. None leaves a reply's own.
+        `Showing` chooses the arrays of a training round. None leaves a reply's own.
         """
         round = self.engine.round
-        if self.training_open:
-            self.engine.training.flush()
+        arrays = self._showing.arrays(claims) if self.training_open else {}
+        self.relays.record(round.number)
         if self.training_open and not self._averages:
-            kept = {client: self._updates.pop(client) for client in claims}
-            return {client: (arrays, weight or claims[client]) for client, (arrays, weight) in kept.items()}
+            return {
+                client: (arrays[client], self._showing.weight(client) or n) for client, n in claims.items()
+            }
         counts = {client: math.ceil(n) for client, n in claims.items() if _is_positive(n)}
         cut = {client: n for client, n in round.metric_weights(counts).items() if n != counts[client]}
-        return {client: (self._arrays_of(client), cut.get(client, n)) for client, n in claims.items()}
-
-    def _arrays_of(self, client: str) -> ArrayRecord | None:
-        if not self.training_open:
-            return None
-        if not self._shows:
-            return ArrayRecord()
-        if client in self._updates:
-            return self._updates.pop(client)[0]
-        return self._spool.keep(self.engine.as_arrays(self.engine.issuer.reference))  # it sent a ballot
+        if self.training_open and self._run.takes_plain_mean:  # its mean must be the engine's
+            cut |= {client: int(n) for client in claims if (n := self._showing.weight(client))}
+        return {client: (arrays.get(client), cut.get(client, n)) for client, n in claims.items()}
 
     def finish_training(
         self, arrays: ArrayRecord | None, metrics: Any, score: Callable[[State], Any], edited: bool = False
@@ -266,19 +241,19 @@ class Witness:
         engine, round = self.engine, self.engine.training
         self.training_open = False
         self.memory.note("train", round.number, metrics)
-        if self._averages and (edited or round.piecemeal or not self._is_mean):
-            if not self._run.takes_plain_mean:
-                raise InputError(
-                    f"{type(self._strategy).__name__} changes the replies before it aggregates them, which "
-                    "aggregation.rule and [privacy] cannot follow. Leave those out."
-                )
-            round.rule = self._delegated if self._shows else round.rule
+        is_its_own = edited or round.piecemeal or not self._is_mean
+        if is_its_own and not self._run.takes_plain_mean:
+            raise InputError(
+                f"{type(self._strategy).__name__} changes the replies before it aggregates them, which "
+                "aggregation.rule and [privacy] cannot follow. Leave those out."
+            )
         # Under [privacy] a round ends in the same way whoever fails, or that would tell of them.
         if arrays is None and not engine.run.settings.privacy:
             round.drop_unanswered()
             return None
-        if arrays is not None and round.rule is self._delegated:
-            self._delegated.result = engine.as_state(arrays)
+        if arrays is not None:
+            self._showing.conclude(partial(engine.as_state, arrays), is_its_own)
+            self._took_the_mean = self._showing.took_the_mean or not is_its_own
 
         def score_and_save(state: State) -> float | None:
             accuracy = (score(state) or {}).get("accuracy")

@@ -3,11 +3,12 @@
 import math
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 
+from fedwitness.settings import Settings
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.tensors import State, norm
 
@@ -23,6 +24,10 @@ SMALLEST_SCALE = 4.0  # a chosen floor under that norm, since a model that start
 # A client's norm stays a vote for this many rounds, so that a few clients who happen to have a round to
 # themselves do not set its bounds, and a real change still shows within three.
 VOTING_ROUNDS = 5
+# A claim over this many times the typical one is beyond belief. Honest hospitals differ by tens.
+BELIEVED = 100
+# Where the noise covers the codes, a vote is one of 512 values, which bounds what it tells of its client.
+VOTE_BITS, VOTES_AN_OCTAVE = 9, 8
 
 
 def clip(tensors: State, bound: float | None) -> tuple[State, float]:
@@ -44,10 +49,12 @@ class Bounds:
     Fewer than half of the voters cannot take M_t outside the range of the others' votes.
 
     - Update clip: `update_clip`, or if it follows, `update_clip_multiple` * max(M_{t-1}, M_t). Nothing
-      that happens in round t can take it below `update_clip_multiple` * M_{t-1}.
+      that happens in round t can take it below `update_clip_multiple` * M_{t-1}. `Standings` widens it for
+      a heavy client, and narrows it for one whose updates have been short.
     - Model clip: `rho(t)`, or if it follows, `rho(t, M_1 + ... + M_t)`. It is never below `rho(t)`, which
       no client can shift. Weights that the caller puts in between rounds can raise it further.
-    - Noise: `noise`, or if it follows, `sigma(M_1)`. So no update after round 1 can shift it.
+    - Noise: `noise`, or if it follows, `sigma(M_1)`. So no update after round 1 can shift it. Where it is
+      calibrated, `server/noise.py` fixes it before each round that has marked copies.
 
     Nothing follows the updates in a private run, under TopAgg, or in format 1.
     """
@@ -62,6 +69,9 @@ class Bounds:
     noise_multiple: float | None = None
     liars: int = 0  # as `weighing.weigh` takes it; 0 leaves every claim whole
     parameters: int = 0  # how many values get noise; format 1 does not say
+    believed: int = 0  # as `weighing.weigh` takes it. Unless it is 0, a client's weight also rises slowly.
+    covers: bool = False  # whether each round's noise is accounted for against its clients' codes
+    noise_calibrated: bool = False
 
     @property
     def follows_updates(self) -> bool:
@@ -106,9 +116,29 @@ class Bounds:
             update_clip_multiple=AUTO_UPDATE_MULTIPLE if update_follows else None,
             model_clip_follows=model_follows and settings.model_clip_slope is None,
             noise_multiple=AUTO_NOISE / math.sqrt(count) if noise_follows else None,
-            liars=settings.liars,
             parameters=count,
         )
+
+    def with_defences(self, settings: Settings) -> Self:
+        """These bounds with the rules on claims, and the noise over the codes, that the settings ask for."""
+        aggregation, watermark = settings.aggregation, settings.watermark
+        has_noise = aggregation.noise not in ("off", 0) or settings.privacy is not None
+        covers = watermark.enabled and watermark.has_code and has_noise
+        return replace(
+            self,
+            liars=aggregation.liars or 0,
+            believed=0 if aggregation.liars == 0 else BELIEVED,
+            covers=covers,
+            noise_calibrated=covers and aggregation.noise == "auto" and not settings.privacy,
+        )
+
+    def vote(self, length: float) -> float:
+        """An update's norm as it counts towards the typical norm. It never falls as the norm grows."""
+        if not self.covers or not length:
+            return length
+        reach = 2 ** (VOTE_BITS - 1) - 1
+        level = math.ceil(VOTES_AN_OCTAVE * math.log2(length)) if length < math.inf else reach
+        return float(2 ** (min(max(level, -reach), reach) / VOTES_AN_OCTAVE))
 
     def clip_at(self, typical: float) -> float | None:
         """The update clip of a round in which the larger of M_{t-1} and M_t is `typical`."""

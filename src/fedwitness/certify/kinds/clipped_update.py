@@ -11,6 +11,7 @@ from fedwitness.certify.recorded_attack import attacked_rounds, too_many_attacke
 from fedwitness.certify.recorded_rules import (
     bounds_of,
 )
+from fedwitness.certify.standings import Standings
 from fedwitness.certify.subject import Subject
 from fedwitness.evidence.reading import Evidence
 
@@ -34,7 +35,7 @@ def assess(subject: Subject) -> Certificate | None:
     if weights.most:
         assumptions.append(
             f"Clients state their own weights, so each attacker is taken to claim what suits it best, up to "
-            f'{settings.max_examples:,} examples. aggregation.weights = "equal", or aggregation.sizes for '
+            f'{weights.most:,} examples. aggregation.weights = "equal", or aggregation.sizes for '
             "every client, certifies more."
         )
     elif settings.weights == "examples":
@@ -49,7 +50,7 @@ def assess(subject: Subject) -> Certificate | None:
     # Where clients are drawn, an attacker that stays away lets another in, and so changes two votes.
     votes = counts * (2 if len(last.contributions) < len(history.members(run)) else 1)
     noise = moving_bounds.noise_shifts(run, last.round, votes)
-    longest = min(history.longest_update([last]), clip)
+    longest = max(min(part.norm or 0, part.clip or clip) for part in last.contributions)
     shifts = largest_shifts(moved, longest, *moving_bounds.clips(run, last, votes)) + noise
     predictions, reach = subject.reach(rounds=1)
     level = Level.within("agent", "attackers", threat.attackers, counts, shifts, reach)
@@ -67,13 +68,18 @@ def _weights(run: Evidence) -> Weights:
     claims = {part.client: part.examples or 1 for part in run.latest.contributions}
     if settings.weights == "equal":
         return Weights(claims=[], sizes=[1] * len(claims))
-    sizes = settings.sizes
+    sizes, bounds, standings = settings.sizes, bounds_of(run, run.latest), Standings(run).before(run.latest)
+    # Attackers cannot change what the rounds before allow each client to claim.
+    most = standings.most_weight if bounds.believed else lambda _: settings.max_examples
+    claims = {client: min(claim, most(client)) for client, claim in claims.items()}
     return Weights(
         claims=[claim for client, claim in claims.items() if client not in sizes],
         sizes=[size for client, size in sizes.items() if client in claims],
         absent_sizes=[size for client, size in sizes.items() if client not in claims],
-        most=settings.max_examples if history.members(run).keys() - sizes.keys() else 0,
-        liars=run.start.bounds.liars,
+        most=max(map(most, history.members(run).keys() - sizes.keys()), default=0),
+        liars=bounds.liars,
+        believed=bounds.believed,
+        earlier=standings.typical_weight,
     )
 
 
@@ -83,6 +89,7 @@ def _obstacles(subject: Subject) -> list[str]:
     if not obstacles and not history.is_itemised([run.latest]):
         obstacles.append("The ledger does not give each client's weight and the norm of its update.")
     if not obstacles:
+        obstacles += moving_bounds.noise_obstacles(run, run.latest.round)
         obstacles += moving_bounds.model_clip_obstacles(run, run.latest.round)
     if not bounds_of(run).clips_updates:
         obstacles.append("Updates were not clipped. Set aggregation.update_clip.")

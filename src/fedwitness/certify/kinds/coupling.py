@@ -99,6 +99,7 @@ def _obstacles(subject: Subject) -> list[str]:
             "An update was clipped after the attack, which can move the twin runs apart. Set "
             'aggregation.update_clip to a higher number or "off", or ask about a later --round.'
         )
+    obstacles = obstacles or moving_bounds.noise_obstacles(run, threat.round)
     return obstacles or moving_bounds.model_clip_obstacles(run, threat.round)
 
 

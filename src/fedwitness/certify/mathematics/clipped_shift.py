@@ -1,9 +1,11 @@
 """How far clients that do anything at all can move one weighted mean of clipped updates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+
+from fedwitness.certify.defences.clipping import typical_norm_range
 
 
 def largest_shifts(
@@ -26,18 +28,22 @@ class Weights:
     absent_sizes: Sequence[int] = ()  # declared for clients that did not reply, but could have
     most: int = 0  # the largest claim that is accepted; 0 if every client's size is declared
     liars: int = 0
+    believed: int = 0
+    earlier: int = 0  # the typical weight of the round before
 
     def moved_share(self, attackers: int) -> float:
         """The most of the mean that does not stay with the same honest client, whatever the attackers claim.
 
         They may also stay silent. At least one client that replied is honest.
         """
-        floor = self._lowest_ceiling(attackers)
-        cut = np.minimum(self.claims, floor)
+        belief = self._lowest_belief(attackers)
+        believed = replace(self, claims=np.minimum(self.claims, belief).tolist())
+        cut = np.minimum(believed.claims, believed._lowest_ceiling(attackers))
         whole, least = (self._lightest(claims, attackers) for claims in (self.claims, cut))
         declared = sum(sorted([*self.sizes, *self.absent_sizes], reverse=True)[:attackers])
         # A ceiling that cuts honest claims cuts the attackers' too, so it never helps those who claim.
-        claimed = attackers * self.most / (attackers * self.most + whole)
+        honest = self._lightest(believed.claims, attackers)
+        claimed = attackers * self.most / (attackers * self.most + honest)
         held = min(1.0, min(claimed, self._under_the_ceiling(attackers)) + declared / (declared + least))
         # Attackers can also move the ceiling, and with it weight from one honest client to another.
         reweighed = min(1.0, float(np.sum(self.claims) - cut.sum()) / whole) if attackers else 0.0
@@ -47,6 +53,14 @@ class Weights:
         """The least that the honest clients weigh together."""
         weights = np.sort(np.r_[claims, self.sizes])
         return float(weights[: len(weights) - attackers].sum())
+
+    def _lowest_belief(self, attackers: int) -> float:
+        """Attackers cannot bring the highest claim that is believed below this."""
+        if not self.believed:
+            return np.inf
+        return self.believed * max(
+            1, self.earlier, typical_norm_range([*self.claims, *self.sizes], attackers)[0]
+        )
 
     def _lowest_ceiling(self, attackers: int) -> float:
         """Attackers cannot bring the ceiling on claims below this, or gain nothing by it."""

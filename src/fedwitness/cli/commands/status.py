@@ -34,12 +34,12 @@ def status(
         say_table(["group", "round", "accuracy", "state"], [_group(*each) for each in enumerate(groups)])
     if report["sites"]:
         say()
-        header = ["site", *["group"] * bool(groups), "state", *COUNTS, "final model", "own mark", "last drop"]
+        header = ["site", *["group"] * bool(groups), "state", *COUNTS, "final model", "margin", "last drop"]
         say_table(header, list(map(_site, report["sites"])))
+    if any(site["margin"] is not None for site in report["sites"]):
+        say("A margin is what a site's last trained model would score, over what it takes to name the site.")
     for each in groups or [report]:
         _say_evaluations(each)
-    if any((site["own_mark"] or 0) < 0 for site in report["sites"]):
-        say("An own mark between -1 and 0 is ordinary: training and weight decay undo a little of a mark.")
     for warning in report["warnings"]:
         say(f"\nWarning. {warning}")
 
@@ -88,7 +88,7 @@ def _site(site: dict[str, Any]) -> list[str]:
         site["state"],
         *counts,
         "signed" if site["final_model"] else "-",
-        _number(site["own_mark"]),
+        _number(site["margin"]),
         site["last_drop"] or "-",
     ]
 

@@ -23,7 +23,8 @@ from fedwitness.flower.base_grid import GridBase
 from fedwitness.flower.records import OUR_RECORD, RELEASE, carries_arrays
 from fedwitness.server.exchange import exchange
 from fedwitness.server.host import NOT_WRAPPED, Guest, Host
-from fedwitness.server.rounds import Round, TrainingRound
+from fedwitness.server.rounds import Round
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import Settings
 from fedwitness.tensors import size_in_bytes
 

@@ -22,8 +22,10 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import is_locked
 from fedwitness.evidence.spending import privacy_statement
 from fedwitness.stored import StoredFile
+from fedwitness.verification.statistics.outlook import margins
 
 LOOK_SECONDS, REWRITE_SECONDS, STALE_SECONDS = 0.5, 5.0, 20.0
+MARGIN_ROUNDS = 20  # a site that has not trained for longer shows no margin, which keeps `status` quick
 
 
 class Activity(StoredFile):
@@ -126,10 +128,10 @@ def _sites(run: Evidence, live: Activity, evaluations: dict[int, Evaluation]) ->
     drops = {drop.client: f"round {drop.round}: {drop.reason}" for drop in run.of_kind(Drop)}
     revoked = {*live.revoked, *(entry.client for entry in run.of_kind(Revocation))}
     final = {c.client for c in run.copies.where(model=run.latest.model, stage="release") if c.index in signed}
-    own_marks: dict[str, float] = {}  # each client's largest in size
-    for part in (part for checkpoint in run.checkpoints for part in checkpoint.contributions):
-        if part.own_mark is not None:
-            own_marks[part.client] = max(part.own_mark, own_marks.get(part.client, 0.0), key=abs)
+    margin: dict[str, float] = {}  # in each client's latest round
+    for checkpoint in reversed(run.checkpoints[-MARGIN_ROUNDS:]):
+        if any(part.client not in margin for part in checkpoint.contributions):
+            margin = margins(run, checkpoint) | margin
     scores = {
         name: {"round": number, "metrics": own}
         for number, each in evaluations.items()
@@ -155,7 +157,7 @@ def _sites(run: Evidence, live: Activity, evaluations: dict[int, Evaluation]) ->
                 "receipts": receipts[name],
                 "withheld": withheld[name],
                 "final_model": name in final,
-                "own_mark": own_marks.get(name),
+                "margin": round(margin[name], 2) if name in margin else None,
                 "last_drop": drops.get(name),
                 "evaluation": scores.get(name),
             }

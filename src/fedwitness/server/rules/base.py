@@ -1,11 +1,18 @@
 """What a rule is given and what it returns."""
 
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from pydantic import JsonValue
 
+from fedwitness.server.noise import BufferInfluence, Influence
 from fedwitness.tensors import State
+
+# A rule that is no sum is run again without each group of clients, and each client is charged its group's
+# influence. This many runs keep that cheap, and a larger round has the smaller influences to afford it.
+MOST_GROUPS = 10
 
 
 @dataclass(frozen=True)
@@ -19,12 +26,17 @@ class Update:
 
 @dataclass(frozen=True)
 class Step:
-    """What to add to the global model."""
+    """What to add to the global model, and how much of it each client caused.
+
+    An influence is None where that part needs no more noise. It is worked out only in a run that has noise.
+    """
 
     parameters: State
     buffers: State
     shares: dict[str, float] = field(default_factory=dict)
     facts: dict[str, JsonValue] = field(default_factory=dict)
+    influence: Influence | None = lambda client: math.inf
+    buffer_influence: Callable[[], BufferInfluence] | None = None
 
 
 class Rule(Protocol):
@@ -36,3 +48,9 @@ class Rule(Protocol):
 
     def finish(self) -> Step | None:
         """None if there is nothing to aggregate."""
+
+
+def groups_of(clients: Sequence[str]) -> Iterator[list[str]]:
+    """The clients in at most `MOST_GROUPS` groups, by their names alone."""
+    names = sorted(clients)
+    return (names[first::MOST_GROUPS] for first in range(min(len(names), MOST_GROUPS)))

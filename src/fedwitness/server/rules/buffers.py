@@ -2,47 +2,78 @@
 
 from array import array
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedwitness.certify.defences.clipping import AUTO_UPDATE_MULTIPLE
+from fedwitness.server.rules.base import Update, groups_of
 from fedwitness.tensors import State
+
+Combine = Literal["median", "clipped mean", "mean"]
 
 
 class BufferVotes:
-    """A round's changes to the buffers, with one vote a client."""
+    """A round's changes to the buffers, with one vote a client, and how to combine them.
 
-    def __init__(self) -> None:
+    - "median": even half of the clients cannot move a value further than an honest client does.
+    - "clipped mean": the mean, once each vote is within three typical distances of the median. Where clients'
+      data differ, the median alone fits the odd ones badly. No value passes the second most extreme vote, so
+      one client cannot take it outside the range of the others.
+    - "mean": weighted, as in Flower.
+    """
+
+    def __init__(self, combine: Combine) -> None:
+        self._combine = combine
         self._shapes: dict[str, torch.Size] = {}
         # One block. Small tensors kept from every reply would stop malloc from reusing the gaps between them.
         self._values = array("d")
-        self._count = 0
+        self._weights: dict[str, float] = {}
 
-    def add(self, changes: State) -> None:
-        self._shapes = self._shapes or {name: change.shape for name, change in changes.items()}
+    def add(self, update: Update) -> None:
+        self._shapes = self._shapes or {name: change.shape for name, change in update.buffers.items()}
         for name in self._shapes:
-            self._values.frombytes(changes[name].double().numpy().tobytes())
-        self._count += 1
+            self._values.frombytes(update.buffers[name].double().numpy().tobytes())
+        self._weights[update.client] = update.weight
 
-    def median(self) -> State:
-        """Even half of the clients cannot move a value further than an honest client does."""
-        return {name: _median(_ranked(votes)).view(self._shapes[name]) for name, votes in self._votes()}
+    def result(self) -> State:
+        if not self._shapes:
+            return {}
+        votes = self._block()
+        return self._named(self._shares() @ votes if self._combine == "mean" else self._guarded(votes))
 
-    def clipped_mean(self) -> State:
-        """The mean, once each vote is within three typical distances of the median.
+    def influences(self) -> Iterator[tuple[list[str], State]]:
+        """Groups of clients, each with what it adds to the result."""
+        votes, clients = self._block(), list(self._weights)
+        if self._combine == "mean":
+            terms = self._shares()[:, None] * votes
+            yield from (([client], self._named(term)) for client, term in zip(clients, terms, strict=True))
+            return
+        whole = self._guarded(votes)
+        for group in groups_of(clients):
+            others = votes[[at for at, client in enumerate(clients) if client not in group]]
+            yield group, self._named(whole - self._guarded(others) if len(others) else whole)
 
-        Where clients' data differ, the median alone fits the odd ones badly. No value passes the second
-        most extreme vote, so one client cannot take it outside the range of the others.
-        """
-        return {name: _clipped_mean(votes).view(self._shapes[name]) for name, votes in self._votes()}
+    def _block(self) -> Tensor:
+        """A client a row."""
+        return torch.from_numpy(np.array(self._values).reshape(len(self._weights), -1))
 
-    def _votes(self) -> Iterator[tuple[str, Tensor]]:
-        """Each buffer's, a client a row."""
-        block = torch.from_numpy(np.asarray(self._values).reshape(self._count, -1))
-        parts = block.split([shape.numel() for shape in self._shapes.values()], dim=1)
-        return zip(self._shapes, parts, strict=True)
+    def _shares(self) -> Tensor:
+        return torch.tensor([*self._weights.values()], dtype=torch.float64) / sum(self._weights.values())
+
+    def _guarded(self, votes: Tensor) -> Tensor:
+        if self._combine == "median":
+            return _median(_ranked(votes))
+        return torch.cat([_clipped_mean(each) for each in self._split(votes)])
+
+    def _split(self, values: Tensor) -> tuple[Tensor, ...]:
+        return values.split([shape.numel() for shape in self._shapes.values()], dim=-1)
+
+    def _named(self, values: Tensor) -> State:
+        parts = zip(self._shapes.items(), self._split(values), strict=True)
+        return {name: part.view(shape) for (name, shape), part in parts}
 
 
 def _ranked(votes: Tensor) -> Tensor:

@@ -2,25 +2,43 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import cache, partial
 
-from fedwitness.server.rules.base import Step, Update
+from fedwitness.server.rules.base import Step, Update, groups_of
 from fedwitness.server.rules.buffers import BufferVotes
+from fedwitness.tensors import norm
 
 
 class Holding(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self._updates: list[Update] = []
-        self._buffers = BufferVotes()
+        self._buffers = BufferVotes("median")
 
     def add(self, update: Update) -> None:
         self._updates.append(update)
-        self._buffers.add(update.buffers)
+        self._buffers.add(update)
 
     def finish(self) -> Step | None:
-        step = self.combine(self._updates) if self._updates else None
-        return step and replace(step, buffers=self._buffers.median())
+        if (step := self.combine(self._updates) if self._updates else None) is None:
+            return None
+        influences = cache(partial(self._influences, step))
+        return replace(
+            step,
+            buffers=self._buffers.result(),
+            influence=lambda client: influences()[client],
+            buffer_influence=self._buffers.influences,
+        )
 
     @abstractmethod
     def combine(self, updates: list[Update]) -> Step | None:
-        """The step of the parameters. The buffers take their median."""
+        """The step of the parameters. It must keep no state, since it is also tried on parts of the round."""
+
+    def _influences(self, step: Step) -> dict[str, float]:
+        influences: dict[str, float] = {}
+        for group in groups_of([update.client for update in self._updates]):
+            others = [update for update in self._updates if update.client not in group]
+            without = self.combine(others) if others else None
+            distance = norm(t - without.parameters[n] if without else t for n, t in step.parameters.items())
+            influences |= dict.fromkeys(group, distance)
+        return influences

@@ -1,8 +1,12 @@
 """FedAvg, one update at a time, so that memory does not grow with the number of clients."""
 
 from fedwitness.server.rules.base import Step, Update
-from fedwitness.server.rules.buffers import BufferVotes
-from fedwitness.tensors import State
+from fedwitness.server.rules.buffers import BufferVotes, Combine
+from fedwitness.tensors import State, norm, size_in_bytes
+
+# A round this small is kept, so that clients are charged only for how they differ from the others. Small
+# models need that most: their scores are the lowest.
+KEPT_BYTES = 32 << 20
 
 
 class RunningMean:
@@ -20,27 +24,37 @@ class RunningMean:
 
 
 class Mean:
-    """With `guard_buffers` the buffers are clipped too: clipping is no use if one reply can set those."""
-
-    name = "fedavg"
-
-    def __init__(self, guard_buffers: bool = False) -> None:
-        self._guard_buffers = guard_buffers
-        self._held_buffers = BufferVotes()
-        self._parameters, self._buffers = RunningMean(), RunningMean()
+    def __init__(self, buffers: Combine = "mean") -> None:
+        self.name = "fedavg"
+        self._parameters, self._buffers = RunningMean(), BufferVotes(buffers)
         self._weights: dict[str, float] = {}
+        self._norms: dict[str, float] = {}
+        self._kept: dict[str, State] = {}
 
     def add(self, update: Update) -> None:
         self._parameters.add(update.parameters, update.weight)
-        if self._guard_buffers:
-            self._held_buffers.add(update.buffers)
-        else:
-            self._buffers.add(update.buffers, update.weight)
+        self._buffers.add(update)
         self._weights[update.client] = update.weight
+        self._norms[update.client] = norm(update.parameters.values())
+        self._kept[update.client] = update.parameters
+        if len(self._weights) * size_in_bytes(update.parameters) > KEPT_BYTES:
+            self._kept.clear()
 
     def finish(self) -> Step | None:
         if not self._weights:
             return None
         shares = {client: weight / self._parameters.weight for client, weight in self._weights.items()}
-        buffers = self._held_buffers.clipped_mean() if self._guard_buffers else self._buffers.mean
-        return Step(self._parameters.mean, buffers, shares)
+        buffers = self._buffers
+        return Step(self._parameters.mean, buffers.result(), shares, {}, self._influence, buffers.influences)
+
+    def term(self, client: str) -> float:
+        """The norm of the client's term in the mean."""
+        return self._weights[client] / self._parameters.weight * self._norms[client]
+
+    def _influence(self, client: str) -> float:
+        """The distance to the mean without the client's term, or to the others' mean if that is nearer."""
+        rest = self._parameters.weight - self._weights[client]
+        if client not in self._kept or not rest:
+            return self.term(client)
+        distance = norm(self._kept[client][name] - mean for name, mean in self._parameters.mean.items())
+        return min(self.term(client), self._weights[client] / rest * distance)

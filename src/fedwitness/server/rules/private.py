@@ -36,4 +36,4 @@ class PrivateMean:
         for name, total in self._total.items():
             noisy = total + rounded_noise(total.shape, paid.noise_multiplier * GRID)
             parameters[name] = (noisy.double() * unit).to(self._reference[name].dtype)
-        return Step(parameters, buffers={}, facts=facts_of(paid))
+        return Step(parameters, buffers={}, facts=facts_of(paid), influence=None)

@@ -2,9 +2,7 @@
 
 from flwr.serverapp.strategy import FedMedian, FedTrimmedAvg, MultiKrum
 
-from fedwitness.certify.recorded_rules import (
-    bounds_of,
-)
+from fedwitness.certify.recorded_rules import bounds_of
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rules.base import Rule
 from fedwitness.server.rules.flower import FlowerRule
@@ -30,4 +28,5 @@ def rule_for(issuer: Issuer) -> Rule:
     if settings.rule == "krum":
         krum = MultiKrum(num_malicious_nodes=settings.krum_malicious, num_nodes_to_select=settings.krum_keep)
         return FlowerRule(settings.rule, krum)
-    return Mean(guard_buffers=bounds_of(issuer.run).clips_updates)
+    # Clipping updates is no use if one reply can set the buffers.
+    return Mean("clipped mean" if bounds_of(issuer.run).clips_updates else "mean")

@@ -53,12 +53,16 @@ class TopAgg:
             facts |= facts_of(paid)
         elif not self._voters:
             return None
-        signs = topagg.agreed_signs(tally, self._settings.threshold * expected_clients(self._run.settings))
+        level = self._settings.threshold * expected_clients(self._run.settings)
+        signs = topagg.agreed_signs(tally, level)
         parameters = {
             name: self._settings.step * part.view_as(self._reference[name]).to(self._reference[name].dtype)
             for name, part in zip(self._sizes, signs.split(list(self._sizes.values())), strict=True)
         }
-        return Step(parameters, buffers={}, facts=facts)
+        # One ballot can change only the signs that are within one vote of another.
+        close = topagg.agreed_signs(tally - 1, level) != topagg.agreed_signs(tally + 1, level)
+        influence = self._settings.step * math.sqrt(min(self._top_k, int(close.sum())))
+        return Step(parameters, buffers={}, facts=facts, influence=lambda client: influence)
 
     def _count(self, ballot: Mapping[str, Tensor]) -> None:
         try:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fedwitness.certify.defences.clipping import typical_norm
-from fedwitness.certify.recorded_rules import bounds_of, client_weights, norm_votes
+from fedwitness.certify.recorded_rules import bounds_of, norm_votes
+from fedwitness.certify.standings import Standings
 from fedwitness.data import Dataset
 from fedwitness.data.backdoor_triggers import Patch
 from fedwitness.errors import InputError
@@ -124,7 +125,9 @@ class Coalition:
         norms = {name: float(each.norm()) for name, each in updates.items()}
         norms |= dict.fromkeys(attackers, min(norms.values()))
         votes = norm_votes(run, round - 1), norm_votes(run, round) | norms
-        return bounds.clip_at(max(typical_norm(each.values()) for each in votes))
+        clip = bounds.clip_at(max(bounds.vote(typical_norm(each.values())) for each in votes)) or 0.0
+        standings = Standings(run).before()
+        return clip * min(standings.widening(name, 1) for name in attackers)
 
     def _share(self, attackers: list[str], honest: Mapping[str, Reply]) -> float:
         """About how much of the attackers' offset reaches the global model."""
@@ -134,7 +137,9 @@ class Coalition:
         if not self.watches:
             return min(1, len(attackers) / expected_clients(self._settings))
         claims = {name: each.examples for name, each in honest.items()}
-        weights = client_weights(self._run, claims | {name: self._size(name) for name in attackers})
+        weights = (
+            Standings(self._run).before().weights(claims | {name: self._size(name) for name in attackers})
+        )
         return sum(weights[name] for name in attackers) / sum(weights.values())
 
     def _latest_strike(self) -> int | None:

@@ -49,7 +49,9 @@ def unmarked_scores(evidence: Evidence, model: nn.Module, state: State, images: 
 class BlackBoxSearch:
     """Reads a suspect against the unmarked model `nearest`. One reading serves for every round."""
 
-    def __init__(self, evidence: Evidence, references: References, model: nn.Module, nearest: int) -> None:
+    def __init__(
+        self, evidence: Evidence, references: References, exposure: Exposure, model: nn.Module, nearest: int
+    ) -> None:
         self._evidence, self._model, self._nearest = evidence, model, nearest
         self._reference = on_device_of(model, references.whole_near(nearest)[1])
         self._calibration = calibrate(
@@ -61,7 +63,7 @@ class BlackBoxSearch:
         )
         self._stand_in = self._new_stand_in()
         self._images = self._answers = torch.empty(0)
-        self._exposure = Exposure(evidence, references)
+        self._exposure = exposure
 
     def question(
         self, ask: Callable[[Tensor], Tensor], images: Tensor, answers: Tensor, queries: int

@@ -40,12 +40,17 @@ def released_copies(evidence: Evidence) -> list[Copy]:
 
 
 def read_students_code(
-    evidence: Evidence, references: References, model: nn.Module, inputs: Tensor, answers: Tensor
+    evidence: Evidence,
+    references: References,
+    exposure: Exposure,
+    model: nn.Module,
+    inputs: Tensor,
+    answers: Tensor,
 ) -> tuple[list[Score], list[str]]:
     """A score for each released copy, and notes. Nothing but the last product sees a code."""
-    released, exposure = released_copies(evidence), Exposure(evidence, references)
+    released = released_copies(evidence)
     # Training reveals all of this code, so no allowance would leave anything of a score.
-    proved = [copy for copy in released if exposure.basis(copy) == "proved"]
+    proved = [copy for copy in released if exposure.is_unseen(copy)]
     anchors, scores = ordinary_inputs(evidence), []
     for number in dict.fromkeys(copy.model for copy in proved):
         if (weights := references.whole(number)) is None:

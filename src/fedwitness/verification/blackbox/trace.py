@@ -22,6 +22,7 @@ from fedwitness.verification.blackbox.search import BlackBoxSearch, looks_for, u
 from fedwitness.verification.blackbox.students import TAUGHT, read_students_code, released_copies
 from fedwitness.verification.loading import load_suspect
 from fedwitness.verification.references import References
+from fedwitness.verification.statistics.exposure import Exposure
 from fedwitness.verification.statistics.scoring import Score, threshold, views_of
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict
@@ -64,6 +65,7 @@ def trace_endpoint(
     _check_budget(queries, batch_size, len(owners), runs[0])
     pool = None if inputs is None else _pool(inputs, target, runs[0].start.input_shape)
     references = {evidence: References(evidence) for evidence in runs}
+    exposures = {evidence: Exposure(evidence, references[evidence], others=runs) for evidence in runs}
     predict, about = _open(target, verifier, references[runs[0]])
     asking = Questioner(predict, runs[0].scheme.layout.classes, batch_size)
 
@@ -82,7 +84,9 @@ def trace_endpoint(
     needed = threshold(max(1, sum(tests.values())) * suspects, verifier.error_bound)
     scores: dict[Evidence, list[Score]] = {each: [] for each in runs}
     for each in runs if pool is not None else ():
-        scores[each], more = read_students_code(each, references[each], model, images, answers)
+        scores[each], more = read_students_code(
+            each, references[each], exposures[each], model, images, answers
+        )
         notes += more
     named = any(score.z >= needed for found in scores.values() for score in found)
     if not evidence.settings.watermark.has_code:
@@ -91,7 +95,7 @@ def trace_endpoint(
         notes.append("only the code against distillation was read; --all-rounds reads the other too")
     else:
         ranked = _ranked(fits[evidence], evidence)
-        search = BlackBoxSearch(evidence, references[evidence], model, ranked[0])
+        search = BlackBoxSearch(evidence, references[evidence], exposures[evidence], model, ranked[0])
         search.question(asking, images, answers, queries - asking.asked if pool is None else 0)
         found, more = search.search(ranked, needed, all_rounds, looks_for(pool is not None))
         scores[evidence] += found

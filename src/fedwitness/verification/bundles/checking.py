@@ -15,7 +15,7 @@ from fedwitness.tensors import digest
 from fedwitness.verification.bundles.limits import is_readable
 from fedwitness.verification.bundles.scoring import Examination, Scored, template_of
 from fedwitness.verification.loading import load_suspect
-from fedwitness.verification.statistics.scoring import Basis
+from fedwitness.verification.statistics.scoring import Assumption, Basis
 from fedwitness.verification.verdict import DEFAULT_ERROR_BOUND, check_error_bound
 from fedwitness.watermark.keys import CopyKey
 
@@ -40,6 +40,7 @@ class CheckedVerdict:
     ledger_head: str
     delivery: str  # what shows that the accused got the copy
     bindings: list[str]  # what shows when its entry was written
+    assumes: Assumption | None = None  # where the basis is "conditional"
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -56,8 +57,8 @@ def check_verdict(
     """The verdict on each accused in the folder `bundle`. Raises EvidenceError unless all of them hold.
 
     For a suspect made without the accused copy or its key, the chance that any bundle passes is at most
-    `error_bound`, even if its maker holds every secret and tries 2^64 ledgers. Where `basis` is "measured",
-    that also rests on the allowance, and so on the ledger's later lines being true.
+    `error_bound`, even if its maker holds every secret and tries 2^64 ledgers. For a copy that was
+    trained on, that rests on the ledger's later lines being true, and on whatever `basis` says.
     """
     check_error_bound(error_bound)
     roots = load_roots(Path(timestamp_ca) if timestamp_ca else None)
@@ -113,6 +114,7 @@ def described(bundle: Bundle, copy: Copy, scored: Scored, error_bound: float, ro
         weights_read=sum(patch.values.numel() for patch in bundle.excerpts[copy.model].patches.values()),
         allowance=round(score.allowance, 3),
         basis=score.basis,
+        assumes=score.assumes,
         threshold=scored.threshold,
         error_bound=error_bound,
         tests=scored.tests,

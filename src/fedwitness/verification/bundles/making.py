@@ -154,9 +154,9 @@ class _Attempts:
             raise _refusal(
                 copy, f"round {copy.round} has not ended, so the ledger does not say what others learnt"
             )
-        is_exposed = search.exposure.is_exposed(copy, self._examination.exact)
-        self._models = [copy.model, *(search.exposure.models_needed(copy, None) if is_exposed else ())]
-        if is_exposed and search.references.last < evidence.latest.model:
+        later = search.exposure.models_needed(copy, self._examination.exact)
+        self._models = [copy.model, *later]
+        if later and search.references.last < evidence.latest.model:
             raise _refusal(copy, "the allowance needs the latest model, which is lost")
         self._claim = Claim(
             accused=copy.client,

@@ -91,7 +91,7 @@ class Examination:
         tests = max(claim.tests, tests_of(evidence) * self._states)
         threshold = math.sqrt(2 * (math.log(tests * TRIES) + choices - math.log(error_bound)))
         scores = exposure.score([copy], reading, None, self.exact)
-        return Scored(scores[0], threshold, tests) if scores else None
+        return Scored(scores[0].firmest(threshold), threshold, tests) if scores else None
 
     def _adapter(
         self, layer: str, patch: Patch, model: int, shown: References, frozen: State

@@ -5,7 +5,7 @@ import textwrap
 from fedwitness.evidence.bundle import Bundle
 from fedwitness.verification.bundles.checking import CheckedVerdict
 from fedwitness.verification.bundles.limits import values_in, values_of
-from fedwitness.verification.explanation import BASES, odds, purpose
+from fedwitness.verification.explanation import basis_in_words, odds, purpose
 
 CANNOT_SHOW = (
     "This does not show who passed the copy on. The operator made it and can make it again, so the operator "
@@ -21,7 +21,7 @@ RESTS_ON_LEDGER = (
 
 def paragraphs(checked: CheckedVerdict) -> list[str]:
     allowance = f", after an allowance of {checked.allowance:.1f}" * bool(checked.allowance)
-    proviso = ", if nobody learnt more than the allowance grants" * bool(checked.allowance)
+    proviso = ", on the assumption below" * (checked.basis != "proved")
     return [
         f"The copy {purpose(checked)}, in line {checked.entry + 1} of the ledger, scores {checked.score:.1f}"
         f"{allowance}. The threshold is {checked.threshold:.1f}. It pays for the search's {checked.tests:,} "
@@ -30,7 +30,7 @@ def paragraphs(checked: CheckedVerdict) -> list[str]:
         f"That score comes from the {checked.weights_read:,} weights that the bundle shows. A score grows "
         "with the root of the number of weights read, and a bundle shows as few as prove the verdict. So "
         "`trace`, which has the whole unmarked model, usually prints a higher score and a lower threshold.",
-        f'"{checked.basis.capitalize()}": {BASES[checked.basis]} {RESTS_ON_LEDGER}',
+        f"{basis_in_words(checked)} {RESTS_ON_LEDGER}",
         checked.delivery,
         *checked.bindings,
         CANNOT_SHOW,

@@ -20,7 +20,8 @@ from fedwitness.watermark.keys import CopyKey, Keys
 
 ALL_LAYERS = "all layers"
 
-Basis = Literal["proved", "measured"]
+Basis = Literal["proved", "conditional", "measured"]
+Assumption = Literal["stateless", "exact"]  # what a conditional score rests on
 Codes = Keys | CopyKey
 
 
@@ -63,6 +64,12 @@ class Score:
     basis: Basis
     allowance: float
     unguarded: float  # the copy's highest z with no allowance. It is no evidence: others can forge it.
+    assumes: Assumption | None = None
+    proved: "Score | None" = None  # the lower score that assumes nothing, beside a conditional one
+
+    def firmest(self, threshold: float) -> "Score":
+        """The proved score, unless only the conditional one passes."""
+        return self.proved if self.proved and not self.proved.z < threshold <= self.z else self
 
 
 def threshold(tests: int, error_bound: float) -> float:

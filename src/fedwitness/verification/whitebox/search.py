@@ -63,13 +63,14 @@ def tests_of(evidence: Evidence) -> int:
 
 
 class WhiteBoxSearch:
-    def __init__(self, evidence: Evidence, model: nn.Module | None) -> None:
+    def __init__(self, evidence: Evidence, model: nn.Module | None, others: Sequence[Evidence] = ()) -> None:
+        """`others` are the further runs that are searched, in which the same clients may have trained on."""
         self.evidence, self._scheme, self._model = evidence, evidence.scheme, model
         self._layout, self._base = self._scheme.layout, evidence.base()
         self.references = References(evidence)
         self.references.note_missing()
         self.template = self._plain(evidence.latest.model)
-        self.exposure = Exposure(evidence, self.references)
+        self.exposure = Exposure(evidence, self.references, others=others)
         self._copies_of = lru_cache(None)(partial(marked_copies, evidence))
         self._shapes = evidence.carrier_shapes
         self._windows = {layer: nested[0] for layer, nested in evidence.patchwork.regions.items()}
@@ -100,6 +101,10 @@ class WhiteBoxSearch:
         if located.related and any(self.references.regions(n + k) for n in likeliest for k in (0, 1)):
             notes.append(
                 "the rounds most like the suspect were pruned, so less of it was read and scores are lower"
+            )
+        if any(self.exposure.is_open(score.copy) and score.unguarded >= threshold for score in scores):
+            notes.append(
+                "this export ends before the round of a copy in the suspect does; ask for a newer one"
             )
         strongest = dict.fromkeys(score.copy.client for score in sorted(scores, key=lambda score: -score.z))
         names = list(strongest)[:CLIENTS_WITH_WSR] if scores else list(self.evidence.clients)

@@ -20,8 +20,8 @@ from fedwitness.research.attacks.framing.steering import STEERINGS
 from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
-from fedwitness.server.rounds import TrainingRound
 from fedwitness.server.rules.table import rule_for
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import Settings
 from fedwitness.simulation.sites import client_name, data_settings
 from fedwitness.tensors import State, norm, state_of
@@ -40,7 +40,6 @@ class Plot:
     supplies_start: bool = False
     waits: int = 0  # further rounds that the others sit out, so that more copies can be averaged
     has_victims_data: bool = False  # its very examples, and not just data like them
-    old_server: bool = False  # as wrote format 1: it leaves a client's own mark in the update
 
 
 PLOTS = {
@@ -55,7 +54,6 @@ PLOTS = {
     "idle": Plot(waits=3),
     "informed": Plot(waits=11, has_victims_data=True),
     "silent": Plot(steering="silent", supplies_start=True, waits=3),
-    "silent-format-1": Plot(steering="silent", supplies_start=True, waits=3, old_server=True),
 }
 
 
@@ -112,7 +110,7 @@ def stage(
         built_from_settings=built_from_settings,
         test_inputs=data.x_test,
     )
-    table = _Table(issuer, hostile, _OldRound if plot.old_server else TrainingRound)
+    table = _Table(issuer, hostile)
     rehearsal = Rehearsal(replace(leaker, model=first), len(victims[0].data.y_train))
     read = steers + 1
     with issuer.run:
@@ -150,22 +148,16 @@ class _Played:
     share_of_victims: float
 
 
-class _OldRound(TrainingRound):
-    def _without_own_mark(self, update: State, sent: State) -> tuple[State, None]:
-        return update, None
-
-
 @dataclass(frozen=True)
 class _Table:
     issuer: Issuer
     hostile: list[Site]
-    round_type: type[TrainingRound]
 
     def play(
         self, number: int, honest: list[Site], updates: list[State] | None, claim: int | None
     ) -> _Played:
         """One round. Without `updates`, the hostile clients train. Without `claim`, they count truly."""
-        run, round = self.issuer.run, self.round_type(self.issuer, number, rule_for(self.issuer))
+        run, round = self.issuer.run, TrainingRound(self.issuer, number, rule_for(self.issuer))
         for site in honest:
             round.accept(site.name, site.train(round.copy_for(site.name), number), len(site.data.y_train))
         copies, sent = [round.copy_for(site.name) for site in self.hostile], []

@@ -36,6 +36,7 @@ from fedwitness.tensors import State
 from fedwitness.verification.blackbox.students import read_students_code
 from fedwitness.verification.blackbox.trace import tests_of
 from fedwitness.verification.references import References
+from fedwitness.verification.statistics.exposure import Exposure
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import Findings, SuspectInfo
 from fedwitness.watermark.code.distillation import Sample, sample_of
@@ -115,7 +116,9 @@ class Scene:
         with torch.no_grad():
             logits = torch.cat([suspect(batch.to(device_of(suspect))) for batch in inputs.split(250)])
         answers = logits.softmax(1).round(decimals=3).double().cpu()
-        scores, _ = read_students_code(evidence, References(evidence), self.model, inputs, answers)
+        scores, _ = read_students_code(
+            evidence, References(evidence), Exposure(evidence), self.model, inputs, answers
+        )
         found = Findings(evidence, scores, tests_of(evidence, given_inputs=True), True)
         verdict, name = self.verifier.conclude([found], SuspectInfo("a student"), 1, []), client_name(leaker)
         return {

@@ -26,8 +26,8 @@ from fedwitness.research.bench.harness import Bench
 from fedwitness.research.bench.scenarios import framing
 from fedwitness.server.opening import open_run
 from fedwitness.server.release import release
-from fedwitness.server.rounds import TrainingRound
 from fedwitness.server.rules.table import rule_for
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import Settings
 from fedwitness.settings.evidence import DEFAULT_KEEP
 from fedwitness.simulation.sites import client_name, data_settings

@@ -43,10 +43,8 @@ SCENES = {
     "middle layer, tiny update": Scene("middle", tasks.merged(_UNBOUNDED, {"training": {"lr": 1e-4}})),
     "middle layer, victim's own data": Scene("patient", _UNBOUNDED),
     "weight decay": Scene("silent", tasks.merged(_UNBOUNDED, _DECAY)),
-    "weight decay, format 1": Scene("silent-format-1", tasks.merged(_UNBOUNDED, _DECAY)),
     "Adam": Scene("head", tasks.merged(_UNBOUNDED, _ADAM), endpoint=True),
     "Adam with weight decay": Scene("silent", tasks.merged(_UNBOUNDED, _ADAM), endpoint=True),
-    "Adam with weight decay, format 1": Scene("silent-format-1", tasks.merged(_UNBOUNDED, _ADAM)),
     "against distillation": Scene("head", tasks.merged(_UNBOUNDED, _TAUGHT)),
 }
 # For the other kinds of layer. Their gradients are small, so the rates are those at which they learn.

@@ -1,0 +1,150 @@
+"""The noise that hides what an update tells of its client's code, and the account of how much still shows.
+
+A client's *influence* is the distance from a released value to a stand-in that was computed without its
+update. Over the noise's deviation, that is its mu. docs/threat-model.md has the theorem that rests on this.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from fedwitness.certify.defences.clipping import AUTO_NOISE
+from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.evidence.entries import Disclosure
+from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.recording import Recorder
+from fedwitness.randomness import rounded_noise
+from fedwitness.tensors import State, norm
+
+# One round's noise moves the outputs by this many times what a copy's code may. `bench escape` measures
+# what that costs. Training repairs most of it, which a released copy's code never gets.
+NOISE_OVER_CODE = 3.0
+# A regression's error and a perplexity feel all of the noise, and every round's adds up.
+NOISE_OVER_CODE_WITHOUT_MARGIN = 0.5
+# Of the starting weights' root mean square. A share of the present weights would make them grow without end.
+MOST_RELATIVE_NOISE = 0.2
+# Below this mu, the threshold decides a verdict, and more noise would outgrow the updates that repair it.
+AMPLE_MU = 8.0
+LEVEL_BITS = 4  # the noise is halved up to 15 times for that reason, which tells of the round before
+STATISTICS_SHARE = 0.5  # of the parameters' effect on the outputs: that of the noise on all buffers together
+LEAST_VARIANCE = 1e-5  # BatchNorm adds as much before it divides
+GRID = 2**20  # steps to one deviation
+FLOAT_ERROR = 1e-5  # relative: the most that float32 sums hold of an update beside its influence
+
+Influence = Callable[[str], float]
+BufferInfluence = Iterable[tuple[Sequence[str], State]]  # some clients, and what they add to each buffer
+
+
+def harmless_noise(run: Evidence, sensitivity: float) -> float:
+    """The largest deviation that leaves the model's outputs nearly alone, as `Calibration` measures them."""
+    starting_size = bounds_of(run).noise / AUTO_NOISE
+    share = NOISE_OVER_CODE if run.interface.classes else NOISE_OVER_CODE_WITHOUT_MARGIN
+    allowed = share * run.settings.watermark.budget
+    return min(MOST_RELATIVE_NOISE * starting_size, allowed / sensitivity if sensitivity > 0 else math.inf)
+
+
+def needed_noise(run: Evidence, harmless: float) -> float:
+    """`harmless`, halved for as long as the last round's largest influence would keep a mu of `AMPLE_MU`."""
+    last = next((each for each in reversed(run.of_kind(Disclosure)) if any(each.mu.values())), None)
+    if last is None or not last.noise:
+        return harmless
+    halvings = math.floor(math.log2(harmless * AMPLE_MU / (max(last.mu.values()) * last.noise)))
+    return harmless / 2 ** min(max(halvings, 0), 2**LEVEL_BITS - 1)
+
+
+class Noise:
+    """One round's noise, of a deviation that was fixed before the round."""
+
+    def __init__(self, run: Recorder, round: int, reference: State, sigma: float, sensitivity: float) -> None:
+        self.sigma, self._run, self._round, self._reference = sigma, run, round, reference
+        self._effect = sigma * sensitivity or STATISTICS_SHARE * run.settings.watermark.budget
+        self._squares, self._bits = defaultdict[str, float](float), defaultdict[str, float](float)
+        self.unmoved: set[str] = set()  # parameters that no reply changed, and so got no noise
+
+    def cover(self, step: State, clients: Collection[str], influence: Influence, scale: float = 1.0) -> State:
+        """The parameters' `step` under `scale` times the noise. The clients are charged for it."""
+        sigma, moved = scale * self.sigma, self._moved(step, clients)
+        self.unmoved |= step.keys() - moved.keys()
+        count = sum(each.numel() for each in moved.values())
+        slack = FLOAT_ERROR * norm(moved.values()) / sigma + math.sqrt(count) / GRID
+        for client in clients:
+            self._squares[client] += (influence(client) / sigma + slack) ** 2
+        return step | {name: _noised(each, sigma).to(each.dtype) for name, each in moved.items()}
+
+    def cover_buffers(self, step: State, clients: Collection[str], influences: BufferInfluence) -> State:
+        """The buffers' `step` under noise in each buffer's own units. Counters just go up by one."""
+        counters = {
+            n: torch.ones_like(t) for n, t in step.items() if not self._reference[n].is_floating_point()
+        }
+        moved = self._moved({n: t for n, t in step.items() if n not in counters}, clients)
+        if not moved:
+            return step | counters
+        sigma = STATISTICS_SHARE * self._effect / math.sqrt(len(moved))
+        before = {name: self._reference[name].double() for name in step}
+        values = {name: before[name] + change for name, change in moved.items()}
+        # A mean's unit is the deviation beside it, so the variances come first.
+        noised = {
+            n: _noised(_logarithm(t), sigma).exp() - LEAST_VARIANCE
+            for n, t in values.items()
+            if _is_variance(n)
+        }
+        units = {name: _unit(name, before | noised) for name in values if name not in noised}
+        noised |= {name: _noised(values[name] / unit, sigma) * unit for name, unit in units.items()}
+        slack = math.sqrt(sum(each.numel() for each in moved.values())) / GRID
+        for group, added in influences:
+            distance = norm(
+                added[n] / units[n] if n in units else _logarithm(t) - _logarithm(t - added[n])
+                for n, t in values.items()
+            )
+            for client in group:
+                self._squares[client] += (distance / sigma + slack) ** 2
+        return step | counters | {name: each - before[name] for name, each in noised.items()}
+
+    def charge(self, client: str, bits: float) -> None:
+        """Count values of the client's that shape the round and get no noise."""
+        self._bits[client] += bits
+
+    def settle(self) -> None:
+        """Put the charges so far in the ledger. Call it before anything covered leaves the engine."""
+        if self._bits:
+            mu = {client: _rounded_up(math.sqrt(self._squares[client])) for client in self._bits}
+            bits = {client: math.ceil(each) for client, each in self._bits.items()}
+            self._run.record(Disclosure(round=self._round, noise=self.sigma, mu=mu, bits=bits))
+        self._squares.clear()
+        self._bits.clear()
+
+    def _moved(self, step: State, clients: Collection[str]) -> State:
+        """The tensors that change. The others are frozen or constant: nothing would repair their noise."""
+        moved = {name: each for name, each in step.items() if each.any()}
+        for client in clients:
+            self.charge(client, bool(step) + len(step) * (len(moved) < len(step)))
+        return moved
+
+
+def _noised(values: Tensor, sigma: float) -> Tensor:
+    """The sum is of whole numbers: the last bits of a sum of floats tell which numbers were added."""
+    steps = values.double().mul(GRID / sigma).round_()
+    return steps.add_(rounded_noise(values.shape, GRID)).mul_(sigma / GRID)
+
+
+def _is_variance(name: str) -> bool:
+    return name.endswith("running_var")
+
+
+def _logarithm(variance: Tensor) -> Tensor:
+    return (variance.clamp(min=0) + LEAST_VARIANCE).log()
+
+
+def _unit(name: str, buffers: State) -> Tensor:
+    variance = buffers.get(name.replace("running_mean", "running_var")) if "running_mean" in name else None
+    if variance is None or variance.shape != buffers[name].shape:
+        variance = buffers[name].square().mean()
+    return (variance.clamp(min=0) + LEAST_VARIANCE).sqrt()
+
+
+def _rounded_up(mu: float) -> float:
+    """To two decimals. JSON has no infinity, and no score comes near the cap."""
+    return math.ceil(100 * mu) / 100 if mu < 1e12 else 1e12

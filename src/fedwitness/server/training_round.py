@@ -1,0 +1,255 @@
+"""A round of training, apart from any transport: screen and clip replies, aggregate, add noise, commit."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fedwitness.certify.defences.clipping import clip
+from fedwitness.certify.notices import margin_notice, notices_of
+from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.evidence.entries import Contribution, Disclosure
+from fedwitness.models.running import widened
+from fedwitness.privacy import ballots
+from fedwitness.randomness import gaussian_noise
+from fedwitness.server.backlog import Backlog
+from fedwitness.server.budget import check_rule
+from fedwitness.server.issuer import Issuer
+from fedwitness.server.limits import Applied, Limits
+from fedwitness.server.noise import LEVEL_BITS, Noise, harmless_noise, needed_noise
+from fedwitness.server.rounds import Round
+from fedwitness.server.rules.base import Rule, Step, Update
+from fedwitness.server.rules.topagg import TopAgg
+from fedwitness.server.screening import BadReply, screen_examples, screen_tensors
+from fedwitness.tensors import State, norm, size_in_bytes, tied_names
+from fedwitness.verification.statistics.outlook import expected_score
+
+# Whether the reply was taken, and which of two stand-ins its influence was measured from.
+REPLY_BITS = 2
+PIECEMEAL = (
+    "the app pulls its replies a few at a time, so each update is clipped and weighed against only those "
+    "that came before it. An early attacker can escape both. Use send_and_receive, or set "
+    "aggregation.update_clip and aggregation.sizes."
+)
+
+logger = logging.getLogger(__name__)
+
+
+class TrainingRound(Round):
+    """`gain` is how many times the rule enlarges noise that it is given, as a server's momentum does."""
+
+    def __init__(self, issuer: Issuer, number: int, rule: Rule, gain: float = 1.0) -> None:
+        super().__init__(issuer, number, "train")
+        check_rule(issuer.run, rule.name)
+        self.rule, self._run, self._gain, self._bounds = rule, issuer.run, gain, bounds_of(issuer.run)
+        if isinstance(rule, TopAgg):
+            self.request = rule.request
+        self.metrics: dict[str, float] = {}  # further figures for the round's line of metrics
+        self.on_update: Callable[[Update], Update] = lambda update: update  # gives what the rule is to get
+        self.piecemeal = False  # some updates were clipped and weighed before others had arrived
+        self.covered = self._bounds.covers and issuer.marks(number, "train")
+        self._flushed, self._widest = False, 0.0
+        self.accepted: dict[str, Contribution] = {}
+        self._limits = Limits(self._run, number, issuer.standings.before())
+        self._backlog = Backlog(self._run.folder)
+        parameters = dict(issuer.model.named_parameters(remove_duplicate=False))
+        self._moving_buffers = [
+            name
+            for name, tensor in issuer.reference.items()
+            if name not in parameters
+            and not self._run.settings.model.freeze_backbone
+            and _is_statistic(name, tensor)
+        ]
+
+    @cached_property
+    def noise(self) -> Noise | None:
+        """What hides the clients' codes. None without it, and in a private run, whose rule adds its own."""
+        if not self.covered or self._run.settings.privacy:
+            return None
+        run, reference, sensitivity = self._run, self.issuer.reference, self.issuer.sensitivity()
+        sigma = self._bounds.noise
+        if self._bounds.noise_calibrated:
+            sigma = needed_noise(run, harmless_noise(run, sensitivity) / self._gain)
+        return Noise(run, self.number, reference, sigma, sensitivity * self._gain)
+
+    def accept(
+        self, client: str, reply: Mapping[str, Tensor], examples: object, counted: bool = True
+    ) -> None:
+        """Add the client's update to the round, or raise BadReply.
+
+        Unless `counted`, `examples` only stands in for a count, and the ledger gets none.
+        """
+        settings, start = self._run.settings.aggregation, self._run.start
+        with self.costs.spent("aggregating"):
+            sent = self.settle(client)
+            self.costs.moved(client, received=size_in_bytes(reply))
+            count = screen_examples(examples, settings.max_examples)
+            if isinstance(self.rule, TopAgg) and ballots.CHOSEN in reply:
+                self.rule.add_ballot(reply)
+                self._note(client, count)
+                return
+            trained = screen_tensors(reply, sent)
+            # Against the copy sent: otherwise the client's mark would settle in the global model.
+            base = sent if settings.rebase else self.issuer.reference
+            parameters = {name: widened(trained[name]) - base[name] for name in start.trainable}
+            norms = {name: norm([change]) for name, change in parameters.items()}
+            length = math.hypot(*norms.values())
+            if not math.isfinite(length):
+                raise BadReply("the update overflows")
+            buffers = {name: trained[name].double() - base[name].double() for name in self._moving_buffers}
+            if self._flushed:
+                self.piecemeal = True
+                self._warn_once(("piecemeal", ""), PIECEMEAL)
+            weight = self._limits.note(client, count, length)
+            self._note(client, count if counted else None, length, norms)
+            update = Update(client, count, weight or 0, parameters, buffers)
+            if weight is None:
+                self._backlog.put(update)
+            else:
+                self._add(update, self._bounds.update_clip)
+
+    def drop(self, client: str, reason: str) -> None:
+        super().drop(client, reason)
+        if self.noise:
+            self.noise.charge(client, 1)
+
+    def _add(self, update: Update, bound: float | None) -> None:
+        if bound is not None and self._limits.norms[update.client] > bound:
+            update = replace(update, parameters=clip(update.parameters, bound)[0])
+        self.rule.add(self.on_update(update))
+
+    def flush(self) -> Applied:
+        """Clip and weigh every update that has waited for the round's other replies."""
+        applied, backlog = self._limits.close(self.issuer.reference), self._backlog
+        self._backlog = Backlog(self._run.folder)
+        for update in backlog.drain():
+            self._flushed, self._widest = True, max(self._widest, applied.update_clip or 0)
+            bound = applied.clips.get(update.client, applied.update_clip)
+            self._add(replace(update, weight=applied.weights[update.client]), bound)
+        return replace(applied, update_clip=applied.update_clip and max(applied.update_clip, self._widest))
+
+    def _note(
+        self, client: str, count: int | None, length: float | None = None, norms: Mapping[str, float] = {}
+    ) -> None:
+        part = Contribution(client=client, examples=None, norm=None, weight=None)
+        # These tell of the client's data, without noise, and a ledger may be shown to auditors.
+        if not self._run.settings.privacy:
+            score = expected_score(self._run, norms) if self.covered and norms else None
+            part = part.model_copy(update={"examples": count, "norm": length, "score": score})
+        self.accepted[client] = part
+        if self.noise:
+            bits = REPLY_BITS + LEVEL_BITS * self._bounds.noise_calibrated
+            self.noise.charge(client, bits + (self._limits.bits(client) if norms else 0))
+
+    def with_noise(self, step: Step) -> Step:
+        """The step under the round's noise, with the clients' charges for it in the ledger."""
+        noise, parameters, buffers = self.noise, step.parameters, step.buffers
+        assert noise is not None
+        if step.influence:
+            parameters = noise.cover(parameters, self.accepted, step.influence)
+        if step.buffer_influence:
+            buffers = noise.cover_buffers(buffers, self.accepted, step.buffer_influence())
+        noise.settle()
+        return replace(step, parameters=parameters, buffers=buffers, influence=None, buffer_influence=None)
+
+    def finish(self, score: Callable[[State], float | None], last: bool = False) -> State | None:
+        """Commit and return the next global model. None, and no commit, if the round has no update.
+
+        Where the noise has no codes to cover, the `last` round gets none, as in CRFL: smoothing adds it.
+        """
+        self.drop_unanswered()
+        with self.costs.spent("aggregating"):
+            applied = self.flush()
+            sigma = self.noise.sigma if self.noise else 0.0 if last else applied.noise
+            step = self.rule.finish()
+            if step is None:
+                return None
+            self._charge_private_round(step)
+            state, model_norm = self._take(step, applied.model_clip, sigma)
+            if not all(state[name].isfinite().all() for name in step.parameters):
+                logger.warning(
+                    "round %d: the aggregate is not finite, so the model stays as it was", self.number
+                )
+                return None
+        if self._run.settings.watermark.enabled and self._run.settings.watermark.common_mark:
+            with self.costs.spent("marking"):
+                state = self.issuer.with_common_mark(state)
+        with self.costs.spent("evaluating"):
+            accuracy = score(state)
+        unmoved = {"unmoved": len(self.noise.unmoved)} if self.noise and self.noise.unmoved else {}
+        checkpoint = self._run.commit(
+            state,
+            self.metrics | self.costs.summary(),
+            round=self.number,
+            rule=self.rule.name,
+            contributions=[self._completed(part, step, applied) for part in self.accepted.values()],
+            update_clip=applied.update_clip,
+            model_clip=applied.model_clip,
+            noise=sigma,
+            model_norm=model_norm,
+            typical_norm=applied.typical_norm,
+            facts=step.facts | unmoved,
+            accuracy=accuracy,
+            seconds=round(self.costs.seconds, 3),
+            covered=self.covered,
+        )
+        self.issuer.tracker.log_round(checkpoint, self.metrics)
+        for topic, text in (notices_of(self._run, checkpoint) | margin_notice(self._run, checkpoint)).items():
+            self._warn_once(topic, text)
+        return state
+
+    def _completed(self, part: Contribution, step: Step, applied: Applied) -> Contribution:
+        client = part.client
+        limits = {"counted": applied.weights.get(client), "clip": applied.clips.get(client)}
+        return part.model_copy(
+            update={"weight": step.shares.get(client), **(limits if part.examples else {})}
+        )
+
+    def _charge_private_round(self, step: Step) -> None:
+        """A private rule's noise is a fixed multiple of the most that any one client can add."""
+        if self.covered and isinstance(multiplier := step.facts.get("noise_multiplier"), float):
+            mu, bits = dict.fromkeys(self.accepted, 1 / multiplier), dict.fromkeys(self.accepted, 0)
+            self._run.record(Disclosure(round=self.number, noise=0, mu=mu, bits=bits))
+
+    def _take(self, step: Step, rho: float | None, sigma: float) -> tuple[State, float]:
+        """The next model, and its norm before the clip."""
+        reference = self.issuer.reference
+        moved, length = clip(
+            {name: reference[name] + change for name, change in step.parameters.items()}, rho
+        )
+        if self.noise:
+            if rho is not None and length > rho:  # the clip never moves two models apart, so influences hold
+                step = replace(step, parameters={name: t - reference[name] for name, t in moved.items()})
+            step = self.with_noise(step)
+            moved = {name: reference[name] + change for name, change in step.parameters.items()}
+        elif sigma:
+            moved = {
+                name: value + gaussian_noise(value.shape, sigma).to(value) for name, value in moved.items()
+            }
+        return self.model_with(moved, step.buffers), length
+
+    def model_with(self, parameters: State, buffer_changes: State) -> State:
+        """The round's model with these parameters, and these changes to its buffers, in its own dtypes."""
+        reference = self.issuer.reference
+        moved = {name: value.to(reference[name].dtype) for name, value in parameters.items()}
+        for name, change in buffer_changes.items():
+            value = reference[name].double() + change
+            if name.endswith("running_var"):
+                value = value.clamp(min=0)  # only rounding or noise could take it below
+            moved[name] = (
+                value if reference[name].is_floating_point() else value.round().clamp(0, 2**53)
+            ).to(reference[name].dtype)
+        state = reference | moved
+        ties = tied_names(self.issuer.model).items()
+        return state | {alias: state[first] for alias, first in ties if {alias, first} <= state.keys()}
+
+
+def _is_statistic(name: str, buffer: Tensor) -> bool:
+    """Index tables and masks are part of the architecture, and no reply changes them."""
+    if buffer.is_floating_point():
+        return bool(torch.isfinite(buffer).all())
+    return name.endswith("num_batches_tracked")

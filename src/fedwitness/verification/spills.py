@@ -1,0 +1,54 @@
+"""Copies that are no longer their holder's alone, because a later federation's model was made from them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from fedwitness.errors import FedwitnessError
+from fedwitness.evidence.entries import Copy
+from fedwitness.evidence.reading import Evidence
+from fedwitness.tensors import State
+from fedwitness.verification.loading import suspect_from_tensors
+from fedwitness.verification.statistics.echo import BEYOND_MU
+from fedwitness.verification.statistics.scoring import Score, view_scores
+from fedwitness.verification.verdict import Findings
+from fedwitness.verification.whitebox.search import WhiteBoxSearch
+
+# It names nobody: the client may have done nothing wrong.
+SPILLED = (
+    "the suspect holds a copy that accuses nobody, since a later unmarked model holds it too, and every "
+    "client was given that model"
+)
+
+
+def without_spills(found: Findings, searches: Sequence[WhiteBoxSearch], threshold: float) -> Findings:
+    """The findings, less each passing score whose copy stands in a model that came from elsewhere."""
+    (own,) = (search for search in searches if search.evidence is found.evidence)
+    passing = {score.copy.index: score.firmest(threshold) for score in found.scores if score.z >= threshold}
+    spilled = {at for at, score in passing.items() if _is_spilled(score, own, searches)}
+    kept = [score for score in found.scores if score.copy.index not in spilled]
+    return replace(found, scores=kept, notes=[*found.notes, SPILLED]) if spilled else found
+
+
+def _is_spilled(score: Score, own: WhiteBoxSearch, searches: Sequence[WhiteBoxSearch]) -> bool:
+    # An exact copy has no allowance, though its round may rightly have left a little of it in the model.
+    copy, harmless = score.copy, score.z / 2 if score.assumes == "exact" else score.allowance
+    for weights in (model for search in searches for model in _later_models(search, copy, own.evidence)):
+        with suppress(FedwitnessError):  # it is of another architecture
+            suspect = suspect_from_tensors(weights, own.template)
+            ((label, state),) = suspect.states.items()
+            located, regions = own.locate(state, suspect.adapters[label]), own.references.regions(copy.model)
+            reading = own.read(located, copy.model, regions=regions)
+            if reading and view_scores(own.evidence.keys, [copy], reading).max() > harmless + BEYOND_MU:
+                return True
+    return False
+
+
+def _later_models(search: WhiteBoxSearch, copy: Copy, home: Evidence) -> Iterator[State]:
+    """The run's first model since the copy that no round made, and its last, unless rounds made them all."""
+    run = search.evidence
+    given = [*run.checkpoints.where(rule="initial"), *run.checkpoints.where(rule="external")]
+    later = [c for c in given if (c.index > copy.index if run is home else c.time >= copy.time)]
+    if later or (run is not home and run.latest.time >= copy.time):
+        for number in {*(each.model for each in later[:1]), run.latest.model}:
+            yield search.references.whole_near(number)[1]

@@ -1,0 +1,166 @@
+"""What a wrapped strategy is shown of one round's updates, and which step comes of its answer.
+
+Where noise covers the clients' codes, no update may reach a model without it. So a strategy is shown:
+
+- the aggregate under noise, in every reply, if its result follows from that alone;
+- each update under noise of its own, if nothing is known of it;
+- the updates as they are, once it has been seen to take their mean. The engine's mean then stands in for its
+  result. If it ever answers otherwise, that round's copies accuse nobody, and it is back to noised updates.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+import torch
+from flwr.app import ArrayRecord
+
+from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.models.running import widened
+from fedwitness.server.engine import Engine
+from fedwitness.server.rules.base import Rule, Step, Update
+from fedwitness.server.rules.mean import Mean
+from fedwitness.tensors import State, norm
+from fedwitness.wrappers.natures import Nature
+from fedwitness.wrappers.relays import Relays
+from fedwitness.wrappers.spool import Spool
+
+# Two float32 means of the same models differ by less than this share of the model's norm.
+SAME_MEAN = 1e-6
+
+
+@dataclass
+class Decided:
+    """A rule whose step is known."""
+
+    name: str
+    step: Step
+
+    def add(self, update: Update) -> None:
+        raise AssertionError("every update was shown before the strategy answered")
+
+    def finish(self) -> Step:
+        return self.step
+
+
+class Showing:
+    """Begins a training round. `shows` says that the app could read the arrays of the replies.
+
+    `trusted` says that it may see updates with no noise on them.
+    """
+
+    def __init__(
+        self, engine: Engine, relays: Relays, nature: Nature, number: int, shows: bool, trusted: bool
+    ) -> None:
+        self._engine, self._relays, self._nature, self._shows = engine, relays, nature, shows
+        self._reference = engine.issuer.reference
+        # A median of running statistics would go past a private strategy's noise.
+        self._guards_buffers = bounds_of(engine.run).clips_updates and not nature.private
+        self._round = engine.begin_training(
+            number, None if nature.averages else self._stand_in(), nature.gain
+        )
+        self._noise = self._round.noise if shows else None
+        self._pools = bool(self._noise and nature.on_aggregate and not nature.averages)
+        self._noises_each = bool(self._noise and not (self._pools or nature.clips or trusted))
+        self._spool, self._kept = Spool(engine.run.folder), dict[str, ArrayRecord]()
+        self._weights: dict[str, float | None] = {}
+        self._covered: Step | None = None  # the engine's step, once what it shows of it has had its noise
+        self.took_the_mean = False
+        if shows:
+            self._round.on_update = self._keep
+
+    def arrays(self, clients: Collection[str]) -> dict[str, ArrayRecord]:
+        """For each of these accepted replies, the arrays that the strategy is to see in it."""
+        self._round.flush()
+        if not self._shows:
+            return {client: ArrayRecord() for client in clients}
+        shared = State()
+        if clients and (self._pools or self._noises_each) and (step := self._round.rule.finish()):
+            self._covered = step = self._round.with_noise(
+                step if self._pools else replace(step, influence=None)
+            )
+            shared = self._model(step.parameters if self._pools else {}, step.buffers)
+            shared = shared if self._pools else {name: shared[name] for name in step.buffers}
+        elif self._round.covered:
+            self._relays.hear_updates(clients)
+        return {client: self._arrays_of(client, shared) for client in clients}
+
+    def weight(self, client: str) -> float | None:
+        """What the client counts for, if that is not its claim."""
+        return self._weights.get(client)
+
+    def conclude(self, model: Callable[[], State], is_its_own: bool) -> None:
+        """Fix the round's step, given the strategy's model. Unless `is_its_own`, that is the engine's too."""
+        round, nature = self._round, self._nature
+        if not (is_its_own or self._noises_each) or not self._shows:
+            return
+        result, ours = model(), self._covered or round.rule.finish() or Step({}, {})
+        changes = {
+            name: widened(result[name]) - self._reference[name] for name in self._engine.run.start.trainable
+        }
+        buffers = ours.buffers
+        if not self._guards_buffers and (nature.private or not self._noise):
+            buffers = {
+                n: (result[n].double() - self._reference[n].double()).nan_to_num(0, 0, 0) for n in buffers
+            }
+        theirs = replace(ours, parameters=changes, buffers=buffers, shares={})
+        if self._noise and nature.clips and isinstance(mean := round.rule, Mean):
+            theirs = replace(theirs, influence=mean.term)  # its clip only shortens a term
+        elif round.covered and not self._pools and self._is_same(changes, ours.parameters):
+            theirs, self.took_the_mean = replace(ours, buffers=buffers), True
+        elif round.covered and not self._pools:
+            self._relays.own_model(round.number)
+            theirs = theirs if self._noises_each else replace(theirs, influence=lambda client: math.inf)
+        round.rule = Decided(nature.name if is_its_own else round.rule.name, theirs)
+
+    def _stand_in(self) -> Rule:
+        if self._nature.robust_rule and bounds_of(self._engine.run).covers:
+            return self._nature.robust_rule()
+        mean = Mean("median" if self._guards_buffers else "mean")
+        mean.name = self._nature.name
+        return mean
+
+    def _keep(self, update: Update) -> Update:
+        client = update.client
+        self._weights[client] = None if update.weight == update.examples else update.weight
+        if self._noise and self._nature.private:  # whether it was clipped may steer the strategy's next bound
+            self._noise.charge(client, 1)
+        if self._noise and self._noises_each:
+            # Together these leave the round's noise in an even mean.
+            length, scale = norm(update.parameters.values()), math.sqrt(len(self._round.addressed))
+            update = replace(
+                update, parameters=self._noise.cover(update.parameters, [client], lambda _: length, scale)
+            )
+        if not self._pools:
+            # A counter would use up the bound of a strategy that clips.
+            shown = {
+                n: t
+                for n, t in update.buffers.items()
+                if not self._nature.private or self._reference[n].is_floating_point()
+            }
+            model = self._model(update.parameters, {} if self._noises_each else shown)
+            self._kept[client] = self._spool.keep(self._engine.as_arrays(model))
+        return update
+
+    def _arrays_of(self, client: str, shared: State) -> ArrayRecord:
+        # A client that sent a ballot has no arrays of its own.
+        arrays = self._kept.pop(client, None) or self._spool.keep(
+            self._engine.as_arrays(shared or self._reference)
+        )
+        if shared and not self._pools:
+            arrays.update(self._spool.keep(self._engine.as_arrays(shared)))
+        return arrays
+
+    def _model(self, changes: State, buffer_changes: State) -> State:
+        model = self._round.model_with(
+            {n: self._reference[n] + t for n, t in changes.items()}, buffer_changes
+        )
+        # NumPy cannot subtract one mask from another, which every server optimiser would try.
+        return {name: t.float() if t.dtype == torch.bool else t for name, t in model.items()}
+
+    def _is_same(self, theirs: State, ours: State) -> bool:
+        if theirs.keys() != ours.keys():
+            return False
+        size = norm(self._reference[name] for name in ours) + norm(ours.values())
+        coarsest = max(torch.finfo(self._reference[name].dtype).eps for name in ours)
+        return norm(theirs[name] - ours[name] for name in ours) <= max(SAME_MEAN, coarsest) * size
