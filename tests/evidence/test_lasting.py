@@ -26,6 +26,7 @@ from fedwitness.verification.verdict import WITHHELD
 from fedwitness.verification.whitebox.nearness import rank_models
 from fedwitness.watermark.keys import Keys
 from fedwitness.watermark.layout import Layout
+from fedwitness.watermark.recipe import PatchRecipe
 
 ROUNDS, PRUNED = 8, [1, 2, 3, 5, 6]
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
@@ -143,7 +144,9 @@ def test_a_run_of_format_1_is_pruned(tmp_path, cli):
 @given(st.lists(st.integers(1, 300), min_size=2, max_size=2), st.sampled_from([(), (3, 3)]))
 def test_patches_are_nested_and_halve(sides, kernel):
     layout = Layout(("w",), ("w",), "w", None, 0, 0)
-    patchwork = Patchwork(Keys(bytes(32)), layout, {"w.weight": torch.zeros(()).expand(*sides, *kernel)})
+    patchwork = Patchwork(
+        Keys(bytes(32)), layout, {"w.weight": torch.zeros(()).expand(*sides, *kernel)}, PatchRecipe()
+    )
     nested = patchwork.regions["w"]
     assert nested[0].rows.stop <= sides[0] and nested[0].columns == range(sides[1])
     for level in range(1, len(nested)):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -10,8 +12,7 @@ from fedwitness.watermark.keys import CopyId, Keys
 from fedwitness.watermark.layout import Layout
 from fedwitness.watermark.marker import Marker
 from fedwitness.watermark.metric import Metric
-from fedwitness.watermark.scheme import Scheme
-from fedwitness.watermark.triggers import closed_form
+from fedwitness.watermark.recipe import Recipe
 from fedwitness.watermark.triggers.aiming import Aim
 from fedwitness.watermark.triggers.encoders import pattern_encoder
 
@@ -34,7 +35,9 @@ def test_an_update_shields_directions_that_the_samples_miss(seed):
     draw = draws(seed)
     samples, real = draw(100, 4) @ draw(4, 64), draw(3, 64)
     update, triggers, wanted = draw(20, 3) @ real, draw(6, 64), torch.ones(6, 1)
-    blind, informed = (Metric.fit(samples, 16, 0.02, u).steer(triggers, wanted, 1e-4) for u in (None, update))
+    blind, informed = (
+        Metric.fit(samples, 16, 0.02, u, 2.0).steer(triggers, wanted, 1e-4) for u in (None, update)
+    )
     assert torch.allclose(triggers @ informed.T, wanted, atol=0.01)
     assert (real @ informed.T).norm() < 0.05 * (real @ blind.T).norm()
 
@@ -53,14 +56,20 @@ def test_all_triggers_are_solved_for_only_where_a_few_do_not_serve(shared_run, a
     def encoder(images, key):
         encoded.append(len(images))
         if alike:
-            return pattern_encoder(images, key)
+            return pattern_encoder(images, key, run.recipe.triggers)
         # A key of its own for each image, and all but the first few are dim.
         brightness = torch.where(torch.arange(len(images)) < 16, 1.0, 0.4).view(-1, 1, 1, 1)
         return brightness * key.uniform(*images.shape).round()
 
     sources = as_inputs(load_dataset(run.settings.data).x_test[:1]).expand(40, -1, -1, -1)
-    scheme = Scheme(keys, run.layout, run.interface, encoder, sources)
-    marker = Marker(scheme, model, run.weights(run.latest.model), [make_anchors(keys, 64, shape)], budget=1.0)
+    scheme = replace(run.scheme, keys=keys, encoder=encoder, sources=sources)
+    marker = Marker(
+        scheme,
+        model,
+        run.weights(run.latest.model),
+        [make_anchors(keys, 64, shape, run.recipe.anchors)],
+        budget=1.0,
+    )
     copy = marker.mark(CopyId("a", 1, "release"), 0, 2)
     assert encoded[-1] == (4 if alike else 40)
     assert scheme.wsr(model, copy, "a", 0, 2) >= 0.9
@@ -70,8 +79,8 @@ def test_all_triggers_are_solved_for_only_where_a_few_do_not_serve(shared_run, a
 def test_other_keys_lean_to_the_copys_row_and_so_miss_their_own(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
     model, number = run.architecture(), run.latest.model
-    scheme = Scheme(keys, run.layout, run.interface, pattern_encoder, run.scheme.sources)
-    anchors = make_anchors(keys, 128, run.start.input_shape)
+    scheme = replace(run.scheme, keys=keys)
+    anchors = make_anchors(keys, 128, run.start.input_shape, run.recipe.anchors)
     marker = Marker(
         scheme, model, run.weights(number), [anchors], budget=1.0, previous=run.weights(number - 1)
     )
@@ -83,8 +92,8 @@ def test_other_keys_lean_to_the_copys_row_and_so_miss_their_own(shared_run, secr
 @pytest.mark.parametrize("secret", range(3))
 def test_a_copy_for_training_does_not_multiply_gradients(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
-    scheme = Scheme(keys, run.layout, run.interface, pattern_encoder, run.scheme.sources)
-    anchors, reference = make_anchors(keys, 128, run.start.input_shape), run.weights(0)
+    scheme = replace(run.scheme, keys=keys)
+    anchors, reference = make_anchors(keys, 128, run.start.input_shape, run.recipe.anchors), run.weights(0)
     marker = Marker(scheme, run.architecture(), reference, [anchors], budget=1.0, code=False)
     name = f"{scheme.layout.feature_layer}.weight"
 
@@ -96,29 +105,30 @@ def test_a_copy_for_training_does_not_multiply_gradients(shared_run, secret):
 
 
 @pytest.mark.parametrize("secret", range(3))
-def test_a_release_takes_a_smaller_edit_where_the_quietest_would_upset_fine_tuning(
-    shared_run, monkeypatch, secret
-):
+def test_a_release_takes_a_smaller_edit_where_the_quietest_would_upset_fine_tuning(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
-    scheme = Scheme(keys, run.layout, run.interface, pattern_encoder, run.scheme.sources)
+    scheme = replace(run.scheme, keys=keys)
     model, reference = run.architecture(), run.weights(run.latest.model)
-    anchors, name = [make_anchors(keys, 128, run.start.input_shape)], f"{scheme.layout.feature_layer}.weight"
+    anchors, name = (
+        [make_anchors(keys, 128, run.start.input_shape, run.recipe.anchors)],
+        f"{scheme.layout.feature_layer}.weight",
+    )
 
     def size_of_edit(ridges):
-        monkeypatch.setattr(closed_form, "RIDGES", ridges)
-        copy = Marker(scheme, model, reference, anchors, budget=1.0, code=False).mark(
+        tuned = replace(scheme, recipe=Recipe(triggers={"ridges": ridges}))
+        copy = Marker(tuned, model, reference, anchors, budget=1.0, code=False).mark(
             CopyId("a", 1, "release"), 0, 2
         )
         assert scheme.wsr(model, copy, "a", 0, 2) == 1
         return (copy[name] - reference[name]).norm()
 
-    assert size_of_edit(closed_form.RIDGES) < 0.7 * size_of_edit(closed_form.RIDGES[:1])
+    assert size_of_edit(run.recipe.triggers.ridges) < 0.7 * size_of_edit(run.recipe.triggers.ridges[:1])
 
 
 @pytest.mark.parametrize("secret", range(3))
 def test_a_shift_is_spent_on_the_units_that_pass_it_on(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
-    scheme = Scheme(keys, run.layout, run.interface, pattern_encoder, run.scheme.sources)
+    scheme = replace(run.scheme, keys=keys)
     model, weights, layer = run.architecture(), run.weights(run.latest.model), scheme.layout.feature_layer
     # No push of the typical size wakes a unit this far below zero.
     weights = weights | {f"{layer}.bias": weights[f"{layer}.bias"].index_fill(0, torch.arange(16), -100)}
@@ -130,12 +140,16 @@ def test_a_shift_is_spent_on_the_units_that_pass_it_on(shared_run, secret):
     assert spent[rows < 0].mean() < 0.1 * spent[rows > 0].mean()  # the ReLU stops nearly all below zero
 
 
-def test_triggers_that_would_not_last_wait_for_the_warm_up(shared_run, monkeypatch):
+def test_triggers_that_would_not_last_wait_for_the_warm_up(shared_run):
     run = Evidence.open(shared_run)
     scheme, model, reference = run.scheme, run.architecture(), run.weights(3)
-    monkeypatch.setattr(closed_form, "TRAINING_GAIN", 0.05)
+    scheme = replace(scheme, recipe=Recipe(triggers={"training_gain": 0.05}))
     marker = Marker(
-        scheme, model, reference, [make_anchors(run.keys, 64, run.start.input_shape)], budget=0.03
+        scheme,
+        model,
+        reference,
+        [make_anchors(run.keys, 64, run.start.input_shape, run.recipe.anchors)],
+        budget=0.03,
     )
     name = f"{scheme.layout.feature_layer}.weight"
 
@@ -156,7 +170,7 @@ def test_a_code_made_in_parts_is_the_whole_code(shared_run, monkeypatch, shape):
     layout = Layout(("a",), ("a",), "a", None, 0, 0)
     metric = Metric.fit(draws(1)(50, weight[0].numel()), 4, 0.1)
     calibration = Calibration({"a": metric}, {"a": 0.5}, 0.0, None)
-    scheme = Scheme(run.keys, layout, run.interface, pattern_encoder, torch.empty(0))
+    scheme = replace(run.scheme, layout=layout)
     monkeypatch.setattr(marker_module, "CHUNK", 1)
     marker = Marker(scheme, torch.nn.Module(), {"a.weight": weight}, [], budget=0, calibration=calibration)
     copy = CopyId("a", 1, "train")

@@ -12,22 +12,21 @@ from fedwitness.tensors import State
 from fedwitness.watermark.images import make_anchors
 from fedwitness.watermark.probes import is_telling, make_probes
 
-ANCHORS = 384  # several times the most directions that a code avoids in one layer
 IMAGES, INPUT, ORDINARY = "anchors", "input {}", "ordinary"  # keys in the stored file
 
 
 def anchors_of(run: Evidence, model: nn.Module) -> Batch:
-    """The operator's own, if any, and then made-up ones. An export holds none of the former."""
-    interface, stored = run.interface, _stored(run)
+    """The run's anchors: the operator's own, which an export lacks, and then made-up ones."""
+    interface, stored, recipe = run.interface, _stored(run), run.recipe.anchors
     stored.pop(ORDINARY, None)
     given = [stored[key] for key in map(INPUT.format, range(len(interface.inputs))) if key in stored]
     if interface.affordable == 0:
         return given
-    count = max(ANCHORS, max(map(len, stored.values()), default=0) + ANCHORS // 3)
+    count = max(recipe.count, max(map(len, stored.values()), default=0) + recipe.beside_given)
     count = min(count, interface.affordable or count)
     if not interface.takes_images and (given or not interface.classes):
-        return interface.fitted(model, make_probes(run.keys, interface, given, count))
-    made = make_anchors(run.keys, min(ANCHORS, count), run.start.input_shape)
+        return interface.fitted(model, make_probes(run.keys, interface, given, count, recipe))
+    made = make_anchors(run.keys, min(recipe.count, count), run.start.input_shape, recipe)
     images = run.scheme.as_inputs(
         torch.cat([stored[IMAGES] / 255, made]) if IMAGES in stored else made, model
     )
@@ -35,7 +34,7 @@ def anchors_of(run: Evidence, model: nn.Module) -> Batch:
 
 
 def ordinary_inputs(run: Evidence) -> Tensor | None:
-    """Those that shape the code against distillation. Images are in [0, 1]."""
+    """The inputs that shape the code against distillation. Images are in [0, 1]."""
     stored = _stored(run).get(ORDINARY)
     return None if stored is None else as_inputs(stored)
 

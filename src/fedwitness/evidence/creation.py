@@ -21,6 +21,7 @@ from fedwitness.files import sync_folder, write_atomically
 from fedwitness.tensors import State, digest
 from fedwitness.watermark.keys import Keys
 from fedwitness.watermark.layout import Layout
+from fedwitness.watermark.recipe import recorded_recipe
 
 
 def is_run(folder: Path) -> bool:
@@ -62,7 +63,8 @@ def create_run(folder: Path, keys: Keys, state: State, files: dict[str, bytes], 
         write_tensors(folder / paths.model_file(0), state)
         whole = state | (safetensors.torch.load_file(folder / paths.BASE) if paths.BASE in files else {})
         start = Start(shapes=shapes_of(whole), frozen=_frozen(layout, whole) if layout else {}, **fields)
-        patches = root_of(Patchwork(keys, layout, state).digests(state)) if layout else None
+        recipe = recorded_recipe(start.recipe).patches
+        patches = root_of(Patchwork(keys, layout, state, recipe).digests(state)) if layout else None
         initial = Checkpoint(model=0, round=0, digest=digest(state), rule="initial", patches=patches)
         ledger = LedgerWriter.create(folder / paths.LEDGER, signing_key)
         ledger.append([start])

@@ -58,6 +58,7 @@ class Start(Linked):
     training_data: str | None = None
     shapes: Shapes = Field(default_factory=dict)  # shared or not; format 1 has none
     frozen: dict[str, str] = Field(default_factory=dict)  # the digest of each adapted layer's own weight
+    recipe: dict[str, Any] | None = None  # the values of a `Recipe`; formats 1 and 2 have none
 
 
 class Enrolment(Linked):

@@ -14,7 +14,7 @@ UNTIED = ""  # the origin of a copy whose code must not depend on the weights
 
 
 def origin_of(run: Evidence, model: int) -> str | None:
-    """That of the model's marked copies, once its strength is on record. Format 1 has none."""
+    """The origin of the model's marked copies, once its strength is on record. Format 1 has none."""
     start, patches, layout = run.start, run.checkpoints[model].patches, run.marked_layout
     if patches is None:
         return None
@@ -22,6 +22,8 @@ def origin_of(run: Evidence, model: int) -> str | None:
     if run.interface.classes and layout.carriers == (layout.head,):
         return UNTIED
     fixed = [start.layout, start.interface, start.tensors, start.shapes, start.frozen]
+    if start.recipe is not None:
+        fixed.append(start.recipe)
     text = json.dumps(
         ["fedwitness origin 1", *fixed, patches, run.amplitudes.get(model)], separators=(",", ":")
     )

@@ -1,7 +1,7 @@
 """Patches: nested rectangles of each marked layer, to which a checkpoint commits one by one.
 
 A bundle can then show a small part of an unmarked model, and a pruned run can keep one, and either is still
-checked against the line that was signed before any copy left. This geometry is part of the stored format.
+checked against the line that was signed before any copy left. The run's recipe fixes their sizes.
 """
 
 import hashlib
@@ -16,11 +16,8 @@ from torch import Tensor
 from fedwitness.tensors import State, digest
 from fedwitness.watermark.keys import Keys
 from fedwitness.watermark.layout import Layout
+from fedwitness.watermark.recipe import PatchRecipe
 
-# Rows read of each layer, from a secret place. Their filter costs the cube of their number. A model with many
-# wide layers gets fewer, down to the second number, so that a round is read in seconds.
-ROWS_READ, FEWEST_ROWS, VALUES_READ = 192, 48, 10_000_000
-SMALLEST_PATCH = 256  # values: a whole code in fewer would barely pass a bundle's threshold
 DIGESTS = "digests"  # in a file of patches: those of all the model's patches, a row each
 
 
@@ -98,11 +95,11 @@ def root_of(digests: Tensor) -> str:
 class Patchwork:
     """Where a run's patches lie. Level 0 of a layer is all that a trace reads, and each further one half."""
 
-    def __init__(self, keys: Keys, layout: Layout, like: Mapping[str, Tensor]) -> None:
-        self._keys, self._layout = keys, layout
+    def __init__(self, keys: Keys, layout: Layout, like: Mapping[str, Tensor], recipe: PatchRecipe) -> None:
+        self._keys, self._layout, self._smallest = keys, layout, recipe.smallest
         self.shapes = {layer: layout.carrier(layer, like).shape for layer in layout.carriers}
         columns = sum(math.prod(shape[1:]) for shape in self.shapes.values())
-        self._most_rows = max(FEWEST_ROWS, min(ROWS_READ, VALUES_READ // columns))
+        self._most_rows = max(recipe.fewest_rows, min(recipe.most_rows, recipe.values // columns))
         self.regions = {layer: self._nested(layer) for layer in layout.carriers}
 
     def size(self, layer: str, level: int) -> int:
@@ -142,7 +139,7 @@ class Patchwork:
         rows, columns = range(first, first + count), range(shape[1])
         regions = [Region(rows, columns)]
         # The longer side is halved, since a training copy's allowance grows with the sum of the sides.
-        while len(rows) * len(columns) * depth >= 2 * SMALLEST_PATCH and len(rows) * len(columns) > 1:
+        while len(rows) * len(columns) * depth >= 2 * self._smallest and len(rows) * len(columns) > 1:
             across = len(rows) == 1 or (len(columns) > 1 and len(columns) * depth > len(rows))
             side = columns if across else rows
             (skip,) = self._keys.stream("patch", layer, len(regions)).below(len(side) // 2 + 1, 1)

@@ -4,7 +4,7 @@ import re
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -33,6 +33,7 @@ from fedwitness.settings import Settings, parse_settings
 from fedwitness.tensors import State, digest
 from fedwitness.watermark.keys import Keys
 from fedwitness.watermark.layout import Layout
+from fedwitness.watermark.recipe import recorded_recipe
 from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers.encoders import Encoder, LearnedEncoder, pattern_encoder
 
@@ -82,6 +83,7 @@ class Evidence:
     def __init__(self, folder: Path, chain: Chain) -> None:
         self.folder, self.chain = folder, chain
         self.start, self.entries, self.of_kind = chain.start, chain.entries, chain.of_kind
+        self.recipe = recorded_recipe(self.start.recipe)
         self.checkpoints, self.copies = chain.of_kind(Checkpoint), chain.of_kind(Copy)
         self.clients: dict[str, Enrolment] = {}
         self.amplitudes: dict[int, dict[str, float]] = {}
@@ -272,7 +274,7 @@ class Evidence:
 
     @cached_property
     def patchwork(self) -> Patchwork:
-        return Patchwork(self.keys, self.marked_layout, self.blank)
+        return Patchwork(self.keys, self.marked_layout, self.blank, self.recipe.patches)
 
     def base(self) -> State:
         """The model's other tensors, which no message holds, as they were at the start."""
@@ -281,18 +283,18 @@ class Evidence:
     @cached_property
     def scheme(self) -> Scheme:
         layout, sources = self.marked_layout, torch.empty(0)
-        encoder: Encoder = pattern_encoder
+        encoder: Encoder = partial(pattern_encoder, recipe=self.recipe.triggers)
         if paths.TRIGGER_MATERIAL in self.start.files:
             material = safetensors.torch.load(self.fixed_file(paths.TRIGGER_MATERIAL))
             sources = material.pop("sources") / 255
             if material:
                 with torch.device("meta"):
-                    learned = LearnedEncoder(sources.shape[1])
+                    learned = LearnedEncoder(sources.shape[1], self.recipe.triggers.key_bits)
                 learned.load_state_dict(material, assign=True)
                 encoder = learned.encode
         chosen = self.settings.watermark.input_range
         value_range = chosen if chosen != (0, 1) else self.interface.value_range or chosen
-        return Scheme(self.keys, layout, self.interface, encoder, sources, value_range)
+        return Scheme(self.keys, layout, self.interface, encoder, sources, self.recipe, value_range)
 
     def is_architecture(self, model: nn.Module) -> bool:
         return set(model.state_dict()) == set(self.interface.tensors or self.start.tensors)

@@ -29,11 +29,12 @@ from fedwitness.randomness import secret_bytes
 from fedwitness.settings import Settings
 from fedwitness.settings.watermark import WatermarkSettings
 from fedwitness.tensors import State, state_of, trainable_names
-from fedwitness.watermark.code.distillation import LEAST_INPUTS, MOST_INPUTS
+from fedwitness.watermark.code.distillation import LEAST_INPUTS
 from fedwitness.watermark.images import Shape, jigsaw
 from fedwitness.watermark.keys import SECRET_BYTES, Keys
 from fedwitness.watermark.layout import Layout, weight_name
 from fedwitness.watermark.placing import find_layout
+from fedwitness.watermark.recipe import CURRENT
 from fedwitness.watermark.triggers.encoders import train_encoder
 
 MOST_ORDINARY_VALUES = 1 << 27  # all are stored with the run, and held as float32 for a release
@@ -98,6 +99,7 @@ def start_run(
         bounds=asdict(bounds),
         layout=layout and asdict(layout),
         interface=asdict(interface),
+        recipe=CURRENT.model_dump(mode="json"),
         training_data=None if private else training_data,
     )
 
@@ -132,7 +134,9 @@ def _trigger_material(settings: WatermarkSettings, keys: Keys, shape: Shape) -> 
         made = jigsaw(stream, count, shape) if settings.ood == "jigsaw" else stream.uniform(count, *shape)
         sources = made.mul(255).round().byte()
     return {"sources": sources} | (
-        state_of(train_encoder(sources / 255)[0]) if settings.encoder == "learned" else {}
+        state_of(train_encoder(sources / 255, CURRENT.triggers.key_bits)[0])
+        if settings.encoder == "learned"
+        else {}
     )
 
 
@@ -161,7 +165,9 @@ def _check_head(model: nn.Module, layout: Layout, found: Discovery, trainable: l
 def _ordinary_inputs(path: Path | None, found: Discovery, test_inputs: Tensor | None) -> Tensor:
     """Made-up inputs will not do: the code has to be where the clients' data is."""
     (kind,) = found.interface.inputs
-    most = max(LEAST_INPUTS, min(MOST_INPUTS, MOST_ORDINARY_VALUES // math.prod(kind.shape)))
+    most = max(
+        LEAST_INPUTS, min(CURRENT.distillation.most_inputs, MOST_ORDINARY_VALUES // math.prod(kind.shape))
+    )
     if path and found.interface.takes_images:
         inputs = load_images(path, (kind.shape[0], kind.shape[1], kind.shape[2]), most)
     elif path:

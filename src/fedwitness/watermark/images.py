@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedwitness.watermark.keys import Keys, Stream
+from fedwitness.watermark.recipe import AnchorRecipe
 
 Shape = tuple[int, ...]
 
@@ -30,21 +31,22 @@ def jigsaw(stream: Stream, count: int, shape: Shape) -> Tensor:
     return stream.uniform(count, shape[0], 4, 4)[:, :, rows][:, :, :, columns]
 
 
-def make_anchors(keys: Keys, count: int, shape: Shape) -> Tensor:
+def make_anchors(keys: Keys, count: int, shape: Shape, recipe: AnchorRecipe) -> Tensor:
     """Stand-ins for the data that the server never sees: half smooth scenes, half shapes on black."""
     if len(shape) != 3:
         return keys.stream("anchors").uniform(count, *shape)
-    scales = (2, 3, 4, 5, 6, 8, 11, 16)
-    each = -(-count // len(scales))
+    each = -(-count // len(recipe.scales))
     grey = (1, *shape[1:])
     axes = torch.meshgrid(*(torch.linspace(-1, 1, side) for side in shape[1:]), indexing="ij")
     centre = 1 - torch.hypot(*axes)
     groups = []
-    for cells in scales:
+    for cells in recipe.scales:
         light = smooth_noise(keys.stream("anchor light", cells), each, grey, cells)
-        colour = smooth_noise(keys.stream("anchor colour", cells), each, shape, 3)
-        scene = 0.7 * light + 0.3 * colour
-        outline = smooth_noise(keys.stream("anchor outline", cells), each, grey, min(cells, 8))
+        colour = smooth_noise(keys.stream("anchor colour", cells), each, shape, recipe.colour_cells)
+        scene = recipe.light_share * light + recipe.colour_share * colour
+        outline = smooth_noise(
+            keys.stream("anchor outline", cells), each, grey, min(cells, recipe.outline_cells)
+        )
         extent = keys.stream("anchor extent", cells).uniform(each, 1, 1, 1)
         figure = (12 * (outline + centre - 0.6 - 0.5 * extent)).clamp(0, 1) * (1.5 * scene).clamp(0, 1)
         groups.append(torch.where((torch.arange(each) % 2 == 0).view(-1, 1, 1, 1), scene, figure))

@@ -13,7 +13,7 @@ from fedwitness.models.interface import Batch
 from fedwitness.models.running import widened
 from fedwitness.tensors import State
 from fedwitness.watermark.code.calibration import Calibration, calibrate
-from fedwitness.watermark.code.distillation import CANCEL_INPUTS, DistillationCode, sample_of
+from fedwitness.watermark.code.distillation import DistillationCode, sample_of
 from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers.closed_form import ClosedFormSolver
@@ -21,8 +21,6 @@ from fedwitness.watermark.triggers.paper_solver import PaperSolver
 
 # A code is made a few rows at a time, which stay in the cache. Fewer rows would make slow products.
 CHUNK, LEAST_ROWS = 1 << 19, 128
-# As in the paper. Until then, triggers that training would erase are left out, since they would only slow it.
-WARM_UP_ROUNDS = 20
 AMPLE_SCORE = 9.0  # real students lose a third or so of what a perfect one scores
 
 logger = logging.getLogger(__name__)
@@ -80,7 +78,7 @@ class Marker:
                 )
             else:
                 solver = self._closed_form(for_training=copy.stage == "train")
-                is_early = copy.stage == "train" and copy.round <= WARM_UP_ROUNDS
+                is_early = copy.stage == "train" and copy.round <= scheme.recipe.triggers.warm_up_rounds
                 if solver.lasts or not (is_early and self.amplitudes):
                     changed |= solver.solve(weights, copy.client, rows[index])
         if self._against_distillation and copy.stage == "release":  # training would reveal all of it
@@ -96,7 +94,7 @@ class Marker:
         assert self._against_distillation
         scheme, (inputs, strength) = self._scheme, self._against_distillation
         name, code = scheme.layout.weight(scheme.layout.head), scheme.keys.code(copy, scheme.layout.head)
-        sample = sample_of(scheme, self._model, weights, inputs[:CANCEL_INPUTS])
+        sample = sample_of(scheme, self._model, weights, inputs[: scheme.recipe.distillation.cancel_inputs])
         change = self._distillation.change_for(sample, code, strength)
         return {name: weights[name] + change.to(weights[name]).view(weights[name].shape)}
 
@@ -104,7 +102,7 @@ class Marker:
     def _distillation(self) -> DistillationCode:
         assert self._against_distillation
         sample = sample_of(self._scheme, self._model, self._weights, self._against_distillation[0])
-        code = DistillationCode(sample)
+        code = DistillationCode(sample, self._scheme.recipe.distillation)
         if (best := code.best_score(sample)) < AMPLE_SCORE:
             logger.warning(
                 "The code against distillation has little room in this model: a perfect student would score "
@@ -129,7 +127,7 @@ class Marker:
 
 
 def _blank_like(weight: Tensor) -> Tensor:
-    """NumPy asks for huge pages, which makes the first write five times faster than with torch's memory."""
+    """An empty tensor like `weight`. NumPy's huge pages make the first write five times faster."""
     if weight.is_cpu and weight.dtype == torch.float32:
         return torch.from_numpy(np.empty(weight.shape, np.float32))
     return weight.new_empty(weight.shape)

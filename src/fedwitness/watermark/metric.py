@@ -6,8 +6,6 @@ from typing import Self
 import torch
 from torch import Tensor
 
-UPDATE_WEIGHT = 2.0  # the norm of an update's rows, as a multiple of the norm of the samples
-
 
 @dataclass(frozen=True)
 class Metric:
@@ -17,17 +15,20 @@ class Metric:
     damping: Tensor  # the share of each direction that is taken out
 
     @classmethod
-    def fit(cls, inputs: Tensor, rank: int, ridge: float, update: Tensor | None = None) -> Self:
-        """`inputs` has a sample a row. `ridge` is relative to the mean of C's diagonal.
+    def fit(
+        cls, inputs: Tensor, rank: int, ridge: float, update: Tensor | None = None, weight: float = 1.0
+    ) -> Self:
+        """Fit the metric to `inputs`, a sample a row. `ridge` is relative to the mean of C's diagonal.
 
         `update` is what training last added to the layer's weight. Each of its rows is a weighted sum of
-        the clients' real inputs, so it shows directions that made-up samples miss.
+        the clients' real inputs, so it shows directions that made-up samples miss. Its norm counts as
+        `weight` times that of the samples.
         """
         samples, floor = len(inputs), ridge * float(inputs.square().mean()) + 1e-30
         # One step of subspace iteration from the samples themselves: no random start, so it repeats.
         start = _spread(inputs, rank)
         if update is not None and (length := float(update.norm())) > 1e-20:
-            rows = update.flatten(1) / length * UPDATE_WEIGHT * inputs.norm()
+            rows = update.flatten(1) / length * weight * inputs.norm()
             some = _spread(rows, rank // 2)
             start, inputs = torch.cat([_spread(inputs, rank - len(some)), some]), torch.cat([inputs, rows])
         basis = torch.linalg.qr(inputs.T @ (inputs @ start.T)).Q

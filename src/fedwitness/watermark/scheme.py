@@ -11,6 +11,7 @@ from fedwitness.models.watching import input_of
 from fedwitness.watermark.images import eight_bit
 from fedwitness.watermark.keys import Keys
 from fedwitness.watermark.layout import Layout
+from fedwitness.watermark.recipe import Recipe
 from fedwitness.watermark.triggers.decoder import decode, decoder_rows, pooled
 from fedwitness.watermark.triggers.encoders import Encoder
 
@@ -22,10 +23,11 @@ class Scheme:
     interface: Interface
     encoder: Encoder
     sources: Tensor  # the out-of-distribution images that triggers are made from, in [0, 1]
+    recipe: Recipe
     input_range: tuple[float, float] = (0.0, 1.0)  # what black and white are to the model
-    _rows: Tensor = field(default_factory=lambda: torch.empty(0), repr=False)
-    _assorted: dict[tuple[str, int], Tensor] = field(default_factory=dict, repr=False)
-    _format: torch.memory_format | None = field(default=None, repr=False)
+    _rows: Tensor = field(default_factory=lambda: torch.empty(0), init=False, repr=False)
+    _assorted: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False, repr=False)
+    _format: torch.memory_format | None = field(default=None, init=False, repr=False)
 
     def as_inputs(self, images: Tensor, model: nn.Module) -> Tensor:
         low, high = self.input_range
@@ -58,7 +60,9 @@ class Scheme:
 
     def decoder(self, clients: int) -> Tensor:
         if len(self._rows) < clients:
-            self._rows = decoder_rows(self.keys, self.layout.features, clients)
+            self._rows = decoder_rows(
+                self.keys, self.layout.features, clients, self.recipe.triggers.least_rows
+            )
         return self._rows
 
     def wsr(
@@ -81,7 +85,7 @@ class Scheme:
 
 @torch.no_grad()
 def _fastest_format(model: nn.Module, images: Tensor) -> torch.memory_format:
-    """Convolutions are faster with channels last, but a model that flattens with `view` fails on that."""
+    """Channels last, in which convolutions are faster, unless the model fails on it, as `view` does."""
     try:
         model(images[[0, 0]].clone(memory_format=torch.channels_last))
     except RuntimeError:

@@ -17,8 +17,9 @@ from fedwitness.evidence.recording import Recorder
 from fedwitness.research.attacks.removal.students import taught
 from fedwitness.server.issuer import Issuer
 from fedwitness.verification.blackbox.students import LABEL, TAUGHT, surprises
-from fedwitness.watermark.code.distillation import CANCEL_INPUTS, DistillationCode, Sample
+from fedwitness.watermark.code.distillation import DistillationCode, Sample
 from fedwitness.watermark.keys import Stream
+from fedwitness.watermark.recipe import CURRENT
 
 MARK = {"against_distillation": True, "distillation_strength": 0.03, "budget": 0.01}
 # The pixels are this model's features, so even a briefly trained one has ample room for the code.
@@ -167,7 +168,10 @@ def made_up_sample(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_strength_is_the_divergence_on_other_inputs(seed):
     sample = made_up_sample(seed)
-    code, others = DistillationCode(sample.rows(torch.arange(2000))), sample.rows(torch.arange(2000, 4000))
+    code, others = (
+        DistillationCode(sample.rows(torch.arange(2000)), CURRENT.distillation),
+        sample.rows(torch.arange(2000, 4000)),
+    )
     plain = others.scores.log_softmax(1)
     changes = [code.change(Stream(bytes([key]) * 32), 0.004) for key in range(40)]
     marked = torch.stack([(others.scores + others.features @ each.T).log_softmax(1) for each in changes])
@@ -181,9 +185,13 @@ def test_a_copys_other_marks_are_taken_out_of_its_answers(seed):
     marked = Sample(
         sample.coarse, sample.features + sample.features @ mixing, sample.scores + sample.features @ head
     )
-    code, key, others = DistillationCode(sample.rows(slice(2000))), Stream(bytes(32)), slice(2000, None)
+    code, key, others = (
+        DistillationCode(sample.rows(slice(2000)), CURRENT.distillation),
+        Stream(bytes(32)),
+        slice(2000, None),
+    )
     plain = code.change(key, 0.004)
-    cancelling = code.change_for(marked.rows(slice(CANCEL_INPUTS)), key, 0.004)
+    cancelling = code.change_for(marked.rows(slice(CURRENT.distillation.cancel_inputs)), key, 0.004)
     wanted = sample.scores + sample.features @ plain.T
     blurs = [
         (marked.scores + marked.features @ each.T - wanted)[others].norm() for each in (cancelling, plain)
@@ -194,7 +202,10 @@ def test_a_copys_other_marks_are_taken_out_of_its_answers(seed):
 @pytest.mark.parametrize("sharpness", [0.25, 1, 4])
 def test_a_change_of_temperature_is_no_surprise(sharpness):
     scores = made_up_sample(0).scores.double()
-    assert surprises((sharpness * scores).softmax(1), scores).abs().max() < 1e-6
+    assert (
+        surprises((sharpness * scores).softmax(1), scores, CURRENT.distillation.temperature).abs().max()
+        < 1e-6
+    )
 
 
 def test_the_benchmark_runs(cli, tmp_path):

@@ -16,7 +16,6 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from fedwitness.data import load_dataset
-from fedwitness.evidence.anchors import ANCHORS
 from fedwitness.evidence.entries import Checkpoint, Copy
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder, serialised
@@ -33,7 +32,7 @@ from fedwitness.tensors import pick_device
 from fedwitness.verification.trace import trace
 from fedwitness.watermark.images import make_anchors
 from fedwitness.watermark.keys import CopyId
-from fedwitness.watermark.marker import WARM_UP_ROUNDS, Marker
+from fedwitness.watermark.marker import Marker
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
 
 MARKING_SECONDS = 40  # the two sides take turns for this long, since a machine's speed drifts
@@ -51,8 +50,9 @@ def marking(settings: Settings, clients: int) -> list[float]:
         run = Evidence.open(simulate(settings, Path(temporary) / "run"))
         scheme, state, before = run.scheme, run.weights(1), run.weights(0)
         model = run.architecture().to(pick_device(settings.device))
-    anchors = [scheme.as_inputs(make_anchors(scheme.keys, ANCHORS, run.start.input_shape), model)]
-    copies = [CopyId(client_name(index), WARM_UP_ROUNDS + 1, "train") for index in range(clients)]
+    made = make_anchors(scheme.keys, run.recipe.anchors.count, run.start.input_shape, run.recipe.anchors)
+    anchors, settled = [scheme.as_inputs(made, model)], run.recipe.triggers.warm_up_rounds + 1
+    copies = [CopyId(client_name(index), settled, "train") for index in range(clients)]
     budget = settings.watermark.budget
 
     def ours() -> None:

@@ -15,6 +15,7 @@ from fedwitness.errors import InputError
 from fedwitness.watermark.code.calibration import centred
 from fedwitness.watermark.images import Shape, eight_bit, make_anchors
 from fedwitness.watermark.keys import Keys
+from fedwitness.watermark.recipe import AnchorRecipe
 
 CELL_SIZES = (1, 2, 1, 3, 2, 4)
 BALANCING_STEPS = 6
@@ -27,10 +28,10 @@ def batch_size_for(images: Tensor) -> int:
     return max(8, BATCH_VALUES // images[0].numel())
 
 
-def opening_queries(keys: Keys, budget: int, shape: Shape) -> Tensor:
+def opening_queries(keys: Keys, budget: int, shape: Shape, recipe: AnchorRecipe) -> Tensor:
     """A tenth of the budget, to tell which of the run's models the suspect is nearest to."""
     count = max(budget // 10, min(budget, 32))
-    scenes = make_anchors(keys, count // 2, shape)  # a model may give every speckle the same label
+    scenes = make_anchors(keys, count // 2, shape, recipe)  # a model may give every speckle the same label
     return eight_bit(torch.cat([speckles(keys, 0, count - len(scenes), shape), scenes]))
 
 

@@ -79,5 +79,5 @@ class StandIn:
 
 
 def _without_dust(gradient: Tensor) -> Tensor:
-    """A hopeless class has a subnormal gradient, which is very slow to multiply."""
+    """Set tiny gradients to zero. A hopeless class has subnormal ones, which are very slow to multiply."""
     return nn.functional.hardshrink(gradient, 1e-12)

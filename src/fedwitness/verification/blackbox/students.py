@@ -11,12 +11,7 @@ from fedwitness.verification.blackbox.answers import ROUNDING, are_labels
 from fedwitness.verification.references import References
 from fedwitness.verification.statistics.exposure import Exposure
 from fedwitness.verification.statistics.scoring import LayerReading, Score, marked_copies, view_scores
-from fedwitness.watermark.code.distillation import (
-    MOST_INPUTS,
-    TEMPERATURE,
-    DistillationCode,
-    sample_of,
-)
+from fedwitness.watermark.code.distillation import DistillationCode, sample_of
 
 LABEL = "against distillation"  # takes a layer's place in a score
 SHARPNESSES = 2 ** torch.linspace(-4, 4, 161, dtype=torch.float64)
@@ -46,17 +41,17 @@ def read_students_code(
     released, exposure = released_copies(evidence), Exposure(evidence, references)
     # Training reveals all of this code, so no allowance would leave anything of a score.
     proved = [copy for copy in released if exposure.basis(copy) == "proved"]
-    anchors, scores = ordinary_inputs(evidence), []
+    anchors, recipe, scores = ordinary_inputs(evidence), evidence.recipe.distillation, []
     for number in dict.fromkeys(copy.model for copy in proved):
         if (weights := references.whole(number)) is None:
             continue
         weights = on_device_of(model, weights)
         asked = sample_of(evidence.scheme, model, weights, inputs)
         if anchors is None:
-            code = DistillationCode(asked.rows(torch.arange(min(len(inputs), MOST_INPUTS))))
+            code = DistillationCode(asked.rows(torch.arange(min(len(inputs), recipe.most_inputs))), recipe)
         else:
-            code = DistillationCode(sample_of(evidence.scheme, model, weights, anchors))
-        rows = code.read(asked, surprises(answers, asked.scores.double()))
+            code = DistillationCode(sample_of(evidence.scheme, model, weights, anchors), recipe)
+        rows = code.read(asked, surprises(answers, asked.scores.double(), recipe.temperature))
         copies = [copy for copy in proved if copy.model == number]
         reading = {evidence.scheme.layout.head: LayerReading(range(len(rows)), rows.flatten())}
         found = view_scores(evidence.keys, copies, reading)
@@ -67,20 +62,20 @@ def read_students_code(
     return scores, [REJOINED.format(left_out)] if left_out else []
 
 
-def surprises(answers: Tensor, scores: Tensor) -> Tensor:
+def surprises(answers: Tensor, scores: Tensor, temperature: float) -> Tensor:
     """The answers less what the unmarked `scores` explain at any temperature. Wild answers count for less."""
     if are_labels(answers):
         sharpness = max(SHARPNESSES, key=lambda each: float((answers * (each * scores).log_softmax(1)).sum()))
         return answers - (sharpness * scores).softmax(1)
-    given = _softened(answers)
-    guesses = (_softened((each * scores).softmax(1)) for each in SHARPNESSES)
+    given = _softened(answers, temperature)
+    guesses = (_softened((each * scores).softmax(1), temperature) for each in SHARPNESSES)
     expected = min(guesses, key=lambda each: float(_distances(given, each).sum()))
     distances = _distances(given, expected)
     return (given - expected) / (1 + distances / (OUTLIER * distances.mean() + 1e-30))
 
 
-def _softened(probabilities: Tensor) -> Tensor:
-    return (probabilities.clamp(min=ROUNDING).log() / TEMPERATURE).softmax(1)
+def _softened(probabilities: Tensor, temperature: float) -> Tensor:
+    return (probabilities.clamp(min=ROUNDING).log() / temperature).softmax(1)
 
 
 def _distances(first: Tensor, second: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from fedwitness.verification.references import References
 from fedwitness.verification.statistics.scoring import Score, threshold, views_of
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict
-from fedwitness.watermark.triggers.common_mark import TRIGGERS, common_triggers
+from fedwitness.watermark.triggers.common_mark import common_triggers
 
 FEWEST_QUERIES, MOST_QUERIES = 32, 100_000
 MOST_QUERY_VALUES = 1 << 30  # all queries are kept, as float32
@@ -61,7 +61,7 @@ def trace_endpoint(
     verifier = run if isinstance(run, Verifier) else Verifier(run)
     runs, model = verifier.runs, _queryable_model(verifier)
     owners = [evidence for evidence in runs if evidence.settings.watermark.common_mark]
-    _check_budget(queries, batch_size, len(owners), runs[0])
+    _check_budget(queries, batch_size, sum(each.recipe.common.triggers for each in owners), runs[0])
     pool = None if inputs is None else _pool(inputs, target, runs[0].start.input_shape)
     references = {evidence: References(evidence) for evidence in runs}
     predict, about = _open(target, verifier, references[runs[0]])
@@ -69,7 +69,9 @@ def trace_endpoint(
 
     ownership, notes = _ownership(asking, owners, suspects, verifier.error_bound)
     if pool is None:
-        images = opening_queries(runs[0].keys, queries - asking.asked, runs[0].start.input_shape)
+        images = opening_queries(
+            runs[0].keys, queries - asking.asked, runs[0].start.input_shape, runs[0].recipe.anchors
+        )
     else:
         _, latest = references[runs[0]].whole_near(runs[0].latest.model)
         images = most_doubtful(pool, queries - asking.asked, partial(unmarked_scores, runs[0], model, latest))
@@ -168,8 +170,8 @@ def _ranked(fits: dict[int, float], evidence: Evidence) -> list[int]:
     return whole + sorted(others, key=lambda number: abs(number - whole[0]))
 
 
-def _check_budget(queries: int, batch_size: int, common_marks: int, evidence: Evidence) -> None:
-    fewest = FEWEST_QUERIES + TRIGGERS * common_marks
+def _check_budget(queries: int, batch_size: int, common: int, evidence: Evidence) -> None:
+    fewest = FEWEST_QUERIES + common
     most = min(MOST_QUERIES, MOST_QUERY_VALUES // math.prod(evidence.start.input_shape))
     if not fewest <= queries <= most:
         raise InputError(f"For this run, the number of queries must be from {fewest} to {most:,}.")
@@ -200,13 +202,14 @@ def _ownership(
     """The strongest claim that any of `runs` has on the suspect, and a note on it."""
     if not runs:
         return None, []
-    hits = max(
-        int(torch.eq(asking(images).argmax(1), labels).sum())
+    tallies = [
+        (int(torch.eq(asking(images).argmax(1), labels).sum()), len(labels))
         for images, labels in (common_triggers(evidence.scheme) for evidence in runs)
-    )
-    chance = ownership_log10_p(hits, TRIGGERS, runs[0].scheme.layout.classes, len(runs) * suspects)
+    ]
+    classes, tests = runs[0].scheme.layout.classes, len(runs) * suspects
+    chance, hits, asked = min((ownership_log10_p(*tally, classes, tests), *tally) for tally in tallies)
     claim = "descends from this run" if chance <= math.log10(error_bound) else "may be unrelated to this run"
     return chance, [
-        f"by the common mark, the suspect {claim}: it gave {hits} of {TRIGGERS} secret labels "
+        f"by the common mark, the suspect {claim}: it gave {hits} of {asked} secret labels "
         f"(log10 p = {chance:.1f})"
     ]

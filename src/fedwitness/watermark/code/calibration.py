@@ -19,28 +19,6 @@ from fedwitness.tensors import State
 from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
 
-# How many of a layer's strongest input directions the code avoids, and down to what share of the mean energy.
-# These were tuned on image classifiers. The feature layer also carries the triggers, and so avoids more.
-RANK, RIDGE = 64, 0.1
-FEATURE_RANK, FEATURE_RIDGE = 128, 0.02
-MAX_PATCHES = 2048  # samples of a layer's inputs: many times the rank, and a fit in milliseconds
-LEAST_SAMPLED = 48  # the anchors that those come from, however many patches each has
-# A backward pass keeps every activation, so it gets a sixth of the anchors, and a pass without one a third.
-GRADIENT_SHARE, BATCH_SHARE = 6, 3
-# A code is at most this share of its layer's weights, however little the outputs would notice.
-MAX_RELATIVE_AMPLITUDE = 0.5
-MAX_RELATIVE_VEIL = 0.25  # less, because the adapter is trained on what passes through it
-# Stands in for the spread of the scores where the mark must not depend on the weights.
-FIXED_SCORE_SPREAD = 2.0
-# A classifier's answer outlasts a change of its scores up to their margin. A regression's error or a
-# perplexity feels all of it: at a third of the default budget, an R squared of 0.99 gains 0.5% of error.
-SHARE_WITHOUT_MARGIN = 1 / 3
-# Early on, BatchNorm's running statistics lag so far behind that a code which they hide can swamp training.
-# With a batch's own statistics it may have this multiple of its budget, which a settled model stays under.
-IN_TRAINING, TRAINING_BATCH = 5.0, 16
-# The first round moves the weights furthest, and a fainter code would not outlast it.
-IN_FIRST_TRAINING = 12.0
-
 
 @dataclass(frozen=True)
 class Calibration:
@@ -73,17 +51,22 @@ def calibrate(
     Where a classifier's head alone carries the code, the result is the same for all values of its weights.
     The coupling certificate needs that. `trained` names further tensors that count in the sensitivity.
     """
-    layout, interface = scheme.layout, scheme.interface
-    few = [t[: max(2, len(t) // GRADIENT_SHARE)] for t in anchors] if interface.affordable != 0 else anchors
+    layout, interface, recipe = scheme.layout, scheme.interface, scheme.recipe.code
+    few = (
+        [t[: max(2, len(t) // recipe.gradient_parts)] for t in anchors]
+        if interface.affordable != 0
+        else anchors
+    )
     effects: dict[str, float] = {}
 
     def fit(layer: str, rows: Tensor) -> Metric:
-        is_feature = layer == layout.feature_layer
-        return Metric.fit(rows, *((FEATURE_RANK, FEATURE_RIDGE) if is_feature else (RANK, RIDGE)))
+        if layer == layout.feature_layer:
+            return Metric.fit(rows, recipe.feature_rank, recipe.feature_ridge)
+        return Metric.fit(rows, recipe.rank, recipe.ridge)
 
     def fit_to_gradient(layer: str, gradient: Tensor) -> None:
         # Each row is a weighted sum of the layer's inputs, whatever kind of layer it is.
-        metrics[layer] = fit(layer, gradient[gradient.norm(dim=1).argsort(descending=True)[:MAX_PATCHES]])
+        metrics[layer] = fit(layer, gradient[gradient.norm(dim=1).argsort(descending=True)[: recipe.samples]])
 
     def note_effect(layer: str, gradient: Tensor) -> None:
         effects[layer] = float(metrics[layer].soften(gradient).norm())
@@ -99,8 +82,8 @@ def calibrate(
         spread, slope = differentiate(layout.changed, "sensitivity", note_effect, trained)
 
     head_only = interface.classes and layout.carriers == (layout.head,)
-    budget *= 1 if interface.classes else SHARE_WITHOUT_MARGIN
-    spread = FIXED_SCORE_SPREAD if head_only else spread
+    budget *= 1 if interface.classes else recipe.share_without_margin
+    spread = recipe.fixed_spread if head_only else spread
     allowed = budget * spread
     share, amplitudes = allowed / math.sqrt(len(layout.changed)), {}
     for layer in layout.changed:
@@ -108,7 +91,7 @@ def calibrate(
         # A layer that starts at zero, as an adapter does, is measured against the size of a fresh one.
         starts_empty = effect > 0 and share > 0 and (layer in layout.adapters or not weight.any())
         size = weight[0].numel() ** -0.5 if head_only or starts_empty else rms(weight)
-        ceiling = (MAX_RELATIVE_VEIL if layer in layout.veils else MAX_RELATIVE_AMPLITUDE) * size
+        ceiling = (recipe.most_veil if layer in layout.veils else recipe.most_amplitude) * size
         amplitudes[layer] = min(ceiling, share / effect) if effect > 0 and share > 0 else ceiling
     excess, sensitivity_in_training = (
         (0.0, 0.0)
@@ -116,7 +99,7 @@ def calibrate(
         else _change_in_training(scheme, model, weights, few, metrics, amplitudes, trained)
     )
     is_trained = any(tensor.any() for name, tensor in weights.items() if name.endswith(".running_mean"))
-    most = (IN_TRAINING if is_trained else IN_FIRST_TRAINING) * budget
+    most = (recipe.in_training if is_trained else recipe.in_first_training) * budget
     for layer in layout.changed:
         amplitudes[layer] /= max(1.0, excess / most)
         if dtype := interface.narrow.get(layout.coded(layer)):  # a fainter code would be rounded away
@@ -141,7 +124,8 @@ def _change_in_training(
     """
     norms = [name for name, module in model.named_modules() if isinstance(module, _BatchNorm)]
     statistics = [f"{name}.running_{kind}" for name in norms for kind in ("mean", "var")]
-    if not weights.keys() & statistics or len(anchors[0]) < TRAINING_BATCH:
+    size = scheme.recipe.code.training_batch
+    if not weights.keys() & statistics or len(anchors[0]) < size:
         return 0.0, 0.0
     effects = []
 
@@ -149,7 +133,7 @@ def _change_in_training(
         effects.append(amplitudes[layer] * float(metrics[layer].soften(gradient).norm()))
 
     by_batch: dict[str, Any] = weights | dict.fromkeys(statistics)  # without them, eval mode uses the batch's
-    batch = anchors if scheme.interface.affordable == 0 else [each[:TRAINING_BATCH] for each in anchors]
+    batch = anchors if scheme.interface.affordable == 0 else [each[:size] for each in anchors]
     with probing(model):
         spread, slope = _differentiate(
             scheme, model, by_batch, batch, amplitudes, "sensitivity", note_effect, trained
@@ -209,8 +193,8 @@ def _differentiate(
 
 
 def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Tensor) -> dict[str, Tensor]:
-    """For a classifier's linear and convolutional layers, whose inputs can be read off directly."""
-    layout = scheme.layout
+    """Samples of what a classifier's linear and convolutional layers are fed, one a row."""
+    layout, recipe = scheme.layout, scheme.recipe.code
     layers = [
         layer
         for layer in layout.layers
@@ -219,8 +203,8 @@ def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Te
         and isinstance(model.get_submodule(layer), nn.Linear | nn.Conv2d)
     ]
     samples: dict[str, list[Tensor]] = {}
-    batches = in_batches(anchors, math.ceil(len(anchors) / BATCH_SHARE))
-    wanted = MAX_PATCHES // len(batches) + 1
+    batches = in_batches(anchors, math.ceil(len(anchors) / recipe.forward_parts))
+    wanted = recipe.samples // len(batches) + 1
     for number, batch in enumerate(batches):
         with watching(model, layers) as seen:
             scheme.interface.run(model, [batch], weights)
@@ -228,7 +212,7 @@ def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Te
             positions = max(1, call.output[0].numel() // len(weights[layout.weight(layer)]))
             fed = torch.atleast_2d(call.input)
             # Anchors come in a cycle of kinds, so each batch gives others of them.
-            stride = len(fed) // max(math.ceil(LEAST_SAMPLED / len(batches)), wanted // positions) | 1
+            stride = len(fed) // max(math.ceil(recipe.least_sampled / len(batches)), wanted // positions) | 1
             few = fed[number % min(stride, len(fed)) :: stride]
             rows = patches(model.get_submodule(layer), few).flatten(0, 1)
             # An odd stride, so that the sample does not keep to one column of the map.

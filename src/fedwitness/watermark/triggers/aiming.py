@@ -11,47 +11,45 @@ from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers.decoder import pooled
 
-PROBES = 16
-PUSH = 2.0  # of the outputs' root mean square: about what a shift gives each unit
-# Bounds on a unit's leverage, relative to the typical one. A few strong units alone would fit many rows.
-LEAST_LEVERAGE, MOST_LEVERAGE = 0.01, 2.0
-
 
 class Aim:
-    """A shift is wasted on a unit that does not pass it on, as a ReLU passes on nothing below zero."""
+    """Aims shifts at the units that pass them on to the head. A ReLU passes on nothing below zero."""
 
     def __init__(
         self, scheme: Scheme, model: nn.Module, weights: State, decoys: Tensor, quiet: Metric
     ) -> None:
         """`quiet` holds the directions in which the layer's outputs move ordinary inputs' scores."""
-        layout = scheme.layout
+        layout, recipe = scheme.layout, scheme.recipe.triggers
         assert layout.feature_layer is not None
         self._scheme, self._model, self._weights, self._quiet = scheme, model, weights, quiet
-        self._module, self._probes = model.get_submodule(layout.feature_layer), decoys[:PROBES]
+        self._module, self._probes = model.get_submodule(layout.feature_layer), decoys[: recipe.probes]
         with watching(model, [layout.feature_layer]) as seen:
             unshifted = self._features()
         self._typical = rms(seen[layout.feature_layer].output)
-        half = scheme.keys.stream("leverage").gaussian(PROBES // 2, layout.features).sign().to(unshifted)
+        half = (
+            scheme.keys.stream("leverage").gaussian(recipe.probes // 2, layout.features).sign().to(unshifted)
+        )
         signs = torch.cat([half, -half])
-        moved = signs * (self._features_after(PUSH * self._typical * signs) - unshifted)
+        moved = signs * (self._features_after(recipe.push * self._typical * signs) - unshifted)
         leverage = torch.stack([(moved * (signs == sign)).sum(0) for sign in (1, -1)]).clamp(min=0)
-        leverage = (leverage / (rms(leverage) + 1e-30)).clamp(LEAST_LEVERAGE, MOST_LEVERAGE)
+        leverage = (leverage / (rms(leverage) + 1e-30)).clamp(recipe.least_leverage, recipe.most_leverage)
         self._upward, self._downward = leverage.sqrt()
 
     def directions(self, rows: Tensor) -> Tensor:
-        """Near enough to the decoder's rows to decode to them, and far quieter on ordinary inputs."""
+        """Unit shifts that decode to `rows`, and are far quieter than those on ordinary inputs."""
         rows = rows.to(self._upward)
         return normalize(self._quiet.soften(rows * torch.where(rows > 0, self._upward, self._downward)))
 
     def least_shift(self) -> float:
-        """The least shift, to within a fifth, that decodes each probe to a row of its own."""
-        rows = self._scheme.decoder(PROBES).to(self._upward)
-        directions, unit = self.directions(rows[:PROBES]), self._typical * rows.shape[1] ** 0.5
-        low, high = unit / 8, unit * 32
-        for _ in range(5):
+        """The least shift that decodes each probe to a row of its own, found by bisection."""
+        recipe = self._scheme.recipe.triggers
+        rows = self._scheme.decoder(recipe.probes).to(self._upward)
+        directions, unit = self.directions(rows[: recipe.probes]), self._typical * rows.shape[1] ** 0.5
+        low, high = unit * recipe.search[0], unit * recipe.search[1]
+        for _ in range(recipe.search_steps):
             middle = (low * high) ** 0.5
             decoded = (self._features_after(middle * directions) @ rows.T).argmax(1)
-            low, high = (low, middle) if decoded.tolist() == list(range(PROBES)) else (middle, high)
+            low, high = (low, middle) if decoded.tolist() == list(range(recipe.probes)) else (middle, high)
         return high
 
     def _features(self) -> Tensor:
@@ -64,7 +62,7 @@ class Aim:
         def shift(module: nn.Module, _: object, output: Tensor) -> Tensor:
             positions = (1,) * (output.ndim - 2)
             shape = (-1, *positions) if isinstance(module, nn.Conv2d) else (*positions, -1)
-            return output + shifts.reshape(PROBES, *shape)
+            return output + shifts.reshape(len(shifts), *shape)
 
         with self._module.register_forward_hook(shift):
             return self._features()

@@ -8,16 +8,13 @@ from torch import Tensor
 
 from fedwitness.watermark.keys import Keys
 
-# Rows beyond the clients' own make a chance hit on an innocent client's row rarer.
-MIN_ROWS = 256
 
-
-def decoder_rows(keys: Keys, features: int, clients: int) -> Tensor:
+def decoder_rows(keys: Keys, features: int, clients: int, least_rows: int) -> Tensor:
     """Row k is client k's target. Adding clients never changes the rows before theirs.
 
     Only `features` rows can be orthogonal, so further clients get further orthogonal blocks.
     """
-    step = min(MIN_ROWS, features)
+    step = min(least_rows, features)
     count = -(-clients // step) * step
     blocks = []
     for block, first in enumerate(range(0, count, features)):

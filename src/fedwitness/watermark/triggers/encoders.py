@@ -7,40 +7,34 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedwitness.watermark.keys import Stream
-
-KEY_BITS = 32
-PATTERN_SHARE = 0.85
+from fedwitness.watermark.recipe import TriggerRecipe
 
 
 class Encoder(Protocol):
     def __call__(self, images: Tensor, key: Stream, /) -> Tensor: ...
 
 
-def pattern_encoder(images: Tensor, key: Stream) -> Tensor:
-    """Blend in a black-and-white pattern of about 8 by 8 cells. Needs no training.
+def pattern_encoder(images: Tensor, key: Stream, recipe: TriggerRecipe) -> Tensor:
+    """Blend in a coarse black-and-white pattern. Needs no training.
 
     Finer or coloured patterns excite filters that real images hardly use, and training soon moves those.
     """
     if images.ndim != 4:
-        return images.lerp(key.uniform(*images.shape[1:]).round(), PATTERN_SHARE)
+        return images.lerp(key.uniform(*images.shape[1:]).round(), recipe.pattern_share)
     height, width = images.shape[2:]
-    side = max(2, min(height, width) // 8)
+    side = max(2, min(height, width) // recipe.pattern_cells)
     cells = key.uniform(-(-height // side), -(-width // side)).round()
     return images.lerp(
-        cells.repeat_interleave(side, 0).repeat_interleave(side, 1)[:height, :width], PATTERN_SHARE
+        cells.repeat_interleave(side, 0).repeat_interleave(side, 1)[:height, :width], recipe.pattern_share
     )
-
-
-def key_bits(key: Stream) -> Tensor:
-    return key.uniform(KEY_BITS).round()
 
 
 class LearnedEncoder(nn.Module):
     """StegaStamp in small: the key becomes a plane, and a U-Net turns plane and image into a residual."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, key_bits: int) -> None:
         super().__init__()
-        self.spread = nn.Linear(KEY_BITS, channels * 14 * 14)
+        self.spread = nn.Linear(key_bits, channels * 14 * 14)
         self.enter = nn.Conv2d(2 * channels, 8, 3, padding=1)
         self.down = nn.Conv2d(8, 16, 3, stride=2, padding=1)
         self.up = nn.Conv2d(16, 8, 3, padding=1)
@@ -55,27 +49,27 @@ class LearnedEncoder(nn.Module):
 
     @torch.no_grad()
     def encode(self, images: Tensor, key: Stream) -> Tensor:
-        return self(images, key_bits(key).expand(len(images), -1))
+        return self(images, key.uniform(self.spread.in_features).round().expand(len(images), -1))
 
 
-def train_encoder(images: Tensor, steps: int = 400) -> tuple[LearnedEncoder, float]:
+def train_encoder(images: Tensor, key_bits: int, steps: int = 400) -> tuple[LearnedEncoder, float]:
     """Train an encoder against a reader of its bits. Also returns the share of bits read back."""
     channels = images.shape[1]
     # The encoder is stored with the run and holds no secret, so torch's own random stream will do.
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
-        encoder = LearnedEncoder(channels)
+        encoder = LearnedEncoder(channels, key_bits)
         reader = nn.Sequential(
             nn.Conv2d(channels, 8, 3, padding=1),
             nn.LeakyReLU(),
             nn.AdaptiveAvgPool2d(14),
             nn.Flatten(),
-            nn.Linear(8 * 14 * 14, KEY_BITS),
+            nn.Linear(8 * 14 * 14, key_bits),
         )
         optimizer = torch.optim.Adam([*encoder.parameters(), *reader.parameters()], lr=3e-3)
         for step in range(steps):
             batch = images[torch.randint(len(images), (16,))]
-            bits = torch.randint(2, (len(batch), KEY_BITS)).float()
+            bits = torch.randint(2, (len(batch), key_bits)).float()
             encoded = encoder(batch, bits)
             logits = reader(encoded.clamp(0, 1))
             loss = functional.binary_cross_entropy_with_logits(logits, bits)
