@@ -65,6 +65,13 @@ def in_another_basis(model):
     return model
 
 
+def with_extreme_factors(model):
+    for up, down in factors(model.double()):
+        scales = torch.randint(-500, 500, (len(down),)).double().exp2()
+        up.mul_(scales), down.div_(scales[:, None])
+    return model
+
+
 def at_half_rank(model):
     for up, down in factors(model):
         left, sizes, right = torch.linalg.svd(up @ down, full_matrices=False)
@@ -81,6 +88,7 @@ def tuned_further(model):
 LEAKS = {
     "adapter": lambda model: model,
     "another basis": in_another_basis,
+    "extreme factors": with_extreme_factors,
     "half rank": at_half_rank,
     "tuned": tuned_further,
     "merged": lambda model: model.merge_and_unload(),
@@ -93,6 +101,33 @@ def test_a_released_adapter_is_traced(tuned, tmp_path, cli, leak):
     LEAKS[leak](released(tuned)).save_pretrained(tmp_path)
     verdict = json.loads(cli("trace", tmp_path, "--run", tuned[1], "--json").out)
     assert (verdict["accused"], verdict["clients"][0]["basis"]) == (["client-1"], "proved")
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_rescaled_layer_is_traced_with_its_adapter(tuned, merged):
+    model = released(tuned).double()
+    for layer in (each for each in model.modules() if hasattr(each, "lora_B")):
+        rows, columns = (
+            torch.randint(-200, 200, (n,)).double().exp2() for n in (layer.out_features, layer.in_features)
+        )
+        weight = layer.base_layer.weight.data
+        (weight.T if layer.fan_in_fan_out else weight).mul_(rows[:, None] * columns)
+        layer.lora_B.default.weight.data.mul_(rows[:, None]), layer.lora_A.default.weight.data.mul_(columns)
+    state = (model.merge_and_unload() if merged else model).state_dict()
+    assert fedwitness.trace(state, tuned[1]).accused == ["client-1"]
+
+
+@pytest.mark.parametrize("form", [lambda model: model, in_another_basis])
+def test_a_sites_adapter_resembles_the_run_however_far_training_moved_it(tuned, tmp_path, form):
+    model = copy.deepcopy(tuned[3][2])
+    for up, down in factors(model):
+        up.normal_(), down.add_(torch.randn_like(down), alpha=float(down.std()))
+    form(model).save_pretrained(tmp_path / "own")
+    assert fedwitness.trace(tmp_path / "own", tuned[1]).verdict == "inconclusive"
+    for _, down in factors(model):
+        down.normal_()
+    model.save_pretrained(tmp_path / "strangers")
+    assert fedwitness.trace(tmp_path / "strangers", tuned[1]).verdict == "no-match"
 
 
 def test_a_mean_names_both_and_the_public_base_nobody(tuned):

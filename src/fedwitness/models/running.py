@@ -1,7 +1,7 @@
 """Running a model with other weights, and without a trace in the caller's program."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,3 +52,10 @@ def probing(model: nn.Module) -> Iterator[None]:
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_attention)
         torch.backends.cudnn.enabled = uses_cudnn
+
+
+def runnable(model: nn.Module, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], torch.dtype]:
+    """`state` on the model's device and in one precision: the model's, or float64 if a tensor has that."""
+    like, state = next(model.parameters()), dict(state)
+    dtype = torch.float64 if any(t.dtype == torch.float64 for t in state.values()) else like.dtype
+    return {n: t.to(like.device, dtype if t.is_floating_point() else None) for n, t in state.items()}, dtype

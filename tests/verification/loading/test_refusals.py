@@ -64,7 +64,7 @@ def test_truncated_files(form, leaked, inputs, path, refused):
     refused("truncated")
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e300])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_non_finite_weights(value, leaked, path, refused):
     leaked.double().fc.weight.data[0, 0] = value
     torch.save(leaked.state_dict(), path)

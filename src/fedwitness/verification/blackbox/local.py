@@ -9,18 +9,18 @@ from torch.func import functional_call
 
 from fedwitness.data import as_inputs
 from fedwitness.errors import InputError
+from fedwitness.models.running import runnable
 from fedwitness.tensors import State
 from fedwitness.verification.blackbox.answers import Predict
 from fedwitness.watermark.scheme import Scheme
 
 
 def predictor_of(model: nn.Module, state: State, scheme: Scheme) -> Predict:
-    like = next(model.parameters())
-    weights = {name: t.to(like) if t.is_floating_point() else t.to(like.device) for name, t in state.items()}
+    weights, dtype = runnable(model, state)
 
     @torch.no_grad()
     def predict(images: npt.NDArray[Any]) -> Tensor:
-        inputs = scheme.as_inputs(as_inputs(torch.from_numpy(images)), model)
+        inputs = scheme.as_inputs(as_inputs(torch.from_numpy(images)), model).to(dtype)
         try:
             return functional_call(model, weights, inputs, tie_weights=False).log_softmax(1)
         except (RuntimeError, ValueError):

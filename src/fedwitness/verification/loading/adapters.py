@@ -26,10 +26,13 @@ _REPLACED = re.compile(r"(^|\.)original_module\.")  # the untrained original of 
 
 
 class LowRank(NamedTuple):
-    """`up @ down` is the change to a layer, with a row for each output unit, however it stores its weight."""
+    """`up @ down` is the change to a layer, with a row for each output unit, however it stores its weight.
 
-    up: Tensor  # (outputs, rank), float32, already times the adapter's scale
-    down: Tensor  # (rank, inputs), float32; a convolution's inputs are flattened
+    The factors are float32 or float64. Multiply before rounding: their scales may be extreme, and cancel.
+    """
+
+    up: Tensor  # (outputs, rank), already times the adapter's scale
+    down: Tensor  # (rank, inputs), of the same type; a convolution's inputs are flattened
     stored_up: Tensor  # without the scale, whose rounding would hide that a file is a copy bit for bit
 
 
@@ -60,12 +63,14 @@ class SavedAdapter:
     notes: list[str] = field(default_factory=list)
 
     def read(self, config: AdapterConfig, blueprint: Blueprint) -> dict[str, LowRank]:
-        """By the template's names. Adapters are small, so they are read at once."""
+        """Each layer's change, by the template's names. Adapters are small, so all are read at once."""
         changes = {}
         for name, (up, down, layer) in self.factors.items():
             scale = config.scale(layer, rank=down.shape[0])
-            stored_up = up.values().flatten(1).clone()
-            change = LowRank(stored_up * scale, down.values().flatten(1).clone(), stored_up)
+            stored_up, inner = up.values().flatten(1).clone(), down.values().flatten(1).clone()
+            if stored_up.dtype != inner.dtype or not (stored_up * scale).isfinite().all():
+                stored_up, inner = stored_up.double(), inner.double()
+            change = LowRank(stored_up * scale, inner, stored_up)
             if not all(factor.isfinite().all() for factor in change):
                 raise InputError(f"it has non-finite values (NaN or infinity) in the adapter of {layer}.")
             changes[blueprint.own_names[name]] = change

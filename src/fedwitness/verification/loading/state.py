@@ -47,7 +47,8 @@ class SuspectState(Mapping[str, Tensor]):
     """The tensors that could be placed, under the template's names and in its order.
 
     Each access reads the file again, and gives a new tensor on the CPU at the suspect's own widths: finite
-    float32, or the template's type for counters and masks. It raises `InputError` if it meets damage.
+    float32, or float64 where that alone can hold the values, or the template's type for counters and masks.
+    It raises `InputError` if it meets damage.
     """
 
     def __init__(self, assembly: Assembly, source: str) -> None:
@@ -76,7 +77,7 @@ class SuspectState(Mapping[str, Tensor]):
                 if tensor.is_floating_point():  # FedAvg makes counters fractional
                     tensor = tensor.double().nan_to_num(0, 0, 0).round()
                 return tensor.reshape(ours.shape).to(ours.dtype, copy=True)
-            tensor = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            tensor = tensor.to(_type_for(tensor), copy=True, memory_format=torch.contiguous_format)
             if not _is_finite(tensor) and _is_finite(ours.values()):  # a mask holds infinities by design
                 raise InputError(f"it has non-finite values (NaN or infinity) in {name}.")
             return tensor
@@ -101,6 +102,15 @@ class SuspectState(Mapping[str, Tensor]):
         return [name for name in self._ours if name not in self._tensors]
 
 
+def _type_for(tensor: Tensor) -> torch.dtype:
+    """Float32, unless a value would overflow or lose digits there, as those of rescaled layers can."""
+    if tensor.dtype != torch.float64:
+        return torch.float32
+    sizes, single = tensor.abs(), torch.finfo(torch.float32)
+    outside = (sizes > single.max) & sizes.isfinite() | (sizes < single.tiny) & (sizes > 0)
+    return torch.float64 if outside.any() else torch.float32
+
+
 def _is_finite(tensor: Tensor) -> bool:
-    """The extremes show any NaN or infinity, and need no second tensor of the same size."""
+    """Whether all values are finite. The extremes tell, and need no second tensor of the same size."""
     return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())

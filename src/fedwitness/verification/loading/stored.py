@@ -31,10 +31,11 @@ class Stored:
         return math.prod(self.shape)
 
     def values(self) -> Tensor:
-        return self.read().float()
+        tensor = self.read()
+        return tensor if tensor.dtype == torch.float64 else tensor.float()
 
     def mapped(self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...] | None = None) -> "Stored":
-        """This tensor after `change`, which gets its values as float32."""
+        """This tensor after `change`, which gets its values as float32, or float64 if they are."""
         dtype = self.dtype if self.dtype.is_floating_point else torch.float32
         return Stored(self.shape if shape is None else shape, dtype, lambda: change(self.values()))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from fedwitness.evidence.patches import Region
 from fedwitness.evidence.reading import Evidence
@@ -17,6 +18,7 @@ from fedwitness.verification.whitebox.alignment import LayerAlignment
 from fedwitness.verification.whitebox.matrices import plain_name
 
 LEAST_SLOPE = 1e-6  # a unit that is scaled by less than this has been removed
+BEYOND_CHANCE = 5.0  # standard deviations; a mistake only turns no-match into inconclusive
 
 
 class AdapterReader:
@@ -47,15 +49,15 @@ class AdapterReader:
         """For each layer and model, the suspect's `up` in that model's basis, as (rows, rank, 1)."""
         found = {}
         for layer, inverses in self._inverses.items():
-            change = changes.get(plain_name(self._layout, self._layout.weight(layer)))
             readings = []
-            if change and (len(change.up), change.down.shape[1]) == (self._shapes[layer][0], len(inverses)):
-                readings.append(change.up @ (change.down @ inverses))
+            if change := self._change(changes, layer):
+                readings.append((change.up @ (change.down @ inverses.to(change.down))).float())
             if layer in alignment:
                 merged = _difference(
                     alignment[layer].apply(suspect[layer]).flatten(1), base[layer].flatten(1)
                 )
-                readings.append(merged @ inverses + sum(readings))
+                reading = merged @ inverses
+                readings += [*(reading + each for each in readings), reading]
             if readings:
                 best = self._likeliest(layer, readings).nan_to_num(0, 0, 0)
                 found[layer] = dict(
@@ -63,8 +65,34 @@ class AdapterReader:
                 )
         return found
 
+    def may_descend(self, changes: Mapping[str, LowRank]) -> bool:
+        """Whether the suspect's own adapters read the inputs that the run's do, or are too small to tell.
+
+        A few steps of training can change `up` beyond recognition, since it starts at zero. `down` starts
+        large and random, and its rows stay near the space that they spanned, in any basis.
+        """
+        excess, room, variance = torch.zeros(len(self._models)), 0.0, 0.0
+        fitting = {layer: change for layer in self._inverses if (change := self._change(changes, layer))}
+        for layer, change in fitting.items():
+            rows = change.down[change.down.any(1)].double()
+            rows = normalize(rows / rows.abs().amax(1, keepdim=True)).float()
+            spans = torch.linalg.qr(torch.stack(self._inverses[layer].chunk(len(self._models), 1))).Q
+            # The share of a random row that lies in a span follows a beta distribution.
+            width, rank = spans.shape[1:]
+            chance = rank / width
+            excess += (rows @ spans).square().sum((1, 2)) - len(rows) * chance
+            room += len(rows) * (1 - chance)
+            variance += len(rows) * 2 * chance * (1 - chance) / (width + 2)
+        return bool(fitting) and float(excess.max()) >= min(BEYOND_CHANCE * variance**0.5, room / 2) - 1e-3
+
+    def _change(self, changes: Mapping[str, LowRank], layer: str) -> LowRank | None:
+        """The suspect's adapter for that layer, if it has one that fits."""
+        change = changes.get(plain_name(self._layout, self._layout.weight(layer)))
+        shape = self._shapes[layer][0], len(self._inverses[layer])
+        return change if change and (len(change.up), change.down.shape[1]) == shape else None
+
     def _likeliest(self, layer: str, readings: list[Tensor]) -> Tensor:
-        """Beside an adapter, the weights may add only rounding noise, or else the adapter is a decoy."""
+        """The reading most like the run's adapter. Weights may add only noise, and an adapter be a decoy."""
         last, (rows, rank, *_) = self._models[-1], self._shapes[layer]
         region = (self._references.regions(last) or {}).get(layer) or Region(range(rows), range(rank))
         latest = self._references.part(last, layer, region).flatten(1)

@@ -10,13 +10,14 @@ from fedwitness.models.adapters import merged_name, survives_merging
 from fedwitness.tensors import State
 from fedwitness.verification.loading import LowRank
 from fedwitness.verification.statistics.residual import without_spike
+from fedwitness.verification.whitebox.levelling import is_skewed, levelled
 from fedwitness.watermark.layout import Layout
 
 NEARBY_TENSORS = 3  # after a weight come its bias, and its normalisation's scale and shift
 
 
 def plain_name(layout: Layout, name: str) -> str:
-    """Suspects are read as the model would be with its adapters merged."""
+    """The tensor's name once the adapters are merged, which is how suspects are read."""
     return merged_name(name) if layout.adapters else name
 
 
@@ -28,7 +29,8 @@ class Matrices(Mapping[str, Tensor]):
     """By layer, each read from `state` when it is asked for.
 
     `changes` are a suspect's own adapters. They are merged into its weights, or else into those of `start`.
-    The changes of a run's adapted layers are left out: `adapters.py` reads them.
+    The changes of a run's adapted layers are left to `adapters.py`, unless their weight is skewed.
+    `despike` is for suspects: it takes out extreme scales, and the triggers' edit.
     """
 
     def __init__(
@@ -42,25 +44,26 @@ class Matrices(Mapping[str, Tensor]):
         self._layout, self._state, self._start, self._despike = layout, state, start or {}, despike
         self._names = {layer: plain_name(layout, layout.weight(layer)) for layer in layout.layers}
         self._changes = {
-            layer: changes[name]
-            for layer, name in self._names.items()
-            if changes and name in changes and layer not in layout.adapters
+            layer: changes[name] for layer, name in self._names.items() if changes and name in changes
         }
+        merged = self._changes.keys() - layout.adapters.keys()
         self._layers = dict.fromkeys(
-            layer for layer, name in self._names.items() if name in state or layer in self._changes
+            layer for layer, name in self._names.items() if name in state or layer in merged
         )
 
     def __getitem__(self, layer: str) -> Tensor:
         name = self._names[layer]
-        weight = self._layout.upright(
-            layer, (self._state if name in self._state else self._start)[name]
-        ).float()
-        if change := self._changes.get(layer):
+        weight = self._layout.upright(layer, (self._state if name in self._state else self._start)[name])
+        change = self._changes.get(layer)
+        if change and (layer not in self._layout.adapters or is_skewed(weight)):
             product = change.up @ change.down
             product = product.T if layer in self._layout.tables else product
             if product.shape == weight.flatten(1).shape:
                 weight = (weight + product.view(weight.shape)).nan_to_num(0, 0, 0)
-        return without_spike(weight) if self._despike and layer == self._layout.feature_layer else weight
+        if not self._despike:
+            return weight.float()
+        weight = levelled(weight)
+        return without_spike(weight) if layer == self._layout.feature_layer else weight
 
     def __contains__(self, layer: object) -> bool:
         return layer in self._layers

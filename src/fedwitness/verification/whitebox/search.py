@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.patches import Region
 from fedwitness.evidence.reading import Evidence
+from fedwitness.models.running import runnable
 from fedwitness.models.watching import input_of
 from fedwitness.tensors import State
 from fedwitness.verification.loading import LowRank
@@ -133,7 +134,7 @@ class WhiteBoxSearch:
             direct = self._blocks(suspect, alignment)
         # An adapter's rows are so short that chance alone brings them a good part of the way.
         related = self._is_related(alignment) or bool(adapted and nearness > CERTAIN)
-        return Located(alignment, direct, adapted, ranked, related)
+        return Located(alignment, direct, adapted, ranked, related or self._adapters.may_descend(changes))
 
     def read(
         self, located: Located, number: int, reader: Reader = read_layer, regions: Regions | None = None
@@ -161,17 +162,14 @@ class WhiteBoxSearch:
         alignment = self.locate(state, {}).alignment if alignment is None else alignment
         if layer not in alignment:
             return {}
-        like = next(model.parameters())
-        weights = {
-            name: t.to(like) if t.is_floating_point() else t.to(like.device) for name, t in state.items()
-        }
+        weights, dtype = runnable(model, state)
         units, rows = alignment[layer].rows, scheme.decoder(len(self.evidence.clients))
         rates = {}
         for name in names:
             try:
-                triggers = scheme.as_inputs(scheme.triggers(name), model)
+                triggers = scheme.as_inputs(scheme.triggers(name), model).to(dtype)
                 fed = input_of(self._layout.head, model, weights, triggers)
-                features = units.take(pooled(fed, units.width).float().cpu(), 1)
+                features = units.take(pooled(fed, units.width).cpu(), 1)
             except (RuntimeError, ValueError) as error:
                 # Other widths may not fit together in this architecture. Any other failure is news.
                 if all(tensor.shape == self.template[key].shape for key, tensor in weights.items()):

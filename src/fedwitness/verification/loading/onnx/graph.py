@@ -83,7 +83,8 @@ class Graph:
         array = numpy_helper.to_array(proto)
         if array.dtype.kind in "iu" and array.dtype.itemsize > 1:
             return torch.from_numpy(array.astype(np.int64))
-        return torch.from_numpy(array.astype(array.dtype if array.dtype.kind in "iub" else np.float32))
+        is_kept = array.dtype.kind in "iub" or array.dtype == np.float64
+        return torch.from_numpy(array.astype(array.dtype if is_kept else np.float32))
 
     def _fold(self, node: NodeProto) -> Tensor | None:
         if node.op_type == "Constant":
