@@ -119,6 +119,27 @@ def test_a_kit_holds_the_code_and_what_is_included_but_no_secret(tmp_path, caplo
     assert "'patients.csv'" in caplog.text
 
 
+def test_a_kit_lacks_what_the_app_keeps_from_flower(tmp_path):
+    project = Project(tmp_path)
+    private = ["local.py", "server/holdout.py", "conf/my_key.yaml", "pkg/token.py", "notes/plan.py"]
+    for name in [*private, "conf/lr.yaml", "pkg/net.py", "start.npz"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / ".gitignore").write_text("local.py\n*_key.yaml\n*.npz\n")
+    (tmp_path / "pkg/.gitignore").write_text("/token.py")
+    rules = 'fab-include = ["/*.py", "pkg/**", "server/**"]\nfab-exclude = ["server/**"]\n'
+    project.edit("pyproject.toml", "config =", f"{rules}config =")
+    project.edit("f.toml", 'path = "."', 'path = "."\ninclude = ["conf/*.yaml", "start.npz"]')
+    provision(project.settings, project.fed)
+    kit = project.fed / "kits/a/app"
+    held = {path.relative_to(kit).as_posix() for path in kit.rglob("*.*")}
+    assert held == {"tiny.py", "pyproject.toml", "conf/lr.yaml", "pkg/net.py", "start.npz"}
+    assert "/fed/" in (tmp_path / ".gitignore").read_text().split()
+    project.edit("f.toml", "start.npz", "*.npz")
+    with pytest.raises(InputError, match="by its full name"):
+        provision(project.settings, project.fed)
+
+
 def test_doctor_names_a_missing_dependency(tmp_path, cli):
     project = Project(tmp_path)
     project.edit("pyproject.toml", '"torch"', '"torch", "no-such-thing>=2"')

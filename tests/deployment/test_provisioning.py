@@ -147,6 +147,15 @@ def test_a_kit_carries_the_users_model_code(provision, tmp_path):
     assert str(tmp_path) not in (moved / "kit.json").read_text()
 
 
+def test_a_model_that_imports_a_private_file_gets_no_kit(provision, tmp_path):
+    code = "import login, torch.nn as nn\ndef make(): return nn.Sequential(nn.Flatten(), nn.Linear(144, 10))"
+    for name, text in {"net.py": code, "login.py": "PASSWORD = 1", ".gitignore": "login.py"}.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "config.toml").write_text(CONFIG + '[model]\nfactory = "net:make"')
+    outcome = provision("--address", "localhost", "--site", "a")
+    assert (outcome.code, "'login.py'" in outcome.err, (tmp_path / "fed").exists()) == (2, True, False)
+
+
 def test_files_of_format_2_still_read(tmp_path):
     folder = shutil.copytree(FIXTURES.with_name("format-2"), tmp_path / "kit")
     assert Description.read(folder / "kit.json").app == ["client.py", "pyproject.toml"]

@@ -17,6 +17,7 @@ from fedwitness.evidence.patches import Patchwork, root_of
 from fedwitness.evidence.reading import from_values
 from fedwitness.evidence.recording import Recorder, lock_folder, write_tensors
 from fedwitness.evidence.shapes import shapes_of
+from fedwitness.exclusions import keep_from_flower
 from fedwitness.files import sync_folder, write_atomically
 from fedwitness.tensors import State, digest
 from fedwitness.watermark.keys import Keys
@@ -48,6 +49,7 @@ def create_run(folder: Path, keys: Keys, state: State, files: dict[str, bytes], 
         ),
     }
 
+    keep_from_flower(folder)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = lock_folder(folder)
     try:

@@ -8,12 +8,14 @@ from fedwitness.errors import FedwitnessError
 from fedwitness.evidence.pruning import Pruner
 from fedwitness.evidence.recording import Recorder
 from fedwitness.evidence.timestamps import stamp
+from fedwitness.exclusions import keep_from_flower
 from fedwitness.settings.evidence import EvidenceSettings
 
 logger = logging.getLogger(__name__)
 
 
 def look_after(run: Recorder, settings: EvidenceSettings) -> None:
+    keep_from_flower(run.folder)  # a resumed run may have been moved
     if settings.prune:
         pruner = Pruner(run, settings.keep)
         if pruner.why_not:

@@ -18,10 +18,10 @@ from flwr.app import UserConfig
 
 from fedwitness.encoding import listed
 from fedwitness.errors import FedwitnessError, InputError
+from fedwitness.exclusions import PROJECT, ignored, matched
 from fedwitness.files import reading
 from fedwitness.flower._internals import flatten_dict
 
-PROJECT = "pyproject.toml"
 # A folder with one of these is an environment, a run, a federation or a kit. The last three hold secrets.
 FOREIGN = (
     "pyvenv.cfg",
@@ -42,6 +42,7 @@ class AppFolder:
     components: dict[str, str]  # MODULE:NAME of "serverapp" and "clientapp"
     dependencies: list[str]
     config: UserConfig
+    table: dict[str, Any]  # [tool.flwr.app]
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -52,7 +53,7 @@ class AppFolder:
             app = project["tool"]["flwr"]["app"]
             components = {half: str(app["components"][half]) for half in ("serverapp", "clientapp")}
             needs = list(map(str, project.get("project", {}).get("dependencies", ())))
-            return cls(folder, components, needs, flatten_dict(app.get("config")))
+            return cls(folder, components, needs, flatten_dict(app.get("config")), app)
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{path} names no serverapp and clientapp in [tool.flwr.app.components]."
@@ -70,15 +71,26 @@ class AppFolder:
         return self.config | given
 
     def contents(self, include: Sequence[str]) -> tuple[list[str], list[str]]:
-        """The files that sites get, and those that they do not."""
+        """The files that sites get, and those that they do not.
+
+        A file that .gitignore or fab-exclude keeps back is sent only if `include` has its very name.
+        """
         found = []
         for parent, children, names in os.walk(self.folder, followlinks=True):
             above = {each.resolve() for each in (Path(parent), *Path(parent).parents)}
             children[:] = [name for name in children if _is_own(Path(parent, name), above)]
             found += [Path(parent, n).relative_to(self.folder).as_posix() for n in names if n[0] != "."]
-        if idle := [each for each in include if not any(fnmatchcase(name, each) for name in found)]:
-            raise InputError(f"app.include has {listed(idle)}, which matches no file in {self.folder}.")
-        sent = {n for n in found if any(fnmatchcase(n, each) for each in ("*.py", PROJECT, *include))}
+        private = ignored(self.folder, found) | matched(self.table, "fab-exclude", found)
+        offered = set(found) - (private - {PROJECT, *include})
+        if idle := [each for each in include if not any(fnmatchcase(name, each) for name in offered)]:
+            raise InputError(
+                f"app.include has {listed(idle)}, which matches no file in {self.folder}. A file that "
+                ".gitignore or fab-exclude keeps back must be given by its full name."
+            )
+        sent = {name for name in offered if name.endswith(".py")}
+        if "fab-include" in self.table:
+            sent = matched(self.table, "fab-include", sent)
+        sent |= {name for name in offered if any(fnmatchcase(name, each) for each in (PROJECT, *include))}
         return sorted(sent), sorted(set(found) - sent)
 
     def read(self, names: Sequence[str]) -> dict[str, bytes]:

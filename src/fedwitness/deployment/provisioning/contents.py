@@ -3,11 +3,12 @@
 import logging
 from typing import Any
 
-from fedwitness.deployment.common.kit import APP_CODE
+from fedwitness.deployment.common.kit import APP_CODE, MODEL_CODE
 from fedwitness.deployment.common.task import Task
 from fedwitness.encoding import ENCODING, listed
 from fedwitness.errors import InputError
 from fedwitness.evidence.model_code import model_code
+from fedwitness.exclusions import ignored
 from fedwitness.flower.app_folder import AppFolder
 from fedwitness.settings import Settings
 from fedwitness.settings.app import AppSettings
@@ -23,7 +24,13 @@ def kit_contents(settings: Settings) -> Contents:
     task = Task.of_server(settings)
     model = settings.model.model_dump(mode="json", exclude={"folder", "weights"}, exclude_none=True)
     about = {"model": model, "input_shape": task.input_shape, "classes": task.classes}
-    return about, model_code(settings.model) | {ENCODING: task.encoding.as_bytes()}
+    code = model_code(settings.model)
+    if private := ignored(settings.model.folder, [name.removeprefix(f"{MODEL_CODE}/") for name in code]):
+        raise InputError(
+            f"The model's code needs {listed(sorted(private))}, which .gitignore keeps private, and every "
+            "kit would hold it. Do without that file, or take it out of .gitignore."
+        )
+    return about, code | {ENCODING: task.encoding.as_bytes()}
 
 
 def _of_app(settings: AppSettings) -> Contents:
@@ -32,10 +39,13 @@ def _of_app(settings: AppSettings) -> Contents:
     sent, kept = app.contents(settings.include)
     module = app.components["clientapp"].partition(":")[0].replace(".", "/")
     if not {f"{module}.py", f"{module}/__init__.py"} & set(sent):
-        raise InputError(f"{app.folder} has no {module}.py, which its pyproject.toml names as the clientapp.")
+        raise InputError(
+            f"{app.folder} has no {module}.py, which its pyproject.toml names as the clientapp, "
+            "or .gitignore, fab-include or fab-exclude keeps it back."
+        )
     if kept:
         logger.warning(
-            "Kits get the app's Python files, and not %s. If sites need any of those, add it to app.include.",
+            "Kits do not get %s. If sites need any of those, add its name to app.include.",
             listed(kept),
         )
     return {"format": 2, "app": sent}, {f"{APP_CODE}/{name}": each for name, each in app.read(sent).items()}

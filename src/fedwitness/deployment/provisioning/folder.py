@@ -17,6 +17,7 @@ from fedwitness.deployment.common.bundle import PYPROJECT
 from fedwitness.deployment.common.roster import LiveRoster, Member, Roster
 from fedwitness.deployment.common.site_keys import as_hex, generate_key, load_public_key
 from fedwitness.errors import InputError
+from fedwitness.exclusions import keep_from_flower
 from fedwitness.files import write_atomically
 from fedwitness.settings import Settings
 
@@ -43,6 +44,7 @@ def provision(
     wanted = _parse_sites(sites)
     _with_address(_existing(folder), address, aliases)  # a mistake leaves nothing behind
     about, code = kit_contents(settings)
+    keep_from_flower(folder)
 
     with _locked(folder):
         before = _existing(folder)
