@@ -14,10 +14,12 @@ from runs import small_settings
 from torch import nn
 
 from fedwitness import EvidenceError, Verifier, check_verdict, release, simulate
-from fedwitness.evidence import paths
+from fedwitness.evidence import export, paths
+from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.entries import Strength
 from fedwitness.evidence.evaluations import Evaluation, evaluations_of, record_evaluation
 from fedwitness.evidence.origins import id_of
+from fedwitness.evidence.outputs import write_folder
 from fedwitness.evidence.patches import Patchwork
 from fedwitness.evidence.pruning import prune_run
 from fedwitness.evidence.reading import Evidence
@@ -75,6 +77,16 @@ def test_the_command_frees_disk_records_it_and_can_be_repeated(whole, cli, tmp_p
     )
     assert json.loads(verified.out)["ledgers"][0]["pruned"] == len(PRUNED)
     assert cli("prune", whole, "--keep", "0").code == 2
+
+
+def test_an_export_of_a_run_that_is_pruned_meanwhile_verifies(whole, tmp_path):
+    opened = Evidence.open(whole)
+    with Recorder(whole) as recorder:
+        recorder.commit(recorder.weights(ROUNDS), round=ROUNDS, rule="external")
+    prune_run(whole, 0.2)
+    write_folder(tmp_path / "export", export._files(opened, incomplete=False))
+    checked = check_everything(Evidence.open(tmp_path / "export", whole / "public-key.pem"))
+    assert (checked.models, checked.pruned) == (ROUNDS + 2, len(PRUNED) + 1)
 
 
 def test_every_rounds_copy_of_a_pruned_run_traces(held):

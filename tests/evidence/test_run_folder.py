@@ -1,8 +1,10 @@
 """What a run folder and its export hold, and who may read them."""
 
 import json
+import multiprocessing
 import os
 import shutil
+import signal
 import stat
 
 import numpy as np
@@ -12,6 +14,7 @@ from runs import small_settings
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.groups import group_folder
+from fedwitness.evidence.outputs import write_folder
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models import build_model
@@ -133,6 +136,40 @@ def test_a_refused_export_leaves_nothing(run, cli, tmp_path):
     shutil.copy(run / "models/000000.safetensors", run / "models/000003.safetensors")
     assert cli("export", run, "--out", tmp_path / "export").code == 4
     assert list(tmp_path.iterdir()) == [run]
+
+
+def test_a_lost_model_is_left_out_only_on_request(run, cli, tmp_path):
+    (run / "models/000003.safetensors").unlink()  # the latest, which has a spare
+    assert cli("export", run, "--out", tmp_path / "whole").code == 0
+    assert cli("ledger", "verify", tmp_path / "whole", "--public-key", run / "public-key.pem").code == 0
+    (run / "models/000001.safetensors").unlink()
+    assert cli("export", run, "--out", tmp_path / "part").code == 4
+    assert cli("export", run, "--out", tmp_path / "part", "--incomplete").code == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_export_leaves_no_key(run, cli, tmp_path, number):
+    def files():
+        yield "secrets/mark.key", b"key"
+        signal.raise_signal(number)
+
+    (over := tmp_path / "hand-over").mkdir()
+    child = multiprocessing.get_context("fork").Process(target=write_folder, args=(over / "first", files()))
+    child.start()
+    child.join()
+    assert bool(list(over.rglob("mark.key"))) == (number == signal.SIGKILL)
+    assert cli("export", run, "--out", over / "second").code == 0
+    assert [path.name for path in over.iterdir()] == ["second"]
+
+
+def test_a_folder_that_is_still_being_written_is_not_taken_for_abandoned(tmp_path):
+    def files():
+        yield "a", b""
+        write_folder(tmp_path / "other", [])
+        yield "b", b""
+
+    write_folder(tmp_path / "out", files())
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"a", "b"}
 
 
 def test_groups_are_verified_and_exported_together(run, own_run, cli, tmp_path):

@@ -1,13 +1,21 @@
 """Checking where a result goes before the work starts, so that a slip in a path destroys nothing."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
+from fedwitness.exclusions import keep_from_flower
 from fedwitness.files import sync_folder, write_atomically
+from fedwitness.signals import sigterm_as_exit
+
+_DRAFT = "fedwitness-draft"  # in a hidden folder beside the result
 
 
 def check_output(out: Path, suffix: str) -> None:
@@ -33,12 +41,27 @@ def check_new_folder(out: Path, runs: Iterable[Path]) -> Path:
 
 
 def write_folder(out: Path, files: Iterable[tuple[str | Path, bytes]]) -> None:
-    """`out` appears whole or not at all."""
+    """Writes the new folder `out`, whole or not at all. What a killed call left beside it is removed."""
+    keep_from_flower(out)
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.", suffix=".partial") as scratch:
+    _remove_abandoned(out.parent)
+    with (
+        sigterm_as_exit(),
+        tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.", suffix=".partial") as scratch,
+        FileLock(Path(scratch, paths.LOCK)),
+    ):
+        (draft := Path(scratch, _DRAFT)).mkdir(mode=0o700)
         for name, content in files:
-            path = Path(scratch, name)
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_atomically(path, content)
-        Path(scratch).replace(out)
+            (draft / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(draft / name, content)
+        draft.replace(out)
     sync_folder(out.parent)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for scratch in parent.glob(".*.partial"):
+        # A draft that is locked is still being written, and one that we cannot open is another user's.
+        with suppress(Timeout, OSError):
+            if (scratch / _DRAFT).is_dir() or any(scratch.glob(f"**/{paths.MARK_KEY}")):
+                with FileLock(scratch / paths.LOCK, timeout=0):
+                    shutil.rmtree(scratch)

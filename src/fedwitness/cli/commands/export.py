@@ -11,13 +11,16 @@ def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the export.")],
     public_key: PublicKey = None,
+    incomplete: Annotated[
+        bool, typer.Option("--incomplete", help="Do without models that are lost or damaged.")
+    ] = False,
 ) -> None:
     """Copy what an outside auditor needs for `trace`, without the signing key or any client's data."""
     from fedwitness.evidence import paths
     from fedwitness.evidence.export import WARNING, export
     from fedwitness.evidence.groups import run_folders
 
-    export(run, out, public_key)
+    export(run, out, public_key, incomplete)
     keys = [public_key] if public_key else [folder / paths.PUBLIC_KEY for folder in run_folders(run)]
     wanted = f"{', '.join(map(str, keys))}{', joined in one file' * (len(keys) > 1)}"
     say(f"The export is in {out}.\nThe auditor also needs {wanted}. Send that separately.")
