@@ -98,7 +98,7 @@ def test_ray_stays_on_loopback_without_its_api_server(on_ray):
     assert "type: local" in Path(home, "ray_bootstrap_config.yaml").read_text()
     assert raylet.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
     children = psutil.Process().children()
-    started = [child for child in children if f"{home}/session_" in str(child.as_dict(["cmdline"]))]
+    started = [child for child in children if f"{home}/r/session_" in str(child.as_dict(["cmdline"]))]
     assert sorted(process.name() for process in started) == ["gcs_server", "raylet"]
 
     sockets = [each for p in (*started, *raylet.children()) for each in p.net_connections()]

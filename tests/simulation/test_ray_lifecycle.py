@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 import ray
@@ -100,6 +101,28 @@ def test_a_sudden_death_is_reported_and_leaves_nothing_behind(victim, code, mess
         assert time.monotonic() < deadline
         time.sleep(0.1)
     assert not folder.exists()
+
+
+def test_our_own_ray_answers_only_those_who_can_read_its_token():
+    with ray_grid(make_app(), 1, ONE, "cpu", 0) as grid:
+        assert ask(grid, grid.get_node_ids()[0]).has_content()
+        home = Path(ray._private.worker._global_node.temp_dir).parent
+        token = (home / "auth_token").read_text()
+        head, node = ray_session.lifelines()
+        calls = {head: "NodeInfoGcsService/GetClusterId", node: "NodeManagerService/GetSystemConfig"}
+        for address, method in calls.items():
+            with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+                call = channel.unary_unary(f"/ray.rpc.{method}")
+                with pytest.raises(grpc.RpcError) as refusal:
+                    call(b"", timeout=60)
+                assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+                assert call(b"", timeout=60, metadata=[("authorization", f"Bearer {token}")])
+        assert home.stat().st_mode & 0o077 == 0
+        shown = [path.read_text(errors="replace") for path in home.glob("*/session_2*/logs/*.*")]
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                shown += [*process.cmdline(), *process.environ().values()]
+        assert len(shown) > 50 and not any(token in text for text in shown)
 
 
 def test_an_unreachable_cluster_is_an_error(tmp_path):

@@ -2,7 +2,7 @@
 
 Left alone, Ray's API server asks cloud metadata addresses where it runs (even with usage statistics
 off), and Ray finds its own address by pointing a socket at a public DNS server, then listens there.
-Flower pins Ray's exact version, so the private names used here and in `ray_session` are stable.
+Flower pins Ray's exact version, so the private names used here and in the other `ray_` modules are stable.
 """
 
 import os

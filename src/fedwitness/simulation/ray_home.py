@@ -15,7 +15,7 @@ from fedwitness.signals import uninterrupted
 from fedwitness.simulation import janitor
 
 EXIT_SECONDS = 10
-LONGEST_TEMP_FOLDER = 26  # Ray's socket paths must fit in 103 bytes
+LONGEST_TEMP_FOLDER = 24  # Ray's socket paths must fit in 103 bytes
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def kill_processes(home: Path) -> None:
     doomed = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            if any(f"{home}{os.sep}session_" in argument for argument in child.cmdline()):
+            if any(f"{home}{os.sep}" in argument for argument in child.cmdline()):
                 child.suspend()  # so that it starts no more
                 doomed += [*child.children(recursive=True), child]
     for process in doomed:

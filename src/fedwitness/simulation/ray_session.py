@@ -20,6 +20,7 @@ from fedwitness.overrides import environment, overridden
 from fedwitness.signals import sigterm_as_exit, uninterrupted
 from fedwitness.simulation.ray_guard import NO_TPU, guarded, skip
 from fedwitness.simulation.ray_home import kill_processes, private_home
+from fedwitness.simulation.ray_login import forget_token, requiring_token
 
 CONNECT_SECONDS = 5
 DIRECT_MESSAGE_BYTES = 4 << 20  # smaller messages skip the round trips to the object store
@@ -27,9 +28,10 @@ DIRECT_MESSAGE_BYTES = 4 << 20  # smaller messages skip the round trips to the o
 
 @contextmanager
 def private_ray(cpus: int, gpus: int, variables: dict[str, str]) -> Iterator[None]:
-    """A Ray of its own on loopback, whose processes get `variables`."""
+    """A Ray of its own on loopback and behind a token, whose processes get `variables`."""
     with sigterm_as_exit(), private_home() as home, ExitStack() as stack:
-        with uninterrupted(), environment(variables):
+        stack.callback(forget_token)
+        with uninterrupted(), environment(variables), requiring_token(home):
             stack.callback(_shut_down, home)
             try:
                 _init(
@@ -39,7 +41,7 @@ def private_ray(cpus: int, gpus: int, variables: dict[str, str]) -> Iterator[Non
                     num_gpus=gpus,
                     resources=dict(NO_TPU),
                     include_dashboard=False,
-                    _temp_dir=str(home),
+                    _temp_dir=str(home / "r"),  # Ray opens this to all users, so it is not `home` itself
                     _system_config={"max_direct_call_object_size": DIRECT_MESSAGE_BYTES},
                 )
             except Exception as error:  # Ray raises plain Exceptions here too
