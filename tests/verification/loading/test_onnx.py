@@ -1,13 +1,16 @@
 """Files from torch's two exporters, and from ONNX Runtime's optimiser and quantiser."""
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
 from models.zoo import Text, build, tokens
+from onnx import helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
+from fedwitness.errors import InputError
 from fedwitness.verification.loading import load_suspect
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -84,3 +87,23 @@ def test_an_operator_that_is_not_decoded_is_named(tmp_path):
     first.op_type, first.domain = "MatMulNBits", "com.microsoft"
     onnx.save(model, path)
     assert any("operators: MatMulNBits" in note for note in load_suspect(path, template).notes)
+
+
+@pytest.mark.parametrize("form", ["empty", "reshaped", "shared bias"])
+def test_biases_are_paid_for_before_they_are_made(tmp_path, form):
+    rows, constants, nodes = 400_000_000, {}, [helper.make_node("Gemm", ["x", "w"], ["y"], transB=1)]
+    if form == "empty":
+        constants["w"] = np.ones((rows, 0), "float32")
+    elif form == "reshaped":
+        constants = {"e": np.ones(0, "float32"), "shape": np.array([rows, -1])}
+        nodes.insert(0, helper.make_node("Reshape", ["e", "shape"], ["w"]))
+    else:
+        constants = {f"w{n}": np.ones((2, 2), "float32") for n in range(40)}
+        nodes = [helper.make_node("Gemm", ["x", name, "b"], [f"{name}y"]) for name in constants]
+        constants["b"] = np.ones(1_000_000, "float32")
+    graph = helper.make_graph(
+        nodes, "g", [], [], [numpy_helper.from_array(a, n) for n, a in constants.items()]
+    )
+    onnx.save(helper.make_model(graph), path := tmp_path / "model.onnx")
+    with pytest.raises(InputError, match=r"too large.*tensor values"):
+        load_suspect(path, nn.Linear(2, 2).state_dict())

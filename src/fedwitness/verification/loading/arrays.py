@@ -51,7 +51,7 @@ def checked_shape(shape: Any, budget: Budget) -> tuple[int, ...]:
     """The shape, once its values are paid for: a stride of 0 lets four bytes claim any size."""
     if len(shape) > MAX_DIMENSIONS or not all(isinstance(n, int) and 0 <= n < 2**63 for n in shape):
         raise ValueError("impossible tensor shape")  # torch keeps each size in a signed 64-bit integer
-    budget.values.spend(math.prod(shape))
+    budget.pay_for(shape)
     return tuple(shape)
 
 

@@ -1,5 +1,8 @@
 """How much one suspect may make us read, unpack and walk."""
 
+import math
+from collections.abc import Iterable
+
 import psutil
 
 from fedwitness.errors import InputError
@@ -45,3 +48,7 @@ class Budget:
         self.visits = Allowance(
             250_000 + 500 * len(template), "containers and objects, counting shared ones at each use"
         )
+
+    def pay_for(self, shape: Iterable[int]) -> None:
+        """Spends a tensor's values. An empty one pays for its other axes, along which work may be done."""
+        self.values.spend(math.prod(filter(None, shape)))

@@ -23,7 +23,8 @@ def restore_filters(graph: Graph, blueprint: Blueprint) -> list[str]:
     filters = {n.input[1]: weight for n in nodes if (weight := graph.input(n, 1)) is not None}
     if not filters:
         return []
-    graph.budget.values.spend(sum(weight.numel() for weight in filters.values()))
+    for weight in filters.values():
+        graph.budget.pay_for(weight.shape)
     distances = {
         block: min(
             blueprint.distance_to_nearest(Stored.of(_restored(weight, block, blueprint)))

@@ -42,7 +42,7 @@ class Graph:
             for name in node.input:
                 self.consumers[name].append(node)
             if (tensor := self._fold(node)) is not None:
-                budget.values.spend(tensor.numel())
+                budget.pay_for(tensor.shape)
                 self.constants[node.output[0]] = tensor
                 if node.op_type not in ("Constant", "Identity"):  # an Identity names a repeated parameter
                     self._folded_from[node.output[0]] = list(node.input)
@@ -57,12 +57,17 @@ class Graph:
         return self.constants.get(name) if name else None
 
     def take(self, node: NodeProto, position: int | None) -> Tensor | None:
-        """An input that a layer has accounted for, with all that it was folded from."""
+        """An input that a layer has accounted for, with all that it was folded from.
+
+        It is paid for at each use, since many layers may share it, and each makes a copy.
+        """
         waiting = [input_name(node, position)]
         while waiting:
             self._taken.add(name := waiting.pop())
             waiting += self._folded_from.pop(name, [])
-        return self.input(node, position)
+        if (tensor := self.input(node, position)) is not None:
+            self.budget.pay_for(tensor.shape)
+        return tensor
 
     def untaken(self) -> State:
         return {

@@ -94,7 +94,6 @@ def _weighted(graph: Graph, node: NodeProto, at: _Inputs) -> _Layer | None:
     if weight is None or weight.ndim < 2 or (node.op_type == "Gather" and weight.ndim > 2):
         return None
     graph.take(node, at.weight)
-    graph.budget.values.spend(weight.numel())
     options, bias, bias_name = attributes(node), graph.take(node, at.bias), input_name(node, at.bias)
     by_columns = node.op_type in PRODUCTS and not options.get("transB")
     scale, zero_point = graph.input(node, at.scale), graph.input(node, at.zero_point)

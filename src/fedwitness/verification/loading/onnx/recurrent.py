@@ -31,7 +31,6 @@ def recurrent_layer(graph: Graph, node: NodeProto) -> State:
             packed[leaf] = dequantise(weight.mT, scale, zero_point)
     if packed and (biases := graph.take(node, 3)) is not None:
         packed["bias_ih"], packed["bias_hh"] = biases.chunk(2, 1)
-    graph.budget.values.spend(sum(tensor.numel() for tensor in packed.values()))
     order = torch.tensor(GATES[node.op_type])
     return {
         f"{leaf}_l0{direction}": tensor[at].unflatten(0, (len(order), -1))[order].flatten(0, 1)
