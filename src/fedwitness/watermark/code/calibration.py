@@ -19,6 +19,9 @@ from fedwitness.tensors import State
 from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
 
+# For the noise alone. An untrained classifier's scores hardly spread, and it has no accuracy to lose.
+LEAST_SCORE_SPREAD = 1.0
+
 
 @dataclass(frozen=True)
 class Calibration:
@@ -105,7 +108,7 @@ def calibrate(
         if dtype := interface.narrow.get(layout.coded(layer)):  # a fainter code would be rounded away
             least = torch.finfo(getattr(torch, dtype)).eps * rms(layout.carrier(layer, weights))
             amplitudes[layer] = max(amplitudes[layer], least)
-    sensitivity = max(slope / spread if spread else 0.0, sensitivity_in_training)
+    sensitivity = max(_relative(scheme, slope, spread), sensitivity_in_training)
     return Calibration(metrics, amplitudes, allowed, samples.get(layout.feature_layer or ""), sensitivity)
 
 
@@ -138,7 +141,12 @@ def _change_in_training(
         spread, slope = _differentiate(
             scheme, model, by_batch, batch, amplitudes, "sensitivity", note_effect, trained
         )
-    return (math.hypot(*effects) / spread, slope / spread) if spread else (0.0, 0.0)
+    return math.hypot(*effects) / spread if spread else 0.0, _relative(scheme, slope, spread)
+
+
+def _relative(scheme: Scheme, slope: float, spread: float) -> float:
+    spread = max(spread, LEAST_SCORE_SPREAD) if scheme.interface.classes else spread
+    return slope / spread if spread else 0.0
 
 
 @torch.enable_grad()
