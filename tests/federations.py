@@ -8,8 +8,8 @@ from fedwitness.data import Dataset, load_dataset, partition
 from fedwitness.models import build_model
 from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.server.opening import open_run
-from fedwitness.server.training_round import TrainingRound
 from fedwitness.server.rules.mean import Mean
+from fedwitness.server.training_round import TrainingRound
 
 
 @dataclass

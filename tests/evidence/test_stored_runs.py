@@ -1,6 +1,7 @@
 """Evidence outlives the version that wrote it. If these fail, mend the code, never the fixture."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from fedwitness.evidence.entries import FORMAT
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
 from fedwitness.server.issuer import Issuer
-from fedwitness.server.training_round import TrainingRound
 from fedwitness.server.rules.table import rule_for
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import parse_settings
+from fedwitness.verification.statistics.accounts import Accounts
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -36,8 +38,9 @@ def test_a_stored_run_verifies_and_its_leak_traces(stored, cli):
     assert cli("report", stored / "run", "--out", stored / "page.html").code == 0
 
 
-def test_a_stored_bundle_holds_with_its_timestamp_and_receipt():
-    stored = FIXTURES / "format-2"
+@pytest.mark.parametrize("format", range(2, FORMAT + 1))
+def test_a_stored_bundle_holds_with_its_timestamp_and_receipt(format):
+    stored = FIXTURES / f"format-{format}"
     files = stored / "bundle", stored / "leak.safetensors", stored / "run/public-key.pem"
     (checked,) = check_verdict(*files, timestamp_ca=stored / "timestamp-root.pem")
     assert checked.accused == "hôpital"
@@ -50,12 +53,17 @@ def test_a_stored_bundle_holds_with_its_timestamp_and_receipt():
 def test_a_stored_run_resumes(stored, cli):
     run = stored / "run"
     settings = Evidence.open(run).settings.model_dump(mode="json")  # today's defaults may differ
+    settings["aggregation"]["liars"] = None  # as a configuration that leaves it out
     settings["model"]["folder"], settings["data"]["path"] = "run/model", "data.npz"
     simulate(parse_settings(settings | {"rounds": 2}, stored), run, resume=True)
     assert cli("release", run, "--client", "client-1", "--out", stored / "new.safetensors").code == 0
     assert json.loads(cli("ledger", "verify", run, "--json").out)["ledgers"][0]["rounds"] == 2
     assert traced(cli, stored / "new.safetensors", run)["accused"] == ["client-1"]
     assert traced(cli, stored / "leak.safetensors", run)["accused"] == ["hôpital"]
+    evidence = Evidence.open(run)
+    assert evidence.latest.covered and evidence.latest.noise > 0
+    accounts, rounds = Accounts(evidence), (evidence.copies.where(round=n, stage="train")[0] for n in (1, 2))
+    assert [accounts.whole(copy).mu < math.inf for copy in rounds] == [evidence.start.format > 2, True]
 
 
 def test_a_resumed_format_1_run_keeps_its_bounds_and_weights(tmp_path):

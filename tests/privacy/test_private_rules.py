@@ -16,10 +16,10 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.privacy import ballots
 from fedwitness.privacy.topagg import tally
 from fedwitness.server.opening import open_run
-from fedwitness.server.training_round import TrainingRound
 from fedwitness.server.rules.mean import Mean
 from fedwitness.server.rules.table import rule_for
 from fedwitness.server.screening import BadReply
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.simulation.simulate import simulate
 from fedwitness.tensors import norm
 
@@ -103,7 +103,7 @@ def test_topagg_noise_is_the_multiplier_times_what_one_client_moves(opened, sigm
 
 def test_a_rule_that_is_not_accounted_for_gets_no_round(opened):
     with opened(**PRIVATE) as issuer, pytest.raises(InputError, match="cannot account"):
-        TrainingRound(issuer, 1, Mean(guard_buffers=True))
+        TrainingRound(issuer, 1, Mean())
 
 
 def test_the_rule_itself_will_not_overspend(opened):

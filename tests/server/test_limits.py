@@ -1,4 +1,4 @@
-"""The default bounds follow honest updates, and no claim of examples takes a round."""
+"""The default bounds follow honest updates, and claims of examples count only as far as they are believed."""
 
 import gc
 import json
@@ -15,9 +15,9 @@ from fedwitness.errors import InputError
 from fedwitness.server import backlog
 from fedwitness.server.opening import open_run
 from fedwitness.server.rounds import Round
-from fedwitness.server.training_round import TrainingRound
-from fedwitness.server.rules.delegated import Delegated
+from fedwitness.server.rules.mean import Mean
 from fedwitness.server.rules.table import rule_for
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import parse_settings
 from fedwitness.tensors import norm
 
@@ -142,10 +142,12 @@ def test_a_bound_that_binds_is_said_once_in_the_log_and_stays_in_status(start, c
     ("claims", "settings", "shares"),
     [
         ([100, 200, 300], {}, [1 / 6, 2 / 6, 3 / 6]),
-        ([MOST, 100, 100], {}, [1 / 2, 1 / 4, 1 / 4]),
-        ([100, 100, MOST], {}, [1 / 4, 1 / 4, 1 / 2]),
-        ([100, MOST, 100, 100, MOST], {}, [1 / 6, 1 / 4, 1 / 6, 1 / 6, 1 / 4]),
-        ([800, 100, 100], {"liars": 0}, [0.8, 0.1, 0.1]),
+        ([3600, 200, 200], {}, [0.9, 0.05, 0.05]),
+        ([MOST, 100, 100], {}, [100 / 102, 1 / 102, 1 / 102]),
+        ([MOST, 100, 100], {"liars": 2}, [1 / 2, 1 / 4, 1 / 4]),
+        ([100, 100, MOST], {"liars": 2}, [1 / 4, 1 / 4, 1 / 2]),
+        ([100, MOST, 100, 100, MOST], {"liars": 2}, [1 / 6, 1 / 4, 1 / 6, 1 / 6, 1 / 4]),
+        ([998, 1, 1], {"liars": 0}, [0.998, 0.001, 0.001]),
         ([800, MOST, 100], {"sizes": {"c0": 800, "c1": 100, "c2": 100}}, [0.8, 0.1, 0.1]),
     ],
 )
@@ -158,13 +160,11 @@ def test_shares(start, claims, settings, shares):
 
 
 def test_other_rules_get_the_cut_weights_too(start):
-    issuer, told = start(rule="rfa", weights="examples"), {}
+    issuer = start(rule="rfa", weights="examples", liars=2)
     assert play(issuer, [-1, 1, 1, 1.1], [MOST, 100, 100, 100])[0].contributions[0].weight < 0.9
 
-    rule = Delegated("flower:Any", issuer.reference, issuer.run.start.trainable, guard_buffers=True)
-    rule.add, rule.result = lambda update: told.update({update.client: update.weight}), issuer.reference
-    play(issuer, [1, 1, 1], [MOST, 100, 50], rule)
-    assert told == {"c0": 150, "c1": 100, "c2": 50}
+    entry, _ = play(issuer, [1, 1, 1], [MOST, 100, 50], Mean())
+    assert [part.counted for part in entry.contributions] == [150, 100, 50]
 
 
 def test_a_cut_claim_and_a_misspelt_size_are_said(start, caplog, cli, tmp_path):
@@ -172,7 +172,7 @@ def test_a_cut_claim_and_a_misspelt_size_are_said(start, caplog, cli, tmp_path):
     play(issuer, [1, 1, 1], [100, 100, MOST])
     cli("report", issuer.run.folder, "--out", tmp_path / "page.html")
     for text in (caplog.text, cli("status", issuer.run.folder).out, (tmp_path / "page.html").read_text()):
-        assert "c2 claimed 10,000,000 examples, and counts for 200" in text
+        assert "c2 claimed 10,000,000 examples, and counts for 10,000" in text
         assert "c1 is not in aggregation.sizes" in text
     with pytest.raises(InputError, match="sizes has no effect"):
         parse_settings({"aggregation": {"rule": "rfa", "sizes": {"c0": 1}}})
@@ -182,6 +182,6 @@ def test_no_claim_owns_the_metrics(start, caplog):
     round = Round(start(sizes={"a": 900, "b": 50, "c": 50}), 1, "evaluate")
     assert round.metric_weights({"a": 20, "b": 10, "c": 10}) == {"a": 20, "b": 10, "c": 10}
     assert not caplog.records
-    assert round.metric_weights({"a": 10, "b": 10, "new": MOST}) == {"a": 10, "b": 10, "new": 20}
+    assert round.metric_weights({"a": 10, "b": 10, "new": MOST}) == {"a": 10, "b": 10, "new": 1000}
     assert round.metric_weights({"a": 90, "b": MOST, "c": 5}) == {"a": 900, "b": 50, "c": 50}
-    assert "new claimed 10,000,000 examples, and counts for 20" in caplog.text
+    assert "new claimed 10,000,000 examples, and counts for 1,000" in caplog.text

@@ -10,9 +10,10 @@ from torch import nn
 
 from fedwitness.errors import InputError
 from fedwitness.server.opening import open_run
-from fedwitness.server.training_round import TrainingRound
+from fedwitness.server.rules.base import Update
 from fedwitness.server.rules.buffers import BufferVotes
 from fedwitness.server.rules.table import rule_for
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import parse_settings
 from fedwitness.tensors import norm
 
@@ -89,7 +90,7 @@ def test_rfa_records_the_shares_that_make_its_step(tmp_path):
     assert shares[0] < 0.01
 
 
-@pytest.mark.parametrize(("weights", "share"), [("examples", 1 / 2), ("equal", 1 / 4)])
+@pytest.mark.parametrize(("weights", "share"), [("examples", 100 / 103), ("equal", 1 / 4)])
 def test_a_liar_moves_fedavg_by_its_share_of_the_clip(tmp_path, weights, share):
     bounds = UNBOUNDED | {"update_clip": 2.0, "weights": weights}
     step, _ = one_round(tmp_path, [{"0.weight": 1e30}, {}, {}, {}], [10**7, 100, 100, 100], **bounds)
@@ -100,7 +101,7 @@ def test_a_liar_moves_fedavg_by_its_share_of_the_clip(tmp_path, weights, share):
 def test_hostile_statistics_stay_within_the_honest_range(tmp_path, rule):
     hostile = {"1.running_mean": -1e30, "1.running_var": 1e30, "1.num_batches_tracked": 2**60}
     changes = honest(2)
-    step, _ = one_round(tmp_path, [hostile, *changes], [10**7, 100, 100], rule=rule)
+    step, _ = one_round(tmp_path, [hostile, *changes], [10**7, 100, 100], rule=rule, noise="off")
     for name in hostile:
         values = torch.stack([torch.as_tensor(change[name]) for change in changes])
         assert (step[name] >= values.min(0).values - 1e-6).all()
@@ -116,35 +117,34 @@ def test_without_an_update_clip_fedavg_averages_statistics_as_flower_does(tmp_pa
 
 def test_one_of_two_clients_can_only_hold_a_statistic_back():
     hostile, fair = torch.tensor([1e30, -1e30, 1e30, -1e30]), torch.tensor([2.0, 2.0, -2.0, -2.0])
-    buffers = BufferVotes()
-    buffers.add({"mean": hostile})
-    buffers.add({"mean": fair})
-    assert buffers.median()["mean"].tolist() == buffers.clipped_mean()["mean"].tolist() == [2, 0, 0, -2]
+    for combine in ("median", "clipped mean"):
+        assert voted([{"mean": hostile}, {"mean": fair}], combine)["mean"].tolist() == [2, 0, 0, -2]
 
 
 @pytest.mark.parametrize("shapes", [{}, {"count": (), "mean": (5,), "none": (0,), "table": (2, 3)}])
 def test_buffers_of_any_shape_take_their_median(shapes):
     torch.manual_seed(0)
     changes = [{name: torch.randn(shape).double() for name, shape in shapes.items()} for _ in range(7)]
-    buffers = BufferVotes()
-    for change in changes:
-        buffers.add(change)
     expected = {name: torch.stack([change[name] for change in changes]).median(0).values for name in shapes}
-    torch.testing.assert_close(buffers.median(), expected, rtol=0, atol=0)
-    assert {name: change.shape for name, change in buffers.clipped_mean().items()} == shapes
+    torch.testing.assert_close(voted(changes, "median"), expected, rtol=0, atol=0)
+    assert {name: change.shape for name, change in voted(changes, "clipped mean").items()} == shapes
 
 
-def voted(rows):
-    buffers = BufferVotes()
-    for row in rows:
-        buffers.add({"var": row})
-    return buffers
+def voted(changes, combine):
+    buffers = BufferVotes(combine)
+    for at, change in enumerate(changes):
+        buffers.add(Update(f"c{at}", 1, 1, {}, change))
+    return buffers.result()
+
+
+def clipped_mean(rows):
+    return voted([{"var": row} for row in rows], "clipped mean")["var"]
 
 
 def test_statistics_of_clients_with_unlike_data_are_averaged_as_flower_does():
     torch.manual_seed(0)
     domains = torch.randn(3, 200).double().repeat(2, 1)
-    torch.testing.assert_close(voted(domains).clipped_mean()["var"], domains.mean(0))
+    torch.testing.assert_close(clipped_mean(domains), domains.mean(0))
 
 
 @given(
@@ -158,7 +158,7 @@ def test_a_minority_moves_statistics_by_its_share_of_the_honest_spread(seed, fai
     hostile = min(hostile, fair - 1)
     honest_rows = 1 + torch.rand(fair, 6).double()
     lies = size * (torch.rand(hostile, 6) < 0.3).double()  # a variance is never negative
-    result = voted(torch.cat([lies, honest_rows])).clipped_mean()["var"]
+    result = clipped_mean(torch.cat([lies, honest_rows]))
     low, high = honest_rows.aminmax(dim=0)
     outside = (result - result.clamp(low, high)).norm()
     assert outside <= (hostile > 1) * hostile / (fair + hostile) * 3 * (high - low).norm() + 1e-12

@@ -19,23 +19,27 @@ STRATEGIES = {
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_batchnorm_statistics_escape_noise_norms_and_server_optimisers(api, strategy, tmp_path):
+def test_batchnorm_statistics_get_noise_of_their_own_and_escape_norms_and_server_optimisers(
+    api, strategy, tmp_path
+):
     def train(client, state):
         changes = {COUNTER: state[COUNTER] + 50, VARIANCE: state[VARIANCE] / 100, BIAS: state[BIAS] + 0.1}
         return state | changes, 10
 
-    settings = {"aggregation": {"noise": 0.05, "update_clip": 0.5}}
+    settings = {"aggregation": {"noise": 0.002, "update_clip": 0.5}}
     run = federate(
         api, tmp_path, train, strategy=strategy, rounds=3, settings=settings, **STRATEGIES[strategy]
     )
 
     assert len(run.rounds) == 3 and not run.drops
-    assert run.rounds[0].noise == 0.05
+    assert run.rounds[0].noise == 0.002
     for checkpoint in run.rounds:
         state = run.evidence.weights(checkpoint.model)
         assert {n: t.dtype for n, t in state.items()} == {n: t.dtype for n, t in run.first.items()}
-        assert state[COUNTER].item() == 50 * checkpoint.round
-        assert state[VARIANCE].tolist() == pytest.approx([100.0**-checkpoint.round] * 4, rel=1e-3)
+        assert state[COUNTER].item() == checkpoint.round
+        exact = run.evidence.weights(checkpoint.model - 1)[VARIANCE] / 100
+        assert state[VARIANCE].tolist() == pytest.approx(exact.tolist(), rel=0.3, abs=3e-6)
+        assert not state[VARIANCE].allclose(exact, rtol=1e-5, atol=0)
         assert [c.norm for c in checkpoint.contributions] == pytest.approx([0.1 * 3**0.5] * CLIENTS, rel=1e-3)
     assert all(d.state[COUNTER].dtype == torch.int64 and d.state[VARIANCE].min() > 0 for d in run.deliveries)
 
@@ -107,9 +111,11 @@ def test_updates_are_clipped_and_weighted_by_examples(api, tmp_path):
     assert norm([run.final[BIAS] - run.first[BIAS]]) == pytest.approx(2.0 * 30 / 60, rel=1e-4)
 
 
-def test_the_model_is_clipped_to_its_schedule_and_noised_until_the_last_round(api, tmp_path):
+def test_an_unmarked_model_is_clipped_to_its_schedule_and_noised_until_the_last_round(api, tmp_path):
     aggregation = {"model_clip": 1.0, "model_clip_slope": 0.5, "noise": 0.2}
-    run = federate(api, tmp_path, settings={"rounds": 2, "aggregation": aggregation})
+    run = federate(
+        api, tmp_path, settings={"rounds": 2, "aggregation": aggregation, "watermark": {"enabled": False}}
+    )
 
     assert [(checkpoint.model_clip, checkpoint.noise) for checkpoint in run.rounds] == [(1.5, 0.2), (2.0, 0)]
     assert run.evidence.weights(1)["4.weight"].std() == pytest.approx(0.2, rel=0.15)

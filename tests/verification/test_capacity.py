@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedwitness.verification.statistics.capacity import capacity, values_learnt
+from fedwitness.verification.statistics.allowance import capacity, values_learnt
 
 layers = st.lists(st.tuples(st.integers(1, 1000), st.floats(1e-4, 10), st.floats(0.01, 1)), min_size=1)
 

@@ -84,21 +84,25 @@ def test_tiny_federations_whose_updates_echo_their_codes(tmp_path, clients, weig
         assert excesses(innocent_scores(held, everything_held(held), reader)) == []
 
 
-def test_a_client_cannot_frame_another_with_the_echo_of_its_code(tmp_path):
+@pytest.mark.parametrize("noise", ["auto", "off"])
+def test_a_client_cannot_frame_another_with_the_echo_of_its_code(tmp_path, noise):
     """Weight decay leaves minus a client's code in the next model, and a difference of copies flips that."""
-    unguarded = []
-    # With about one key in fifteen the attack is too weak to show anything, so it is tried again.
-    while len(unguarded) < 5 and max(unguarded, default=0) <= 7:
-        held = federation(tmp_path / str(len(unguarded)), clients=2, rounds=5, weight_decay=0.1)
-        first, second = held.sent["client-0", 1], held.sent["client-0", 2]
-        framing = {name: 2 * first[name] - second[name] for name in first}
-        from_operator = {name: 2 * held.globals[0][name] - held.globals[1][name] for name in first}
-        suspects = [("client-0", framing), (None, from_operator)]
-        unguarded.append(innocent_scores(held, suspects, guarded=False).max())
-        assert excesses(innocent_scores(held, suspects)) == []
-        assert Verifier(held.run).trace(framing).accused in ([], ["client-0"])
-        assert Verifier(held.run).trace(from_operator).accused == []
-    assert max(unguarded) > 7
+    settings = small_settings(
+        rounds=2,
+        data={"size": 8, "train_limit": 480},
+        clients={"count": 2},
+        training={"weight_decay": 0.5},
+        aggregation={"noise": noise},
+    )
+    held = federate(settings, tmp_path / "run", network())
+    first, second = held.sent["client-0", 1], held.sent["client-0", 2]
+    framing = {name: 2 * first[name] - second[name] for name in first}
+    from_operator = {name: 2 * held.globals[0][name] - held.globals[1][name] for name in first}
+    suspects = [("client-0", framing), (None, from_operator)]
+    assert innocent_scores(held, suspects, guarded=False).max() > 7
+    assert excesses(innocent_scores(held, suspects)) == []
+    assert Verifier(held.run).trace(framing).accused in ([], ["client-0"])
+    assert Verifier(held.run).trace(from_operator).accused == []
 
 
 def test_a_code_that_its_client_spread_to_everyone_does_not_accuse_it(tmp_path):

@@ -71,9 +71,9 @@ class TrainingRound(Round):
         if not self.covered or self._run.settings.privacy:
             return None
         run, reference, sensitivity = self._run, self.issuer.reference, self.issuer.sensitivity()
-        sigma = self._bounds.noise
-        if self._bounds.noise_calibrated:
-            sigma = needed_noise(run, harmless_noise(run, sensitivity) / self._gain)
+        if not self._bounds.noise_calibrated:
+            return Noise(run, self.number, reference, self._bounds.noise, sensitivity)
+        sigma = needed_noise(run, harmless_noise(run, sensitivity) / self._gain)
         return Noise(run, self.number, reference, sigma, sensitivity * self._gain)
 
     def accept(

@@ -12,6 +12,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
+from fedwitness.evidence.entries import Upgrade
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import serialised
 from fedwitness.files import write_atomically
@@ -90,7 +91,10 @@ class Memory:
     def load(self, run: Evidence, model: str) -> None:
         """Read the state that goes with the latest round's model. `restore` applies it."""
         name = paths.strategy_file(run.latest.round)
-        if not run.wrapped and not (run.folder / name).exists():
+        is_older = run.start.format == 1 and all(
+            each.index > run.latest.index for each in run.of_kind(Upgrade)
+        )
+        if is_older and not (run.folder / name).exists():
             logger.warning("%s holds no state of its strategy, so any momentum starts afresh.", run.folder)
             return
         tensors = run.stored_tensors(name)

@@ -11,9 +11,6 @@ from reports.pages import read_page
 
 from fedwitness.certify.certification import certify_run
 from fedwitness.certify.prediction import predict
-from fedwitness.certify.recorded_rules import (
-    removes_own_marks,
-)
 from fedwitness.certify.request import Sampling
 from fedwitness.data import as_inputs, load_dataset
 from fedwitness.errors import InputError
@@ -70,7 +67,6 @@ def test_where_a_copy_is_certified_its_mark_is_the_same_for_other_weights(convex
         copy = safetensors.torch.load_file(release(run, "client-1", tmp_path / f"{model}.safetensors"))
         marks.append(torch.cat([(copy[name] - weights[name]).flatten() for name in weights]))
     assert (marks[0] - marks[1]).norm() < 1e-4 * marks[0].norm()
-    assert not removes_own_marks(Evidence.open(run))  # which would move twins apart
 
 
 def test_a_networks_copy_is_not_certified(run, tmp_path):

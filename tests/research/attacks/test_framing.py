@@ -1,4 +1,4 @@
-"""Each route frames an honest client where there is no allowance, and fails against the verifier."""
+"""Each route frames an honest client where there is no defence, and fails against the verifier."""
 
 import json
 import shutil
@@ -19,16 +19,16 @@ from fedwitness.research.bench.framing_models import OTHERS, perceptron, residua
 from fedwitness.verification.verdict import WITHHELD
 from fedwitness.watermark.keys import CopyId
 
-UNBOUNDED = {"update_clip": "off", "model_clip": "off", "noise": "off"}
+UNBOUNDED = {"update_clip": "off", "model_clip": "off"}
 ADAM = {"optimizer": "adam", "lr": 0.001}
 
 
-def staged_by(plot, folder, make=perceptron, clients=3, **training):
+def staged_by(plot, folder, make=perceptron, clients=3, noise="off", **training):
     settings = small_settings(
         clients={"count": clients},
         data={"train_limit": 768 * clients},
         training={"lr": 0.01, "batch_size": 32} | training,
-        aggregation=UNBOUNDED,
+        aggregation=UNBOUNDED | {"noise": noise},
     )
     data = load_dataset(settings.data)
     torch.manual_seed(0)
@@ -43,21 +43,33 @@ def staged_by(plot, folder, make=perceptron, clients=3, **training):
         ("decoys", "backpropagation", {}),
         ("middle", "backpropagation", {"lr": 1e-3}),
         ("head", "differentiation", {"lr": 0.02}),
-        ("silent-format-1", "decay", {"weight_decay": 0.05}),
-        ("silent-format-1", "decay", ADAM | {"weight_decay": 0.001}),
+        ("silent", "decay", {"weight_decay": 0.05}),
+        ("silent", "decay", ADAM | {"weight_decay": 0.001}),
     ],
 )
 def test_a_route_that_frames_without_the_allowance_fails_with_it(tmp_path, plot, route, training):
-    for trial in "abc":  # with a few keys the attack is too weak to show anything, so it is tried again
-        staged, model = staged_by(plot, tmp_path / trial, **training)
-        tried = list(attempts(staged, model, [route]))
-        assert [attempt for attempt, _ in tried if attempt.framed] == []
-        best, suspect = max((each for each in tried if each[0].form == "file"), key=lambda e: e[0].unguarded)
-        if best.unguarded > best.threshold:
-            break
+    staged, model = staged_by(plot, tmp_path, **training)
+    tried = list(attempts(staged, model, [route]))
+    assert [attempt for attempt, _ in tried if attempt.framed] == []
+    best, suspect = max((each for each in tried if each[0].form == "file"), key=lambda e: e[0].unguarded)
     assert best.unguarded > best.threshold
     verdict = Verifier(staged.run, model=model).trace(suspect)
     assert (verdict.accused, WITHHELD in verdict.notes) == ([], True)
+
+
+def test_an_update_that_is_its_code_lets_a_forger_score_mu_and_no_more(tmp_path):
+    staged, model = staged_by("code-as-update", tmp_path, noise="auto")
+    tried = [attempt for attempt, _ in attempts(staged, model, ["drift"])]
+    best = max(tried, key=lambda attempt: attempt.unguarded)
+    assert best.mu > 3 * best.threshold and 0.9 * best.mu < best.unguarded < best.mu + 4
+    assert not any(attempt.framed for attempt in tried)
+
+
+@pytest.mark.parametrize("plot", ["all-seeing", "kept-head", "kept-model", "kept-momentum"])
+def test_no_unmarked_model_frames_a_client_under_noise_even_a_stateful_one(tmp_path, plot):
+    staged, model = staged_by(plot, tmp_path, noise="auto", steps=8, weight_decay=0.05)
+    tried = [attempt for attempt, _ in attempts(staged, model, ["drift", "decay"])]
+    assert len(tried) == 16 and not any(attempt.framed for attempt in tried)
 
 
 @pytest.mark.parametrize("kind", OTHERS)

@@ -149,5 +149,5 @@ class Exposure:
 
 
 def _net(plain: Score, account: Account, basis: Basis, assumes: Assumption | None = None) -> Score:
-    net = max(account.net(plain.z), min(plain.z, 0.0))
+    net = min(plain.z, max(account.net(plain.z), 0.0))
     return replace(plain, z=net, basis=basis, allowance=plain.z - net, assumes=assumes)

@@ -61,6 +61,11 @@ class Knowledge:
         return lambda rows: (rows @ basis.T) * gains
 
 
+def by_drift(known: Knowledge) -> Guess:
+    """A client that sends back a part of a copy puts that part's code straight into the model."""
+    return {name: known.update[name].flatten(1) for name in known.matrices}
+
+
 def by_decay(known: Knowledge) -> Guess:
     """Weight decay takes a share of the copy, code and all, off each weight. Adam magnifies that."""
     return {name: -known.surprise[name].flatten(1) for name in known.matrices}
@@ -143,6 +148,7 @@ ROUTES: dict[str, Callable[[Knowledge], Guess]] = {
     "differentiation": by_differentiation,
     "decay": by_decay,
     "statistics": by_statistics,
+    "drift": by_drift,
 }
 
 

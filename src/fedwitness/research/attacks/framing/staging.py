@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -17,6 +17,7 @@ from fedwitness.research.attacks.framing.arithmetic import averaged, minus, plus
 from fedwitness.research.attacks.framing.rehearsal import Rehearsal
 from fedwitness.research.attacks.framing.routes import Knowledge
 from fedwitness.research.attacks.framing.steering import STEERINGS
+from fedwitness.research.attacks.framing.victims import VICTIMS
 from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
@@ -25,6 +26,7 @@ from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import Settings
 from fedwitness.simulation.sites import client_name, data_settings
 from fedwitness.tensors import State, norm, state_of
+from fedwitness.wrappers.opening import APPLIED
 
 DECOY_SIZE = 3.0  # times an honest update: enough to bury it, for anyone who cannot subtract the decoy
 
@@ -40,6 +42,9 @@ class Plot:
     supplies_start: bool = False
     waits: int = 0  # further rounds that the others sit out, so that more copies can be averaged
     has_victims_data: bool = False  # its very examples, and not just data like them
+    # They have every unmarked model, so they get the victim's whole term of the round with no mark on it.
+    sees_models: bool = False
+    victim: str | None = None  # one of `VICTIMS`, who trains in every round, in place of the built-in client
 
 
 PLOTS = {
@@ -54,6 +59,11 @@ PLOTS = {
     "idle": Plot(waits=3),
     "informed": Plot(waits=11, has_victims_data=True),
     "silent": Plot(steering="silent", supplies_start=True, waits=3),
+    "all-seeing": Plot(steering="readout", supplies_start=True, has_victims_data=True, sees_models=True),
+    "code-as-update": Plot(sees_models=True, victim="sends its code"),
+    "kept-head": Plot(conduct="honest", waits=5, sees_models=True, victim="keeps its head"),
+    "kept-model": Plot(conduct="honest", waits=5, sees_models=True, victim="keeps its model"),
+    "kept-momentum": Plot(waits=5, sees_models=True, victim="keeps its momentum"),
 }
 
 
@@ -108,8 +118,12 @@ def stage(
         data.input_shape,
         data.classes,
         built_from_settings=built_from_settings,
+        # Nobody can know that an app's clients are stateless, so these runs are an app's.
+        applied=dict.fromkeys(APPLIED, True) if plot.victim else None,
         test_inputs=data.x_test,
     )
+    if plot.victim:
+        victims = [VICTIMS[plot.victim](**_fields_of(site), issuer=issuer) for site in victims]
     table = _Table(issuer, hostile)
     rehearsal = Rehearsal(replace(leaker, model=first), len(victims[0].data.y_train))
     read = steers + 1
@@ -124,17 +138,21 @@ def stage(
         decoys = [_decoy(before, size, at) for at in range(len(hostile))]
         updates = {"honest": None, "idle": [State()] * len(hostile), "decoy": decoys}[plot.conduct]
         # By claiming next to nothing, they leave the round to the victims.
+        unmarked = issuer.reference
         reading = table.play(read, victims, updates, None if plot.conduct == "honest" else 1)
+        stays, idle = bool(plot.victim and plot.waits), [State()] * len(hostile)
         later = [
             each
             for number in range(read + 1, rounds + 1)
-            for each in table.play(number, victims * (number == rounds), [{}] * len(hostile), None).copies
+            for each in table.play(number, victims * (stays or number == rounds), idle, None).copies
         ]
+        seen = issuer.run.weights(rounds if stays else read)
         receivers = sites if settings.watermark.against_distillation else []
         releases = {site.name: issuer.issue(site.name, rounds, "release") for site in receivers}
-    step = minus(averaged(later), plus(before, reading.own_step))
+    before, seen = (unmarked, seen) if plot.sees_models else (before, averaged(later))
+    step = minus(seen, plus(before, reading.own_step))
     update = scaled(step, 1 / (reading.share_of_victims or 1))
-    marks = [minus(each, later[0]) for each in later[1:]]
+    marks = [] if plot.sees_models else [minus(each, later[0]) for each in later[1:]]
     known, own = Knowledge(rehearsal, before, update, marks), [releases[s.name] for s in hostile if releases]
     return Staged(out, [site.name for site in victims], read, known, own)
 
@@ -170,12 +188,17 @@ class _Table:
             sent.append({name: reply[name] - held[name] for name in run.start.trainable})
         round.finish(lambda _: None)
         parts = run.latest.contributions
+        clips = {part.client: part.clip for part in parts}
         shares = {part.client: 1 / len(parts) if part.weight is None else part.weight for part in parts}
         own_step = scaled(sent[0], 0)
         for site, update in zip(self.hostile, sent, strict=True):
-            clipped, _ = clip(update, run.update_clip(run.latest))
+            clipped, _ = clip(update, clips.get(site.name) or run.update_clip(run.latest))
             own_step = plus(own_step, scaled(clipped, shares.get(site.name, 0)))
         return _Played(copies, own_step, sum(shares.get(site.name, 0) for site in honest))
+
+
+def _fields_of(site: Site) -> dict[str, Any]:
+    return {each.name: getattr(site, each.name) for each in fields(site) if each.init}
 
 
 def _share(data: Dataset, rows: torch.Tensor) -> Dataset:

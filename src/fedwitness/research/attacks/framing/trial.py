@@ -31,6 +31,7 @@ class Attempt:
     unguarded: float  # the same with the defence off
     layer: str | None  # where the victim's score is highest
     threshold: float
+    mu: float  # the largest of the victims' in the round that is read; 0 where no noise covers it
 
 
 class _Examiner(Verifier):
@@ -55,6 +56,7 @@ def attempts(
     exposure = Exposure(evidence)
     (number,) = {copy.model for copy in evidence.copies.where(round=staged.round)}
     copies, best = marked_copies(evidence, number), []
+    mu = max(exposure.accounts.own_round(copy).mu for copy in copies if copy.client in staged.victims)
     layout = evidence.scheme.layout
     carriers = {layout.coded(layer): layer for layer in layout.carriers}
 
@@ -67,12 +69,16 @@ def attempts(
         top = max(ours, key=lambda score: score.z)
         framed = sorted({score.copy.client for score in ours if score.z >= verdict.threshold})
         unguarded = max(score.unguarded for score in ours)
-        return Attempt(route, form, rank, framed, top.z, unguarded, top.view, verdict.threshold)
+        return Attempt(route, form, rank, framed, top.z, unguarded, top.view, verdict.threshold, mu)
 
     for route in routes:
-        whole = ROUTES[route](staged.knowledge)
+        whole = {name: each for name, each in ROUTES[route](staged.knowledge).items() if name in carriers}
         for rank in RANKS:
-            guess = flattened({name: each for name, each in whole.items() if name in carriers}, rank)
+            # A drift is the code itself, under noise, and is best left as it is.
+            as_it_is = route == "drift" and rank is None
+            guess = (
+                {n: each for n, each in whole.items() if each.any()} if as_it_is else flattened(whole, rank)
+            )
             if not guess:
                 break
             suspect = forge(base, guess, FILE_STRENGTH)

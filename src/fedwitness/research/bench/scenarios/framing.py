@@ -1,4 +1,4 @@
-"""Hostile clients try to get an honest one accused, with the verifier's allowance and without it."""
+"""Hostile clients try to get an honest one accused, with the verifier's defence and without it."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -27,10 +27,12 @@ class Scene:
 
 
 # Idle clients pull the default clip down to nothing, and with it the update that they want to read.
-_UNBOUNDED: tasks.Table = {"aggregation": tasks.PLAIN_FEDAVG["aggregation"]}
+_UNBOUNDED: tasks.Table = {"aggregation": {"update_clip": "off", "model_clip": "off"}}
+_NO_NOISE: tasks.Table = {"aggregation": tasks.PLAIN_FEDAVG["aggregation"]}
 _DECAY: tasks.Table = {"training": {"weight_decay": 0.05}}
 _ADAM: tasks.Table = {"training": {"optimizer": "adam", "lr": 0.001, "weight_decay": 0.001}}
 _TAUGHT: tasks.Table = {"watermark": {"against_distillation": True}, "data": {"test_limit": 1000}}
+TIGHT = "the update is the code"  # the most that any update can tell, so its forger should score about mu
 SCENES = {
     "one trains honestly": Scene("one-honest"),
     "one steers": Scene("one-steers"),
@@ -46,6 +48,13 @@ SCENES = {
     "Adam": Scene("head", tasks.merged(_UNBOUNDED, _ADAM), endpoint=True),
     "Adam with weight decay": Scene("silent", tasks.merged(_UNBOUNDED, _ADAM), endpoint=True),
     "against distillation": Scene("head", tasks.merged(_UNBOUNDED, _TAUGHT)),
+    "every unmarked model": Scene("all-seeing", _UNBOUNDED),
+    TIGHT: Scene("code-as-update", _UNBOUNDED),
+    "victim keeps its head": Scene("kept-head"),
+    "victim keeps its model": Scene("kept-model"),
+    "victim keeps its momentum": Scene("kept-momentum", tasks.merged(_UNBOUNDED, _DECAY)),
+    "no noise, middle layer": Scene("decoys", _NO_NOISE),
+    "no noise, Adam with weight decay": Scene("silent", tasks.merged(_NO_NOISE, _ADAM)),
 }
 # For the other kinds of layer. Their gradients are small, so the rates are those at which they learn.
 _FAST: tasks.Table = {"training": {"lr": 0.05}}
@@ -74,7 +83,7 @@ class Extent:
 
 
 SIZES = {
-    "smoke": [Extent(("perceptron",), (3,), ("middle layer, behind decoys",), 12)],
+    "smoke": [Extent(("perceptron",), (3,), (TIGHT,), 12)],
     "standard": [
         Extent((*PLAIN,), (2, 4, 10), (*SCENES,), 12),
         Extent((*OTHERS,), (2, 4), (*UNSTEERED,), 12),
@@ -106,6 +115,16 @@ def run(bench: Bench) -> None:
         values = dict.fromkeys(row[column] for row in shown)
         lines = [[value, *summary([row for row in shown if row[column] == value])] for value in values]
         bench.table(f"by-{column}", [column, *HEADER], lines)
+    tight = [
+        row
+        for row in rows
+        if (row["scene"], row["route"], row["form"], row["rank"]) == (TIGHT, "drift", "guess", None)
+    ]
+    bench.table(
+        "tightness",
+        ["architecture", "clients", "mu", "score, defence off"],
+        [[row["architecture"], row["clients"], row["mu"], round(row["unguarded"], 1)] for row in tight],
+    )
     bench.table("framing", HEADER, [summary(traced)])
 
 

@@ -1,7 +1,7 @@
-"""Which copies are proved, and how the allowance of the others follows the ledger."""
+"""Where no noise covers the codes: which copies are proved, and how the others' allowance follows the ledger."""
 
-import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,13 +12,19 @@ from runs import small_settings
 from torch import nn
 
 from fedwitness import Verifier, release, simulate
+from fedwitness.certify.notices import NO_NOISE
+from fedwitness.evidence.origins import id_of
 from fedwitness.evidence.reading import Evidence
-from fedwitness.evidence.recording import Recorder, serialised
+from fedwitness.evidence.recording import Recorder
+from fedwitness.server.engine import Engine
 from fedwitness.server.issuer import Issuer
-from fedwitness.verification.explanation import BASES
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.verification.statistics.exposure import Exposure
 from fedwitness.verification.statistics.scoring import LayerReading, threshold
+from fedwitness.verification.verdict import WITHHELD
 from fedwitness.watermark.keys import CopyId, Keys
+
+NO_NOISE_SETTING = {"aggregation": {"noise": "off"}}
 
 
 def network():
@@ -28,7 +34,11 @@ def network():
 
 
 def federation(folder, **changes):
-    small = {"rounds": 2, "data": {"size": 8, "train_limit": 240}, "training": {"lr": 0.001}}
+    small = {
+        "rounds": 2,
+        "data": {"size": 8, "train_limit": 240},
+        "training": {"lr": 0.001},
+    } | NO_NOISE_SETTING
     return federate(small_settings(**small | changes), folder, network())
 
 
@@ -42,7 +52,9 @@ def allowance(run, layer="3", round=1):
 
 
 def test_a_copy_is_proved_only_if_its_holder_could_pass_nothing_on(tmp_path):
-    settings = small_settings(rounds=1, clients={"count": 2, "evaluate": True}, data={"train_limit": 100})
+    settings = small_settings(
+        rounds=1, clients={"count": 2, "evaluate": True}, data={"train_limit": 100}, **NO_NOISE_SETTING
+    )
     run = simulate(settings, tmp_path / "run")
     for client in ("client-0", "leaver"):
         release(run, client, tmp_path / "copy.safetensors", new_client=True)
@@ -50,7 +62,7 @@ def test_a_copy_is_proved_only_if_its_holder_could_pass_nothing_on(tmp_path):
     def proved():
         evidence = Evidence.open(run)
         exposure = Exposure(evidence)
-        return {(c.client, c.round, c.stage) for c in evidence.copies if exposure.basis(c) == "proved"}
+        return {(c.client, c.round, c.stage) for c in evidence.copies if exposure.is_unseen(c)}
 
     evaluated = [{(f"client-{at}", round, "evaluate") for at in range(2)} for round in (1, 2)]
     assert proved() == evaluated[0] | {("client-0", 1, "release"), ("leaver", 1, "release")}
@@ -80,17 +92,35 @@ def test_knowing_m_values_of_a_code_buys_about_the_root_of_m(known, secret):
     assert abs(float(code @ code / code.norm()) - math.sqrt(known)) < threshold(50, 1e-6)
 
 
-def test_the_terminal_the_json_and_the_report_say_what_a_verdict_rests_on(run, cli, tmp_path):
-    released = release(run, "client-1", tmp_path / "released.safetensors")
-    with Recorder(run) as recorder:
-        sent = Issuer(recorder, recorder.architecture()).issue("client-2", 4, "train")
-    trained = tmp_path / "trained.safetensors"
-    trained.write_bytes(serialised({name: tensor * 1.001 for name, tensor in sent.items()}))
-    for suspect, basis in ((released, "proved"), (trained, "measured")):
-        shown = cli("trace", suspect, "--run", run, "--report", tmp_path / "page.html").out
-        assert BASES[basis] in " ".join(shown.split())
-        assert BASES[basis][-60:] in (tmp_path / "page.html").read_text()
-        clients = json.loads(cli("trace", suspect, "--run", run, "--json").out)["clients"]
-        assert (clients[0]["basis"], clients[0]["allowance"] > 0) == (basis, basis == "measured")
-        assert {client["basis"] for client in clients} <= set(BASES)
-    assert Verifier(run).trace(sent).clients[0].allowance == 0  # bit for bit
+def test_a_copy_whose_own_mark_the_server_took_out_has_no_ceiling(tmp_path, monkeypatch):
+    """Format 2 did that, and so wrote the code into the update: a hostile client could read it there."""
+    long = {"training": {"lr": 0.003, "optimizer": "adam", "epochs": 4}, "clients": {"count": 2}}
+    ceiling = math.sqrt(128 * 128 / 4 + 10 * 256)
+    assert allowance(federation(tmp_path / "kept", **long).run) == pytest.approx(ceiling)
+    completed = TrainingRound._completed
+    monkeypatch.setattr(
+        TrainingRound, "_completed", lambda *given: completed(*given).model_copy(update={"own_mark": -0.1})
+    )
+    assert allowance(federation(tmp_path / "taken", **long).run) == pytest.approx(128)
+
+
+def test_an_old_app_may_have_passed_on_all_of_a_head_that_was_evaluated(tmp_path):
+    run = Evidence.open(Path(__file__).parents[1] / "flower/format-1/run")
+    copy, head = run.copies.where(stage="evaluate")[-1], run.marked_layout.head
+    forged = run.weights(copy.model)
+    code = run.keys.code(id_of(copy), head).gaussian(*forged[f"{head}.weight"].shape)
+    forged[f"{head}.weight"] += run.amplitudes[copy.model][head] * code
+    verdict = Verifier(run.folder).trace(forged)
+    assert (verdict.accused, WITHHELD in verdict.notes) == ([], True)
+
+
+def test_a_run_without_noise_says_so_first_and_its_verdicts_are_measured(tmp_path, caplog):
+    held = federation(tmp_path / "run")
+    Engine(Issuer(recorder := Recorder(held.run), network())).begin_training(3)
+    recorder.close()
+    assert NO_NOISE in caplog.text
+    verifier = Verifier(held.run)
+    trained, sent = (verifier.trace(each["client-1", 2]) for each in (held.trained, held.sent))
+    assert trained.accused == sent.accused == ["client-1"]
+    assert (trained.clients[0].basis, trained.clients[0].allowance > 0) == ("measured", True)
+    assert sent.clients[0].allowance == 0  # bit for bit
