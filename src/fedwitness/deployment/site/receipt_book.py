@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from pydantic import ValidationError
 
 from fedwitness.errors import EvidenceError, InputError
@@ -13,7 +15,7 @@ from fedwitness.evidence import paths
 from fedwitness.evidence.head import MAX_LINE_BYTES
 from fedwitness.evidence.receipts import SignedHead
 from fedwitness.evidence.signing import line_hash
-from fedwitness.files import sync_folder
+from fedwitness.files import sync_folder, write_atomically
 from fedwitness.stored import StoredFile
 
 BOOK = "receipts.jsonl"
@@ -27,7 +29,7 @@ class Page(StoredFile):
 
 
 class ReceiptBook:
-    """One run's pages, a line each."""
+    """One run's pages, a line each. Beside them lies the run's key, by which the site can check a bundle."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -38,6 +40,9 @@ class ReceiptBook:
 
     def keep(self, page: Page) -> None:
         """On the disk when this returns."""
+        if not (pem := self._path.with_name(paths.PUBLIC_KEY)).exists():
+            key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(page.head.delivery.run))
+            write_atomically(pem, key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
         entry = page.head.delivery.entry
         if entry in self._pages and self._pages[entry].head == page.head:
             return  # the same copy again, after a lost reply

@@ -6,15 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import safetensors.torch
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from flwr.app import ConfigRecord, Context, Error, Message
 
 from fedwitness.deployment.common.kit import Kit
 from fedwitness.deployment.common.probe import Outline, Problem, check_outline
 from fedwitness.deployment.site.receipt_book import Page, ReceiptBook
 from fedwitness.errors import InputError
-from fedwitness.evidence import paths
 from fedwitness.evidence.receipts import SignedHead
 from fedwitness.files import is_disk_full, write_atomically
 from fedwitness.flower._internals import ErrorCode
@@ -76,12 +73,7 @@ class Recipient(ABC):
             raise BadMessage("the copy is not the one that the server's ledger head names for this site")
         folder = self._folder_of(delivery.run)
         if delivery.run not in self._books:
-            book, key = ReceiptBook(folder), Ed25519PublicKey.from_public_bytes(bytes.fromhex(delivery.run))
-            # The site's own record of the key, by which it can check a bundle.
-            write_atomically(
-                folder / paths.PUBLIC_KEY, key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
-            )
-            self._books[delivery.run] = book
+            self._books[delivery.run] = ReceiptBook(folder)
             self._say(f"The run's public key is {delivery.run}. Its files go to {folder}")
         self.final_model = None
         if delivery.stage == "release":
