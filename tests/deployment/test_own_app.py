@@ -154,6 +154,26 @@ def test_doctor_names_a_missing_dependency(tmp_path, cli):
     assert checks["app"]["passed"] is False and "no_such_module" in checks["app"]["detail"]
 
 
+def test_doctor_fails_the_data_that_client_would_refuse(tmp_path, cli):
+    kit = Project(tmp_path).fed / "kits/a"
+    for name, passed in ("tiny.py", None), ("absent.npz", False):
+        checks = json.loads(cli("doctor", kit, "--data", tmp_path / name, "--json").out)["checks"]
+        assert [each["passed"] for each in checks if each["check"] == "data"] == [passed]
+
+
+def test_an_app_that_looks_before_it_wraps_sees_its_sites(tmp_path):
+    project, said = Project(tmp_path), []
+    project.edit(
+        "tiny.py", "    model, strategy =", "    raise SystemError(len(grid.get_node_ids()))\n    _ ="
+    )
+    server = project.serve(say=said.append)
+    wait_until(lambda: "the app needs more sites (0 of 2): waiting for a, b" in said)
+    for name in "ab":
+        HandNode(Kit.open(project.fed / "kits" / name)).api.close()
+    with pytest.raises(InputError, match="SystemError: 2"):
+        server.result(PATIENCE)
+
+
 def test_a_stale_kit_is_refused_until_its_update_is_copied_over_it(tmp_path, tmp_path_factory, cli):
     project = Project(tmp_path)
     kit = shutil.move(project.fed / "kits/a", tmp_path_factory.mktemp("site") / "kit")

@@ -17,12 +17,14 @@ from fedwitness.deployment.coordinator.quorum import require_quorum, until_quora
 from fedwitness.deployment.coordinator.status import Activity, publishing
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
+from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.entries import Checkpoint
+from fedwitness.evidence.reading import Evidence
 from fedwitness.flower._internals import NodeInfo, make_message
 from fedwitness.flower.base_grid import GridBase
 from fedwitness.flower.records import OUR_RECORD, RELEASE, carries_arrays
 from fedwitness.server.exchange import exchange
-from fedwitness.server.host import NOT_WRAPPED, Guest, Host
+from fedwitness.server.host import NOT_WRAPPED, Guest, Host, current_host
 from fedwitness.server.rounds import Round, TrainingRound
 from fedwitness.settings import Settings
 from fedwitness.tensors import size_in_bytes
@@ -48,6 +50,8 @@ class AppHost(Host):
         self.sites, self.delivered = Attendance(settings, grid, roster, say), set[str]()
         self._link_grid, self._grid, self._roster, self._say = grid, SiteGrid(grid, self), roster, say
         self._until_the_end = ExitStack()
+        # Sites leave once they have the final model, so after that there may never be a quorum again.
+        self._was_delivered = is_run(folder) and bool(Evidence.open(folder).copies.where(stage="release"))
 
     def serve(self) -> dict[str, str]:
         """Finish the run and hand out its model. Returns the sites that did not get it, with the reasons."""
@@ -82,6 +86,15 @@ class AppHost(Host):
             )
         self.sites.enrol(name)
         return name
+
+    def online(self) -> dict[int, str]:
+        """The sites that the app sees. Its first look waits for them, as its first round would."""
+        is_finished = self.guest and self.rounds and self.guest.engine.run.latest.round >= self.rounds
+        # Flower's classic server also looks from a thread of its own, which must not be held up.
+        if current_host.get() is self and not is_finished:
+            self.sites.wait_for_app(needs_quorum=not self._was_delivered)
+            self.sites.doing = "", ()
+        return self.sites.online()
 
     def before_training(self, number: int) -> None:
         self.sites.wait_for_sites(number)
@@ -123,10 +136,10 @@ class SiteGrid(GridBase):
         self._grid, self._host, self._run = grid, host, grid.run
 
     def get_node_ids(self) -> list[int]:
-        return list(self._host.sites.online())
+        return list(self._host.online())
 
     def get_nodes(self) -> list[NodeInfo]:
-        online = self._host.sites.online()
+        online = self._host.online()
         return [node for node in self._grid.get_nodes() if node.node_id in online]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:

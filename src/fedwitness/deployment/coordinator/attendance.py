@@ -65,7 +65,10 @@ class Attendance:
                 self.run.record(Revocation(client=name))
                 self._revoked.add(name)
                 self._say(f"{name} is revoked")
-        return [name for name in roster.active if name not in self._revoked]
+        return self._expected()
+
+    def _expected(self) -> list[str]:
+        return [name for name in self._roster.current()[0].active if name not in self._revoked]
 
     def online(self) -> dict[int, str]:
         """A node's name comes from its key, which the SuperLink has checked."""
@@ -90,25 +93,36 @@ class Attendance:
             )
 
     def quorum(self, per_round: int | None) -> int:
-        return self._settings.deployment.min_sites or min(len(self.members()), per_round or EVERYONE) // 2 + 1
+        return self._quorum_of(self.members(), per_round)
+
+    def _quorum_of(self, members: list[str], per_round: int | None) -> int:
+        return self._settings.deployment.min_sites or min(len(members), per_round or EVERYONE) // 2 + 1
 
     def wait_for_sites(self, number: int) -> None:
         """Sites that are still starting get a while to join the first round after the server starts."""
+        self._gather(f"round {number}", self.members, needs_quorum=True)
+
+    def wait_for_app(self, needs_quorum: bool) -> None:
+        """Waits as the first round does, and only once. It needs no run, since an app may have none yet."""
+        if not self._gathered:
+            self._gather("the app", self._expected, needs_quorum)
+
+    def _gather(self, what: str, expected: Callable[[], list[str]], needs_quorum: bool) -> None:
         quorate_since = None
         while True:
-            members, present = self.members(), set(self.online().values())
-            needed = self.quorum(self._settings.clients.per_round)
+            members, present = expected(), set(self.online().values())
+            needed = self._quorum_of(members, self._settings.clients.per_round) if needs_quorum else 0
             absent = [name for name in members if name not in present]
             if len(present) < needed:
                 quorate_since = None
-                self.wait(f"round {number} needs more sites ({len(present)} of {needed})", absent)
+                self.wait(f"{what} needs more sites ({len(present)} of {needed})", absent)
             else:
                 quorate_since = quorate_since or time.monotonic()
                 patience = 0 if self._gathered else self._settings.deployment.gather_seconds
                 if not absent or time.monotonic() - quorate_since >= patience:
                     self._gathered = True
                     return
-                self.wait(f"round {number} starts within {patience:g} s", absent)
+                self.wait(f"{what} starts within {patience:g} s", absent)
 
     def wait(self, why: str, names: list[str]) -> None:
         self.doing = why, names

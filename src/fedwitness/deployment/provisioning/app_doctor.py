@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 from flwr.clientapp import ClientApp
 from packaging.requirements import InvalidRequirement, Requirement
@@ -9,11 +10,11 @@ from packaging.requirements import InvalidRequirement, Requirement
 from fedwitness.deployment.common.kit import Kit
 from fedwitness.deployment.common.probe import Hello, check_outline
 from fedwitness.deployment.provisioning.finding import Finding, failure_of
-from fedwitness.deployment.site.app_participant import kits_app
+from fedwitness.deployment.site.app_participant import kits_app, node_config_of
 from fedwitness.errors import InputError
 
 
-def examine_app(kit: Kit, hello: Hello | None) -> Iterator[Finding]:
+def examine_app(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[Finding]:
     check = "model"
     try:
         with kits_app(kit) as (app, outline):
@@ -27,7 +28,13 @@ def examine_app(kit: Kit, hello: Hello | None) -> Iterator[Finding]:
             yield Finding(check, True, f"{app.components['clientapp']} loads")
     except InputError as error:
         yield failure_of(check, error, "Install what the app imports, or ask the operator for a new kit.")
-    yield Finding("data", None, "the app reads its own data, when a round asks for it")
+    try:
+        node_config_of(None, data)
+    except InputError as error:
+        yield failure_of("data", error, "Give the path of the site's examples as --data.")
+    else:
+        found = f"{data} is there; " * bool(data)
+        yield Finding("data", None, f"{found}the app reads its own data, when a round asks for it")
 
 
 def _examine_dependencies(declared: list[str]) -> Finding:

@@ -56,7 +56,7 @@ def examine_kit(
     if not quick:
         from fedwitness.deployment.provisioning.app_doctor import examine_app  # slow to import
 
-        yield from examine_app(kit, hello) if kit.description.app else _examine_work(kit, hello, data)
+        yield from (examine_app if kit.description.app else _examine_work)(kit, hello, data)
         yield _examine_output(out)
 
 

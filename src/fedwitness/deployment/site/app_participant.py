@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -41,6 +42,8 @@ def node_config_of(text: str | None, data: Path | None) -> UserConfig:
         )
     if data and not data.exists():
         raise InputError(f"{data} does not exist.")
+    if data and not os.access(data, os.R_OK):
+        raise InputError(f"This user may not read {data}.")
     return config | ({"data": str(data.absolute())} if data else {})
 
 
