@@ -53,12 +53,17 @@ def test_a_kit_without_the_list_is_refused_if_its_site_sorts_the_names_otherwise
         check_outline(server, named_site(box, "a", "normal", "Pneumonia").outline)
 
 
-def test_a_server_without_the_list_sees_that_two_sites_differ(tmp_path, caplog):
+def test_a_server_without_the_list_stops_if_two_sites_differ(tmp_path):
+    def sites():
+        return [named_site(box, "a", "normal", "Pneumonia"), named_site(box, "b", "normal", "pneumonia")]
+
     box = without_data(tmp_path, 2)
-    coordinate(
-        box, [named_site(box, "a", "normal", "Pneumonia"), named_site(box, "b", "normal", "pneumonia")]
-    )
-    assert "a and b name or order their classes differently" in caplog.text
+    with pytest.raises(InputError, match="a and b name or order their classes differently"):
+        coordinate(box, sites())
+    deployment = box.settings.deployment.model_copy(update={"classes": ("normal", "pneumonia")})
+    box.settings = box.settings.model_copy(update={"deployment": deployment})
+    provision(box.settings, box.federation)
+    assert coordinate(box, sites()) == {}
 
 
 def test_edited_code_stops_a_site_and_a_resumed_simulation(tmp_path, monkeypatch):

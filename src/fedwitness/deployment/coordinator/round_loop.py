@@ -1,6 +1,5 @@
 """The built-in round loop, among sites that come and go."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,13 +13,12 @@ from fedwitness.deployment.coordinator.attendance import EVERYONE, Attendance
 from fedwitness.deployment.coordinator.final_copies import deliver
 from fedwitness.deployment.coordinator.quorum import require_quorum, until_quorate
 from fedwitness.deployment.coordinator.status import publishing
+from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.server.federation import Federation
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rounds import Round
 from fedwitness.settings import Settings
-
-logger = logging.getLogger(__name__)
 
 
 class Coordinator(Federation):
@@ -71,12 +69,11 @@ class Coordinator(Federation):
     def _compare_classes(self, client: str, about: object) -> None:
         """Where the federation has no names for its classes, the sites' own can still be seen to differ."""
         digest = str(about.get("encoding", "")) if isinstance(about, ConfigRecord) else ""
-        if digest and client not in self.encodings:
+        if digest and not self._outline.encoding and client not in self.encodings:
             if others := [name for name, theirs in self.encodings.items() if theirs != digest]:
-                logger.warning(
-                    "%s and %s name or order their classes differently, so their labels may be swapped. Give "
-                    "the names as deployment.classes, provision again, and start a new run.",
-                    *(others[0], client),
+                raise InputError(
+                    f"{others[0]} and {client} name or order their classes differently, so their labels may "
+                    "be swapped. Give the names as deployment.classes, and provision again."
                 )
             self.encodings[client] = digest
 
