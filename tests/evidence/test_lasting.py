@@ -224,11 +224,14 @@ def test_model_code_may_change_its_line_ends_and_nothing_else(tmp_path, cli):
     assert cli("ledger", "verify", run).code == 4
 
 
-def test_a_damaged_evaluation_is_left_out_with_a_warning(whole, caplog):
-    run = Evidence.open(whole)
-    (whole / paths.EVALUATIONS).write_bytes(b'\n{"round": 1, "cli')
-    record_evaluation(run, Evaluation(round=2, clients={"a": {"loss": 1}}))
-    assert list(evaluations_of(run)) == [2] and "Line 2 of" in caplog.text
+def test_a_damaged_evaluation_is_named_wherever_the_others_are_shown(run, cli, tmp_path):
+    (run / paths.EVALUATIONS).write_bytes(b'\n{"round": 1, "cli')
+    evidence, damage = Evidence.open(run), "Line 2 of evaluations.jsonl is damaged"
+    record_evaluation(evidence, Evaluation(round=2, clients={"client-0": {"loss": 1, "examples": 5}}))
+    assert list(evaluations_of(evidence)[0]) == [2]
+    assert damage in json.loads(cli("status", run, "--json").out)["warnings"][-1]
+    cli("report", run, "--out", page := tmp_path / "page.html")
+    assert damage in page.read_text()
 
 
 @pytest.mark.parametrize("is_a_model", [True, False])

@@ -2,7 +2,9 @@
 
 import json
 
+import numpy as np
 import pytest
+import torch
 from runs import small_settings
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -10,6 +12,9 @@ from fedwitness import simulate
 from fedwitness.errors import InputError
 from fedwitness.evidence.evaluations import numbers_in
 from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.recording import Recorder
+from fedwitness.server.tracking import Tracker
+from fedwitness.settings.app import MetricsSettings
 
 
 def test_a_resumed_run_has_one_curve_in_each_store(tmp_path, cli, capsys):
@@ -45,6 +50,19 @@ def test_a_store_that_cannot_be_opened_stops_the_start_and_hides_its_password(tm
     assert "hunter2" not in str(caught.value)
 
 
-def test_a_sites_metrics_are_few_finite_and_plainly_named():
+def test_a_sites_metrics_are_few_finite_and_plainly_named(caplog):
     given = {"loss": float("nan"), "curve": [1.0], "../a\x1b[2J": 1, "": 2} | {f"m{n}": n for n in range(50)}
     assert numbers_in(given) == {"___a__2J": 1} | {f"m{n}": n for n in range(11)}
+    assert "'loss', 'curve'" in caplog.text
+
+
+def test_an_outage_stops_no_resumed_run_and_loses_no_metric(run, tmp_path):
+    (logs := tmp_path / "logs").touch()  # a file, where the store's folder should be
+    metrics = {"f": np.float32(0.5), "i": np.int64(7), "t": torch.tensor([2.0]), "a": np.array(3)}
+    metrics |= {f"m{n}": n for n in range(20)}
+    with Recorder(run) as recorder:
+        tracker = Tracker(MetricsSettings(tensorboard=logs), recorder)
+        tracker.log("central", metrics, 4)
+        logs.unlink()
+    events = EventAccumulator(str(next(logs.iterdir()))).Reload()
+    assert {name: events.Scalars(f"central/{name}")[0].value for name in metrics} == metrics

@@ -3,13 +3,17 @@
 import json
 import logging
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping
-from itertools import islice
+from functools import lru_cache
 
+import numpy as np
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt, ValidationError
+from torch import Tensor
 
+from fedwitness.encoding import listed
 from fedwitness.evidence import paths
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.stored_files import lines_of
@@ -35,30 +39,62 @@ class Evaluation(BaseModel):
         return [name for name, _ in counts.most_common(MOST_METRICS)]
 
 
-def numbers_in(metrics: Mapping[str, object]) -> Scores:
-    """The first few metrics that are single, finite numbers, under names that are safe to show."""
-    numbers = ((name, v) for name, v in metrics.items() if isinstance(v, int | float) and math.isfinite(v))
-    plain = ((re.sub(r"[^\w -]", "_", name[:40]), value + 0) for name, value in numbers)
-    return dict(islice((each for each in plain if METRIC_NAME.fullmatch(each[0])), MOST_METRICS))
+def numbers_in(metrics: Mapping[str, object], most: int | None = MOST_METRICS) -> Scores:
+    """The first `most` metrics that are single, finite numbers, under names that are safe to show.
+
+    A warning names those that are left out.
+    """
+    scores, left_out = Scores(), []
+    for given, value in metrics.items():
+        name, number = re.sub(r"[^\w -]", "_", given[:40]), _number(value)
+        if number is not None and METRIC_NAME.fullmatch(name) and name not in scores and len(scores) != most:
+            scores[name] = number
+        elif value is not None:
+            left_out.append(name)
+    if left_out:
+        _warn_once(listed(left_out))
+    return scores
+
+
+def _number(value: object) -> float | None:
+    if isinstance(value, np.generic | np.ndarray | Tensor) and math.prod(value.shape) == 1:
+        value = value.item()
+    return value + 0 if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+@lru_cache
+def _warn_once(names: str) -> None:
+    logger.warning(
+        "The metrics %s are not recorded. Each must be one finite number, with a name that is its own within "
+        "40 characters, and a site may report %d.",
+        *(names, MOST_METRICS),
+    )
 
 
 def record_evaluation(run: Evidence, evaluation: Evaluation) -> None:
+    """Appends it durably. A last line that a crash tore is ended first, so that it spoils no other."""
     with (run.folder / paths.EVALUATIONS).open("ab+") as file:
-        if file.seek(0, 2) and file.seek(-1, 2) and file.read(1) != b"\n":  # torn by a crash
+        if file.seek(0, 2) and file.seek(-1, 2) and file.read(1) != b"\n":
             file.write(b"\n")
         file.write(json.dumps(evaluation.model_dump()).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
 
 
-def evaluations_of(run: Evidence) -> dict[int, Evaluation]:
-    """The last of each round. Damaged lines, as a crash leaves, are left out with a warning."""
-    path, found, damaged = run.folder / paths.EVALUATIONS, {}, []
-    for number, line in enumerate(lines_of(path), start=1):
+def evaluations_of(run: Evidence) -> tuple[dict[int, Evaluation], list[str]]:
+    """The last evaluation of each round, and a warning to show with them if any line is damaged."""
+    found, damaged = {}, []
+    for number, line in enumerate(lines_of(run.folder / paths.EVALUATIONS), start=1):
         try:
             evaluation = Evaluation.model_validate_json(line)
             found[evaluation.round] = evaluation
         except ValidationError:
             damaged += [number] * bool(line)
+    warnings = []
     if damaged:
         more = f", and so are {len(damaged) - 1} more" * (len(damaged) > 1)
-        logger.warning("Line %d of %s is damaged and left out%s.", damaged[0], path, more)
-    return {number: each for number, each in found.items() if each.clients}
+        warnings = [
+            f"Line {damaged[0]} of {paths.EVALUATIONS} is damaged{more}. The sites' figures that were there "
+            "are missing here."
+        ]
+    return {number: each for number, each in found.items() if each.clients}, warnings

@@ -1,46 +1,92 @@
 """Sending a run's metrics to TensorBoard and MLflow, through their own libraries."""
 
 import logging
+import math
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.evaluations import Scores, numbers_in
 from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.recording import Recorder
 from fedwitness.settings.app import MetricsSettings
 
 RUN_TAG = "fedwitness.run"  # the run's public key, by which a resumed run finds its own again
 MLFLOW_BATCH = 1000  # its limit for one call
 # MLflow reports its use to its makers, and retries a silent server for many minutes.
 MLFLOW_DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+RETRY_SECONDS = 120.0  # a try at a silent store holds the round up for as long as its timeouts
 
 Sink = Callable[[Scores, int], None]
 
 logger = logging.getLogger(__name__)
 
 
-class Tracker:
-    """A store that cannot be opened is a mistake in the settings. One that fails later stops nothing."""
+class _Store:
+    """One place for metrics. While it fails they are held back, and it is left alone for a while."""
 
-    def __init__(self, settings: MetricsSettings, run: Evidence) -> None:
-        self._sinks: dict[str, Sink] = {}
-        for name, is_set, connect in (
-            ("tensorboard", settings.tensorboard, _tensorboard),
-            ("mlflow", settings.mlflow, _mlflow),
-        ):
-            try:
-                self._sinks |= {name: connect(settings, run)} if is_set else {}
-            except ImportError as error:
-                raise InputError(f"metrics.{name} needs `pip install 'fedwitness[{name}]'`.") from error
-            except Exception as error:  # MLflow passes on whatever its database or HTTP client raises
+    def __init__(self, name: str, connect: Callable[[], Sink], may_be_down: bool) -> None:
+        self._name, self._connect, self._next_try = name, connect, -math.inf
+        self._held: deque[tuple[Scores, int]] = deque()
+        self._sink: Sink | None = None
+        try:
+            self._sink = connect()
+        except ImportError as error:
+            raise InputError(f"metrics.{name} needs `pip install 'fedwitness[{name}]'`.") from error
+        except Exception as error:  # MLflow passes on whatever its database or HTTP client raises
+            if not may_be_down:
                 raise InputError(f"metrics.{name} cannot be used: {_without_logins(error)}") from None
+            self._pause(error)
+
+    def send(self, scores: Scores, round: int) -> None:
+        self._held.append((scores, round))
+        if time.monotonic() >= self._next_try:
+            self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        if self._held:
+            first, last = self._held[0][1], self._held[-1][1]
+            logger.warning("The metrics of rounds %d to %d never reached %s.", first, last, self._name)
+
+    def _flush(self) -> None:
+        try:
+            while self._held:
+                self._sink = self._sink or self._connect()
+                self._sink(*self._held[0])
+                self._held.popleft()
+        except Exception as error:
+            self._pause(error)
+
+    def _pause(self, error: Exception) -> None:
+        self._next_try = time.monotonic() + RETRY_SECONDS
+        logger.warning("Metrics are held back until %s answers: %s", self._name, _without_logins(error))
+
+
+class Tracker:
+    """Sends a run's metrics to the stores that `settings` name.
+
+    One that cannot be opened for a new run is a mistake in the settings. Any later failure stops nothing.
+    """
+
+    def __init__(self, settings: MetricsSettings, run: Recorder) -> None:
+        self._stores = [
+            _Store(name, partial(connect, settings, run), may_be_down=bool(run.copies))
+            for name, connect in (("tensorboard", _tensorboard), ("mlflow", _mlflow))
+            if getattr(settings, name)
+        ]
+        for store in self._stores:
+            run.before_close.append(store.close)
 
     def log(self, group: str, metrics: Mapping[str, object] | None, round: int) -> None:
-        self._send(_under(group, metrics or {}), round)
+        if self._stores:
+            self._send(_under(group, metrics or {}), round)
 
     def log_round(self, checkpoint: Checkpoint, further: Mapping[str, float]) -> None:
         figures = checkpoint.model_dump(include={"accuracy", "seconds", "update_clip", "model_clip", "noise"})
@@ -54,15 +100,12 @@ class Tracker:
         self._send(scores, round)
 
     def _send(self, scores: Scores, round: int) -> None:
-        for name, sink in self._sinks.items() if scores else ():
-            try:
-                sink(scores, round)
-            except Exception as error:
-                logger.warning("round %d: metrics did not reach %s: %s", round, name, _without_logins(error))
+        for store in self._stores if scores else ():
+            store.send(scores, round)
 
 
 def _under(group: str, metrics: Mapping[str, object]) -> Scores:
-    return {f"{group}/{name}": value for name, value in numbers_in(metrics).items()}
+    return {f"{group}/{name}": value for name, value in numbers_in(metrics, most=None).items()}
 
 
 def _without_logins(error: Exception) -> str:

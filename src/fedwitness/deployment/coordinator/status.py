@@ -91,7 +91,7 @@ def _of_run(folder: Path) -> dict[str, Any]:
     with suppress(InputError):
         live = Activity.read(folder / ACTIVITY)
         live.running &= time.time() - (folder / ACTIVITY).stat().st_mtime < STALE_SECONDS
-    evaluations = evaluations_of(run)
+    evaluations, damage = evaluations_of(run)
     rounds = [checkpoint for checkpoint in run.checkpoints if checkpoint.finishes_round]
     return {
         "round": run.latest.round,
@@ -100,7 +100,7 @@ def _of_run(folder: Path) -> dict[str, Any]:
         "doing": live.doing if live.running else None,
         "waiting_for": live.waiting_for if live.running else [],
         "privacy": privacy_statement(run),
-        "warnings": run_notices(run),
+        "warnings": run_notices(run) + damage,
         "history": [
             {
                 "round": c.round,
