@@ -85,7 +85,7 @@ def summarise(folder: Path) -> RunSummary:
     rounds = list(_rounds(folder / paths.METRICS))
     if not rounds:
         raise InputError(f"{folder} has not finished a round yet.")
-    parts, evaluations = defaultdict(list), evaluations_of(run)
+    parts, (evaluations, damage) = defaultdict(list), evaluations_of(run)
     for each in rounds:
         for name, costs in each.clients.items():
             parts[name].append(costs)
@@ -98,7 +98,7 @@ def summarise(folder: Path) -> RunSummary:
         server=_total([each.server for each in rounds if each.server]),
         clients={name: _total(costs) for name, costs in parts.items()},
         drops=list(run.of_kind(Drop)),
-        warnings=run_notices(run),
+        warnings=run_notices(run) + damage,
     )
 
 
