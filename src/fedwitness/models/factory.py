@@ -1,8 +1,9 @@
 """Calling the user's `module:function` from the folder that holds it."""
 
 import importlib
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -17,19 +18,31 @@ _imported: dict[Path, dict[str, ModuleType]] = {}
 
 
 def call_factory(factory: str, folder: Path) -> nn.Module:
+    with _imported_function(factory, folder) as function:
+        model = function()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model.factory {factory} returned {type(model).__name__}, not a torch.nn.Module.")
+    return model
+
+
+def find_factory(factory: str, folder: Path) -> None:
+    """Raises InputError unless the factory can be imported. It is not called."""
+    with _imported_function(factory, folder) as function:
+        inspect.signature(function).bind()
+
+
+@contextmanager
+def _imported_function(factory: str, folder: Path) -> Iterator[Callable[[], object]]:
     module_name, function_name = factory.split(":")
     try:
         with _importing_from(folder.resolve(), module_name.partition(".")[0]):
-            model = getattr(importlib.import_module(module_name), function_name)()
+            yield getattr(importlib.import_module(module_name), function_name)
     except (Exception, SystemExit) as error:
         missing = isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}.")
         cause = f"{folder} has no module {module_name}" if missing else f"{type(error).__name__}: {error}"
         if missing and module_name.endswith(".py"):
             cause += "; leave out the .py"
         raise InputError(f"model.factory {factory} failed: {cause}") from error
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model.factory {factory} returned {type(model).__name__}, not a torch.nn.Module.")
-    return model
 
 
 @contextmanager

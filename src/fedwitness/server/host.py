@@ -81,6 +81,8 @@ class Host:
             raise InputError("The ServerApp wraps two strategies, and one run folder can hold only one.")
         self._has_new_guest = True
         ours = self.settings.model_dump(exclude_unset=True, exclude={"app"})
+        if self.settings.model.factory:  # even the default folder is relative to the configuration's file
+            ours["model"]["folder"] = self.settings.model.folder
         return parse_settings(_overruled(own.model_dump(exclude_unset=True), ours, ""))
 
     @property
