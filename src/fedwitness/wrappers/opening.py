@@ -16,7 +16,7 @@ from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models.adapters import adapters_of
 from fedwitness.models.discovery import Discovery
-from fedwitness.models.rebuilding import settings_that_rebuild
+from fedwitness.models.rebuilding import settings_that_rebuild, tried
 from fedwitness.models.sharing import shared_in, usually_shared
 from fedwitness.server.host import current_host
 from fedwitness.server.issuer import Issuer
@@ -71,6 +71,8 @@ class WrappedRun:
         self._folder, self._model, self._found = Path(folder), model, found
         self._shared = usually_shared(model)
         with torch.random.fork_rng(devices=[]):  # a seeded app must draw the same numbers as unwrapped
+            if not is_run(self._folder):  # a run's factory can no longer be changed
+                settings = settings.model_copy(update={"model": tried(settings.model, model, found)})
             self._settings = _with_factory(settings, model, found)
         self.rounds = settings.rounds if "rounds" in settings.model_fields_set else None
         self.takes_plain_mean = settings.aggregation.rule == "fedavg" and not settings.privacy
