@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from asn1crypto import parser, tsp
 from authority import authority, openssl
 from cryptography.hazmat.primitives.asymmetric import ec
 from runs import small_settings
@@ -23,6 +24,15 @@ from fedwitness.server.signatures import Signatures
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     with authority(tmp_path_factory.mktemp("authority")) as server:
+        openssl(folder := server.root.parent, "genrsa -out rsa.key 2048")
+        words = "req -x509 -config /dev/null -key rsa.key -CA root.pem -CAkey root.key"
+        words += " -addext subjectKeyIdentifier=hash"
+        for name, use in {
+            "rsa": "critical,timeStamping",
+            "web": "critical,serverAuth",
+            "both": "timeStamping",
+        }.items():
+            openssl(folder, f"{words} -subj /CN={name} -out {name}.pem -addext extendedKeyUsage={use}")
         yield server
 
 
@@ -48,6 +58,50 @@ def test_a_head_is_stamped_once_and_openssl_agrees(run, clock, cli):
     assert ledger["timestamps"] == 1
     other = cli("ledger", "verify", run, "--timestamp-ca", clock.root.with_name("other.pem"))
     assert (other.code, "do not vouch" in other.err) == (4, True)
+
+
+def signed_anew(folder, options, status=0, root_first=True):
+    """An edit that has `openssl cms` sign the same facts, with `options`, and lists the root too."""
+
+    def edit(answer):
+        facts = bytes(
+            tsp.TimeStampResp.load(answer)["time_stamp_token"]["content"]["encap_content_info"]["content"]
+        )
+        words = "cms -sign -binary -nodetach -cades -econtent_type id-smime-ct-TSTInfo -outform DER"
+        token = openssl(folder, f"{words} -certfile root.pem {options}", facts)
+        # Both orders are tried, so one of them is not DER's.
+        pair = [openssl(folder, f"x509 -outform DER -in {name}") for name in ("root.pem", options.split()[1])]
+        first, second = pair if root_first else pair[::-1]
+        token = token.replace(second + first, first + second)
+        assert first + second in token
+        return 200, parser.emit(0, 1, 16, tsp.PKIStatusInfo({"status": status}).dump() + token)
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("options", "changes", "code"),
+    [
+        ("-signer tsa.pem -inkey tsa.key", {}, 0),
+        ("-signer tsa.pem -inkey tsa.key", {"root_first": False}, 0),
+        ("-signer tsa.pem -inkey tsa.key", {"status": 1}, 0),
+        ("-signer tsa.pem -inkey tsa.key -stream", {}, 0),
+        ("-signer tsa.pem -inkey tsa.key -md sha512", {}, 0),
+        ("-signer rsa.pem -inkey rsa.key -keyid", {}, 0),
+        ("-signer rsa.pem -inkey rsa.key -md sha1", {}, 0),
+        ("-signer rsa.pem -inkey rsa.key -keyopt rsa_padding_mode:pss", {}, 0),
+        ("-signer tsa.pem -inkey tsa.key", {"status": 2}, 2),
+        ("-signer web.pem -inkey rsa.key", {}, 2),
+        ("-signer both.pem -inkey rsa.key", {}, 2),
+    ],
+    ids=str,
+)
+def test_every_form_of_answer_that_the_standard_allows_is_taken(run, clock, cli, options, changes, code):
+    clock.edit = signed_anew(clock.root.parent, options, **changes)
+    outcome = cli("ledger", "timestamp", run, "--url", clock.url, "--timestamp-ca", clock.root)
+    assert (outcome.code, len(list(run.glob("timestamps/*")))) == (code, code == 0), outcome.err
+    assert "Cannot reach" not in outcome.err
+    assert cli("ledger", "verify", run, "--timestamp-ca", clock.root).code == 0
 
 
 def test_an_operator_who_rewrites_or_cuts_a_stamped_ledger_is_caught(run, clock, cli):

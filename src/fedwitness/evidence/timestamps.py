@@ -4,11 +4,11 @@ Each is a file of its own beside the ledger, so a running federation can be stam
 """
 
 import re
+import secrets
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import httpx
 from cryptography import x509
@@ -16,19 +16,13 @@ from cryptography import x509
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.reading import MAX_KEY_FILE_BYTES, Evidence
-from fedwitness.evidence.signing import line_hash
 from fedwitness.evidence.stored_files import read_bytes
 from fedwitness.files import reading, write_atomically
-
-if TYPE_CHECKING:
-    from rfc3161_client import TimeStampResponse
 
 MAX_TOKEN_BYTES = 1 << 20  # a token with its chain of certificates has a few thousand
 MAX_NAME_LENGTH = 200
 TIMEOUT_SECONDS = 10.0  # a round waits for the answer
 _NAME = re.compile(r"line-(\d{9})\.tsr")
-
-_UNSOUND = ValueError, KeyError, x509.InvalidVersion  # the parsers raise all three on damaged bytes
 
 Roots = list[x509.Certificate]
 
@@ -58,17 +52,17 @@ def load_roots(path: Path | None) -> Roots:
 
 def stamp(run: Evidence, url: str, roots: Roots) -> Timestamp:
     """Have the ledger's newest line stamped, unless it is. The authority sees only that line's SHA-256."""
-    import rfc3161_client as tsp
+    from fedwitness.evidence.timestamp_tokens import request_for
 
     line, number = run.chain.lines[-1], len(run.chain.lines)
     path = run.folder / paths.timestamp_file(number)
     if path.exists():
         return _read(run, path, number, roots)
-    request = tsp.TimestampRequestBuilder().data(line).hash_algorithm(tsp.HashAlgorithm.SHA256).build()
-    token = _post(url, request.as_bytes())
+    nonce = secrets.randbits(64)
+    token = _post(url, request_for(line, nonce))
     try:
-        made = _examine(token, line, number, roots, request.nonce)
-    except _UNSOUND as error:
+        made = _examine(token, line, number, roots, nonce)
+    except ValueError as error:
         raise InputError(f"The timestamp authority's answer cannot be used: {error}.") from error
     path.parent.mkdir(mode=0o700, exist_ok=True)
     write_atomically(path, token)
@@ -96,39 +90,16 @@ def _read(run: Evidence, path: Path, number: int, roots: Roots) -> Timestamp:
         )
     try:
         return _examine(read_bytes(path, MAX_TOKEN_BYTES), run.entries.line(number - 1), number, roots)
-    except _UNSOUND as error:
+    except ValueError as error:
         raise EvidenceError(f"{path} is no timestamp of the ledger's line {number}: {error}.") from error
 
 
 def _examine(token: bytes, line: bytes, number: int, roots: Roots, nonce: int | None = None) -> Timestamp:
     """Raises ValueError with the reason."""
-    import rfc3161_client as tsp
+    from fedwitness.evidence.timestamp_tokens import examine
 
-    try:
-        response = tsp.decode_timestamp_response(token)
-    except ValueError:
-        raise ValueError("it is not an RFC 3161 response") from None
-    if response.status != tsp.PKIStatus.GRANTED:
-        raise ValueError(f"the authority refused, with status {response.status}")
-    facts = response.tst_info
-    if facts.message_imprint.message.hex() != line_hash(line):
-        raise ValueError("it is for another line, or the ledger was rewritten since")
-    if nonce is not None and facts.nonce != nonce:
-        raise ValueError("it answers another request")
-    if roots:
-        try:
-            tsp.VerifierBuilder(roots=roots).build().verify_message(response, line)
-        except tsp.VerificationError as error:
-            raise ValueError(f"the certificates that you gave do not vouch for it ({error!s:.160})") from None
-    return Timestamp(number, facts.gen_time, _signer(response), bool(roots))
-
-
-def _signer(response: "TimeStampResponse") -> str:
-    signers = [(each.issuer, each.serial_number) for each in response.signed_data.signer_infos]
-    for certificate in map(x509.load_der_x509_certificate, response.signed_data.certificates):
-        if (certificate.issuer, certificate.serial_number) in signers:
-            return certificate.subject.rfc4514_string()[:MAX_NAME_LENGTH]
-    raise ValueError("it lacks its signer's certificate")
+    time, authority = examine(token, line, roots, nonce)
+    return Timestamp(number, time, authority[:MAX_NAME_LENGTH], bool(roots))
 
 
 def _post(url: str, request: bytes) -> bytes:
