@@ -129,11 +129,13 @@ def test_a_kit_lacks_what_the_app_keeps_from_flower(tmp_path):
     (tmp_path / "pkg/.gitignore").write_text("/token.py")
     rules = 'fab-include = ["/*.py", "pkg/**", "server/**"]\nfab-exclude = ["server/**"]\n'
     project.edit("pyproject.toml", "config =", f"{rules}config =")
+    project.edit("pyproject.toml", "2}\n", '2}\n[tool.flwr.federations.ours]\naddress = "intranet"\n')
     project.edit("f.toml", 'path = "."', 'path = "."\ninclude = ["conf/*.yaml", "start.npz"]')
     provision(project.settings, project.fed)
     kit = project.fed / "kits/a/app"
     held = {path.relative_to(kit).as_posix() for path in kit.rglob("*.*")}
     assert held == {"tiny.py", "pyproject.toml", "conf/lr.yaml", "pkg/net.py", "start.npz"}
+    assert "intranet" not in (kit / "pyproject.toml").read_text()
     assert "/fed/" in (tmp_path / ".gitignore").read_text().split()
     project.edit("f.toml", "start.npz", "*.npz")
     with pytest.raises(InputError, match="by its full name"):

@@ -3,12 +3,14 @@
 import logging
 from typing import Any
 
+import tomlkit
+
 from fedwitness.deployment.common.kit import APP_CODE, MODEL_CODE
 from fedwitness.deployment.common.task import Task
 from fedwitness.encoding import ENCODING, listed
 from fedwitness.errors import InputError
 from fedwitness.evidence.model_code import model_code
-from fedwitness.exclusions import ignored
+from fedwitness.exclusions import PROJECT, ignored
 from fedwitness.flower.app_folder import AppFolder
 from fedwitness.settings import Settings
 from fedwitness.settings.app import AppSettings
@@ -48,4 +50,9 @@ def _of_app(settings: AppSettings) -> Contents:
             "Kits do not get %s. If sites need any of those, add its name to app.include.",
             listed(kept),
         )
-    return {"format": 2, "app": sent}, {f"{APP_CODE}/{name}": each for name, each in app.read(sent).items()}
+    files = app.read(sent)
+    project: Any = tomlkit.parse(files[PROJECT].decode("utf-8-sig"))
+    if "federations" in project["tool"]["flwr"]:  # the operator's own addresses, which Flower removes too
+        del project["tool"]["flwr"]["federations"]
+        files[PROJECT] = tomlkit.dumps(project).encode()
+    return {"format": 2, "app": sent}, {f"{APP_CODE}/{name}": each for name, each in files.items()}
