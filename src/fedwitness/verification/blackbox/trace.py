@@ -22,10 +22,11 @@ from fedwitness.verification.blackbox.search import BlackBoxSearch, looks_for, u
 from fedwitness.verification.blackbox.students import TAUGHT, read_students_code, released_copies
 from fedwitness.verification.loading import load_suspect
 from fedwitness.verification.references import References
+from fedwitness.verification.statistics.exposure import Exposure
 from fedwitness.verification.statistics.scoring import Score, threshold, views_of
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict
-from fedwitness.watermark.triggers.common_mark import TRIGGERS, common_triggers
+from fedwitness.watermark.triggers.common_mark import common_triggers
 
 FEWEST_QUERIES, MOST_QUERIES = 32, 100_000
 MOST_QUERY_VALUES = 1 << 30  # all queries are kept, as float32
@@ -61,15 +62,18 @@ def trace_endpoint(
     verifier = run if isinstance(run, Verifier) else Verifier(run)
     runs, model = verifier.runs, _queryable_model(verifier)
     owners = [evidence for evidence in runs if evidence.settings.watermark.common_mark]
-    _check_budget(queries, batch_size, len(owners), runs[0])
+    _check_budget(queries, batch_size, sum(each.recipe.common.triggers for each in owners), runs[0])
     pool = None if inputs is None else _pool(inputs, target, runs[0].start.input_shape)
     references = {evidence: References(evidence) for evidence in runs}
+    exposures = {evidence: Exposure(evidence, references[evidence], others=runs) for evidence in runs}
     predict, about = _open(target, verifier, references[runs[0]])
     asking = Questioner(predict, runs[0].scheme.layout.classes, batch_size)
 
     ownership, notes = _ownership(asking, owners, suspects, verifier.error_bound)
     if pool is None:
-        images = opening_queries(runs[0].keys, queries - asking.asked, runs[0].start.input_shape)
+        images = opening_queries(
+            runs[0].keys, queries - asking.asked, runs[0].start.input_shape, runs[0].recipe.anchors
+        )
     else:
         _, latest = references[runs[0]].whole_near(runs[0].latest.model)
         images = most_doubtful(pool, queries - asking.asked, partial(unmarked_scores, runs[0], model, latest))
@@ -82,7 +86,9 @@ def trace_endpoint(
     needed = threshold(max(1, sum(tests.values())) * suspects, verifier.error_bound)
     scores: dict[Evidence, list[Score]] = {each: [] for each in runs}
     for each in runs if pool is not None else ():
-        scores[each], more = read_students_code(each, references[each], model, images, answers)
+        scores[each], more = read_students_code(
+            each, references[each], exposures[each], model, images, answers
+        )
         notes += more
     named = any(score.z >= needed for found in scores.values() for score in found)
     if not evidence.settings.watermark.has_code:
@@ -91,7 +97,7 @@ def trace_endpoint(
         notes.append("only the code against distillation was read; --all-rounds reads the other too")
     else:
         ranked = _ranked(fits[evidence], evidence)
-        search = BlackBoxSearch(evidence, references[evidence], model, ranked[0])
+        search = BlackBoxSearch(evidence, references[evidence], exposures[evidence], model, ranked[0])
         search.question(asking, images, answers, queries - asking.asked if pool is None else 0)
         found, more = search.search(ranked, needed, all_rounds, looks_for(pool is not None))
         scores[evidence] += found
@@ -168,8 +174,8 @@ def _ranked(fits: dict[int, float], evidence: Evidence) -> list[int]:
     return whole + sorted(others, key=lambda number: abs(number - whole[0]))
 
 
-def _check_budget(queries: int, batch_size: int, common_marks: int, evidence: Evidence) -> None:
-    fewest = FEWEST_QUERIES + TRIGGERS * common_marks
+def _check_budget(queries: int, batch_size: int, common: int, evidence: Evidence) -> None:
+    fewest = FEWEST_QUERIES + common
     most = min(MOST_QUERIES, MOST_QUERY_VALUES // math.prod(evidence.start.input_shape))
     if not fewest <= queries <= most:
         raise InputError(f"For this run, the number of queries must be from {fewest} to {most:,}.")
@@ -200,13 +206,14 @@ def _ownership(
     """The strongest claim that any of `runs` has on the suspect, and a note on it."""
     if not runs:
         return None, []
-    hits = max(
-        int(torch.eq(asking(images).argmax(1), labels).sum())
+    tallies = [
+        (int(torch.eq(asking(images).argmax(1), labels).sum()), len(labels))
         for images, labels in (common_triggers(evidence.scheme) for evidence in runs)
-    )
-    chance = ownership_log10_p(hits, TRIGGERS, runs[0].scheme.layout.classes, len(runs) * suspects)
+    ]
+    classes, tests = runs[0].scheme.layout.classes, len(runs) * suspects
+    chance, hits, asked = min((ownership_log10_p(*tally, classes, tests), *tally) for tally in tallies)
     claim = "descends from this run" if chance <= math.log10(error_bound) else "may be unrelated to this run"
     return chance, [
-        f"by the common mark, the suspect {claim}: it gave {hits} of {TRIGGERS} secret labels "
+        f"by the common mark, the suspect {claim}: it gave {hits} of {asked} secret labels "
         f"(log10 p = {chance:.1f})"
     ]

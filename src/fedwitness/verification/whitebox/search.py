@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.patches import Region
 from fedwitness.evidence.reading import Evidence
+from fedwitness.models.running import runnable
 from fedwitness.models.watching import input_of
 from fedwitness.tensors import State
 from fedwitness.verification.loading import LowRank
@@ -63,13 +64,14 @@ def tests_of(evidence: Evidence) -> int:
 
 
 class WhiteBoxSearch:
-    def __init__(self, evidence: Evidence, model: nn.Module | None) -> None:
+    def __init__(self, evidence: Evidence, model: nn.Module | None, others: Sequence[Evidence] = ()) -> None:
+        """`others` are the further runs that are searched, in which the same clients may have trained on."""
         self.evidence, self._scheme, self._model = evidence, evidence.scheme, model
         self._layout, self._base = self._scheme.layout, evidence.base()
         self.references = References(evidence)
         self.references.note_missing()
         self.template = self._plain(evidence.latest.model)
-        self.exposure = Exposure(evidence, self.references)
+        self.exposure = Exposure(evidence, self.references, others=others)
         self._copies_of = lru_cache(None)(partial(marked_copies, evidence))
         self._shapes = evidence.carrier_shapes
         self._windows = {layer: nested[0] for layer, nested in evidence.patchwork.regions.items()}
@@ -100,6 +102,10 @@ class WhiteBoxSearch:
         if located.related and any(self.references.regions(n + k) for n in likeliest for k in (0, 1)):
             notes.append(
                 "the rounds most like the suspect were pruned, so less of it was read and scores are lower"
+            )
+        if any(self.exposure.is_open(score.copy) and score.unguarded >= threshold for score in scores):
+            notes.append(
+                "this export ends before the round of a copy in the suspect does; ask for a newer one"
             )
         strongest = dict.fromkeys(score.copy.client for score in sorted(scores, key=lambda score: -score.z))
         names = list(strongest)[:CLIENTS_WITH_WSR] if scores else list(self.evidence.clients)
@@ -133,7 +139,7 @@ class WhiteBoxSearch:
             direct = self._blocks(suspect, alignment)
         # An adapter's rows are so short that chance alone brings them a good part of the way.
         related = self._is_related(alignment) or bool(adapted and nearness > CERTAIN)
-        return Located(alignment, direct, adapted, ranked, related)
+        return Located(alignment, direct, adapted, ranked, related or self._adapters.may_descend(changes))
 
     def read(
         self, located: Located, number: int, reader: Reader = read_layer, regions: Regions | None = None
@@ -161,17 +167,14 @@ class WhiteBoxSearch:
         alignment = self.locate(state, {}).alignment if alignment is None else alignment
         if layer not in alignment:
             return {}
-        like = next(model.parameters())
-        weights = {
-            name: t.to(like) if t.is_floating_point() else t.to(like.device) for name, t in state.items()
-        }
+        weights, dtype = runnable(model, state)
         units, rows = alignment[layer].rows, scheme.decoder(len(self.evidence.clients))
         rates = {}
         for name in names:
             try:
-                triggers = scheme.as_inputs(scheme.triggers(name), model)
+                triggers = scheme.as_inputs(scheme.triggers(name), model).to(dtype)
                 fed = input_of(self._layout.head, model, weights, triggers)
-                features = units.take(pooled(fed, units.width).float().cpu(), 1)
+                features = units.take(pooled(fed, units.width).cpu(), 1)
             except (RuntimeError, ValueError) as error:
                 # Other widths may not fit together in this architecture. Any other failure is news.
                 if all(tensor.shape == self.template[key].shape for key, tensor in weights.items()):
