@@ -129,11 +129,13 @@ def test_a_kit_lacks_what_the_app_keeps_from_flower(tmp_path):
     (tmp_path / "pkg/.gitignore").write_text("/token.py")
     rules = 'fab-include = ["/*.py", "pkg/**", "server/**"]\nfab-exclude = ["server/**"]\n'
     project.edit("pyproject.toml", "config =", f"{rules}config =")
+    project.edit("pyproject.toml", "2}\n", '2}\n[tool.flwr.federations.ours]\naddress = "intranet"\n')
     project.edit("f.toml", 'path = "."', 'path = "."\ninclude = ["conf/*.yaml", "start.npz"]')
     provision(project.settings, project.fed)
     kit = project.fed / "kits/a/app"
     held = {path.relative_to(kit).as_posix() for path in kit.rglob("*.*")}
     assert held == {"tiny.py", "pyproject.toml", "conf/lr.yaml", "pkg/net.py", "start.npz"}
+    assert "intranet" not in (kit / "pyproject.toml").read_text()
     assert "/fed/" in (tmp_path / ".gitignore").read_text().split()
     project.edit("f.toml", "start.npz", "*.npz")
     with pytest.raises(InputError, match="by its full name"):
@@ -152,6 +154,26 @@ def test_doctor_names_a_missing_dependency(tmp_path, cli):
         checks["dependencies"]["passed"] is False and "no-such-thing>=2" in checks["dependencies"]["detail"]
     )
     assert checks["app"]["passed"] is False and "no_such_module" in checks["app"]["detail"]
+
+
+def test_doctor_fails_the_data_that_client_would_refuse(tmp_path, cli):
+    kit = Project(tmp_path).fed / "kits/a"
+    for name, passed in ("tiny.py", None), ("absent.npz", False):
+        checks = json.loads(cli("doctor", kit, "--data", tmp_path / name, "--json").out)["checks"]
+        assert [each["passed"] for each in checks if each["check"] == "data"] == [passed]
+
+
+def test_an_app_that_looks_before_it_wraps_sees_its_sites(tmp_path):
+    project, said = Project(tmp_path), []
+    project.edit(
+        "tiny.py", "    model, strategy =", "    raise SystemError(len(grid.get_node_ids()))\n    _ ="
+    )
+    server = project.serve(say=said.append)
+    wait_until(lambda: "the app needs more sites (0 of 2): waiting for a, b" in said)
+    for name in "ab":
+        HandNode(Kit.open(project.fed / "kits" / name)).api.close()
+    with pytest.raises(InputError, match="SystemError: 2"):
+        server.result(PATIENCE)
 
 
 def test_a_stale_kit_is_refused_until_its_update_is_copied_over_it(tmp_path, tmp_path_factory, cli):
