@@ -44,7 +44,7 @@ def changes(count, size=0.01, seed=0):
 
 
 def play(issuer, changes, claims=None):
-    """One round, in which a change of None is a client that sits it out. Gives the step and its disclosure."""
+    """One round, in which a client with a change of None sits out. Gives the step and its disclosure."""
     before, run = issuer.reference, issuer.run
     round = TrainingRound(issuer, run.latest.round + 1, rule_for(issuer))
     for at, change in enumerate(changes):

@@ -1,4 +1,4 @@
-"""Where no noise covers the codes: which copies are proved, and how the others' allowance follows the ledger."""
+"""Where no noise covers the codes: which copies are proved, and the allowance of the others."""
 
 import math
 from pathlib import Path
