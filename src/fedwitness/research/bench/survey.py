@@ -16,6 +16,8 @@ from fedwitness.evidence.recording import Recorder
 from fedwitness.models import accuracy
 from fedwitness.models.evaluation import on_device_of
 from fedwitness.server.issuer import Issuer
+from fedwitness.server.rules.table import rule_for
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import Settings
 from fedwitness.simulation.nodes import client_name
 from fedwitness.simulation.simulate import simulate
@@ -46,11 +48,9 @@ def survey(settings: Settings, leakers: int, stages: Sequence[str] = ("delivered
         with Recorder(folder) as run:
             issuer = Issuer(run, run.architecture(), settings.device)
             delivered = _release(issuer, chosen)
-            sent = {client: issuer.issue(client, settings.rounds + 1, "train") for client in delivered}
-            trained = {
-                site.name: site.train(sent[site.name], settings.rounds + 1)
-                for site in sites_of(settings, data, chosen)
-            }
+            # Before the further round, which would count against the released copies too.
+            verdicts = {"delivered": _verdicts(folder, delivered)} if settings.watermark.has_code else {}
+            sent, trained = _further_round(issuer, sites_of(settings, data, chosen))
             held = dict(zip(STAGES, (delivered, sent, trained), strict=True))
             rates = _success_rates(issuer, [copy for stage in stages for copy in held[stage].values()])
             rows = [run.clients[client].row for client in delivered]
@@ -59,10 +59,8 @@ def survey(settings: Settings, leakers: int, stages: Sequence[str] = ("delivered
                 for stage, part in zip(stages, rates.chunk(len(stages)), strict=True)
             }
             scores = [accuracy_of(issuer.model, copy, data) for copy in delivered.values()]
-        if settings.watermark.has_code:
-            verifier = Verifier(folder)
-            for stage in stages:
-                result[stage] |= _verdicts(verifier, held[stage])
+        for stage in stages if verdicts else ():
+            result[stage] |= verdicts.get(stage) or _verdicts(folder, held[stage])
         return {"curve": curve, "copies": scores, **result}
 
 
@@ -113,6 +111,17 @@ def _release(issuer: Issuer, chosen: Sequence[int]) -> dict[str, State]:
     return copies
 
 
+def _further_round(issuer: Issuer, sites: Sequence[Site]) -> tuple[dict[str, State], dict[str, State]]:
+    """The copies that these sites are sent in one more round, and the models that they send back."""
+    round = TrainingRound(issuer, issuer.run.latest.round + 1, rule_for(issuer))
+    sent, trained = {site.name: round.copy_for(site.name) for site in sites}, {}
+    for site in sites:
+        trained[site.name] = site.train(sent[site.name], round.number)
+        round.accept(site.name, trained[site.name], len(site.data.y_train))
+    round.finish(lambda _: None)
+    return sent, trained
+
+
 def _success_rates(issuer: Issuer, suspects: Sequence[State]) -> Tensor:
     """Each suspect's WSR on each client's triggers, in the order of the decoder's rows."""
     run, model = issuer.run, issuer.model
@@ -128,7 +137,8 @@ def _success_rates(issuer: Issuer, suspects: Sequence[State]) -> Tensor:
     return torch.cat(rates, 1)
 
 
-def _verdicts(verifier: Verifier, copies: Mapping[str, State]) -> dict[str, float]:
+def _verdicts(run: Path, copies: Mapping[str, State]) -> dict[str, float]:
+    verifier = Verifier(run)
     verdicts = {client: verifier.trace(copy) for client, copy in copies.items()}
     own = [
         next((each.log10_p for each in verdict.clients if each.name == client), 0.0)
@@ -136,6 +146,8 @@ def _verdicts(verifier: Verifier, copies: Mapping[str, State]) -> dict[str, floa
     ]
     return {
         "traced": sum(client in verdict.accused for client, verdict in verdicts.items()),
+        "proved": sum(v.accused[:1] == [name] and v.clients[0].basis == "proved" for name, v in verdicts.items()),
+        "largest_allowance": max(verdict.clients[0].allowance for verdict in verdicts.values()),
         "innocents": sum(len(set(verdict.accused) - {client}) for client, verdict in verdicts.items()),
         "weakest_log10_p": max(own),
     }

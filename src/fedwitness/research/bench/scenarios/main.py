@@ -5,13 +5,13 @@ from matplotlib.figure import Figure
 from fedwitness.research.bench.comparison import survey_all
 from fedwitness.research.bench.harness import Bench
 from fedwitness.research.bench.survey import STAGES, Survey, innocents_accused, points_lost, traced
-from fedwitness.research.bench.tasks import UNMARKED, fashion, merged
+from fedwitness.research.bench.tasks import PLAIN_FEDAVG, fashion, merged
 
 
 def run(bench: Bench) -> None:
     task = fashion(bench)
     results = survey_all(
-        bench, {"marked": task, "unmarked": merged(task, UNMARKED)}, task["clients"]["count"], stages=STAGES
+        bench, {"marked": task, "unmarked": merged(task, PLAIN_FEDAVG)}, task["clients"]["count"], stages=STAGES
     )
     runs = list(zip(bench.seeds, results["marked"], results["unmarked"], strict=True))
     bench.table(
@@ -24,12 +24,14 @@ def run(bench: Bench) -> None:
     )
     bench.table(
         "tracing",
-        ["seed", "copy", "traced", "weakest log10 p", "WSR", "gap", "TAcc", "innocents accused"],
+        ["seed", "copy", "traced", "proved", "largest allowance", "weakest log10 p", "WSR", "gap", "TAcc", "innocents accused"],
         [
             [
                 seed,
                 stage,
                 traced([marked], stage),
+                marked[stage]["proved"],
+                round(marked[stage]["largest_allowance"], 1),
                 round(marked[stage]["weakest_log10_p"]),
                 *(marked[stage][name] for name in ("wsr", "gap", "accuracy")),
                 innocents_accused([marked]),
