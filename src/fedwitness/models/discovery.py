@@ -29,6 +29,8 @@ class Discovery:
     example: Batch  # empty where the user gave only a shape
     order: list[str]  # the layers that meet the data, by when they first do
     last: set[str]  # those that give an output directly
+    said_classifier: bool = False  # by the user, and not inferred from shapes
+    takes_triggers: bool = True  # if it is a classifier with a feature layer
 
 
 def discover(
@@ -37,12 +39,13 @@ def discover(
     example: Any = None,
     classifier: bool | None = None,
 ) -> Discovery:
-    """Give `example`, a batch as a tensor, a tuple of arguments or a dict of keywords, or else the shape.
+    """Find what the model takes and returns, from the shape of an input or from `example`.
 
-    No shape tells a row of class scores from one of regression values, which triggers would ruin. So unless
-    `classifier` says, a row counts as scores only for images, or where `input_shape` is given.
+    That is a batch: a tensor, a tuple of arguments or a dict of keywords. No shape tells a row of class
+    scores from one of regression values. Unless `classifier` says, a row is read as scores for images or
+    with `input_shape`, so that answers can be traced. Triggers never rest on that: see `as_told`.
     """
-    found = _try_inputs(model, input_shape, example)
+    found = replace(_try_inputs(model, input_shape, example), said_classifier=bool(classifier))
     if classifier and not found.interface.classes:
         raise InputError(
             "classifier=True needs a model that takes one real tensor and returns one row of two or more "

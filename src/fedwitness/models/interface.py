@@ -38,6 +38,7 @@ class Interface:
     tensors: tuple[str, ...] = ()  # all of the state_dict's names, if messages hold only some of them
     aliases: dict[str, str] = field(default_factory=dict)  # for each further name of a tensor, its first
     narrow: dict[str, str] = field(default_factory=dict)  # the type of each shared half-precision tensor
+    unknown_range: bool = False  # whether nobody said what range a classifier's inputs have
 
     @classmethod
     def of_classifier(cls, input_shape: Sequence[int], classes: int) -> Self:

@@ -33,7 +33,7 @@ from fedwitness.watermark.code.distillation import LEAST_INPUTS
 from fedwitness.watermark.images import Shape, jigsaw
 from fedwitness.watermark.keys import SECRET_BYTES, Keys
 from fedwitness.watermark.layout import Layout, weight_name
-from fedwitness.watermark.placing import find_layout
+from fedwitness.watermark.placing import as_told, find_layout
 from fedwitness.watermark.recipe import CURRENT
 from fedwitness.watermark.triggers.encoders import train_encoder
 
@@ -61,7 +61,8 @@ def start_run(
     that messages hold, if not all. `test_inputs` are the server's own, if it has any.
     """
     refuse_if_taken(folder)
-    keys, found = Keys(secret_bytes(SECRET_BYTES)), found or discover(model, input_shape)
+    keys = Keys(secret_bytes(SECRET_BYTES))
+    found = as_told(found, settings.watermark) if found else discover(model, input_shape)
     interface, state, base = split_state(model, found.interface, shared or list(model.state_dict()))
     trainable = [name for name in trainable_names(model) if name in state]
     if not trainable or not all(state[name].isfinite().all() for name in trainable):

@@ -12,11 +12,35 @@ from fedwitness.models.discovery import Discovery, refusal
 from fedwitness.models.layers import Matrix, matrices_of
 from fedwitness.models.running import probing
 from fedwitness.models.watching import watching
+from fedwitness.settings.watermark import WatermarkSettings
 from fedwitness.watermark.layout import Layout, weight_name
+from fedwitness.watermark.probes import is_telling
 
 # An exact copy scores about the square root of its code's length, and the threshold is near 7.
 MIN_CODE_WEIGHTS = 256
 UNMARKED_NAMED = 5  # enough for a warning to show what kind of layer was left out
+
+
+def as_told(found: Discovery, settings: WatermarkSettings) -> Discovery:
+    """What may be assumed of an app's model, whose data and loss the server never sees.
+
+    The triggers' edit is large, and quiet only on inputs like the anchors and within a classifier's margin.
+    It ruins a regression, or a model of other inputs. So both must be confirmed, or a setting ask for it.
+    """
+    interface = found.interface
+    knows_range = (
+        is_telling(found.example)
+        or "input_range" in settings.model_fields_set
+        or bool(settings.anchors and not interface.takes_images)  # image files are scaled to `input_range`
+    )
+    is_asked = (
+        settings.solver == "paper" or not settings.has_code or settings.common_mark or settings.feature_layer
+    )
+    return replace(
+        found,
+        interface=replace(interface, unknown_range=bool(interface.classes) and not knows_range),
+        takes_triggers=bool(is_asked) or (found.said_classifier and knows_range),
+    )
 
 
 def find_layout(
@@ -81,7 +105,7 @@ def find_layout(
         marked_share=sum(sizes[name] for name in marked) / sizes.total(),
         unmarked=tuple(name for name, _ in sizes.most_common() if name not in marked)[:UNMARKED_NAMED],
     )
-    if found.interface.classes and not adapters:
+    if found.interface.classes and found.takes_triggers and not adapters:
         layout = _with_triggers(layout, model, found, matrices, markable, feature_layer)
     if feature_layer not in (None, layout.feature_layer):
         raise refusal(f'the units of "{feature_layer}" are not the inputs of a classifier\'s head')

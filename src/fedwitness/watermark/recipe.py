@@ -49,6 +49,10 @@ class CodeRecipe(_Frozen):
     in_training: Factor = 5.0
     in_first_training: Factor = 12.0  # the first round moves weights furthest, and would erase a fainter code
     training_batch: Count = 16  # a small but usual batch
+    # Where nobody gave the inputs' range and the scores hardly follow the anchors, real inputs may be larger.
+    flat_scores: Factor = 0.1  # a trained classifier's vary by 1 or more, and a model of raw pixels' by 0.03
+    far_scale: Annotated[float, Field(ge=1, le=65_535)] = 255.0  # raw pixels; there, biases no longer count
+    far_allowance: Factor = 1.5  # times the budget, on other ranges: models of [0, 1] need about 1
 
 
 class AnchorRecipe(_Frozen):

@@ -1,7 +1,7 @@
 """The work that all copies of one model share: each layer's metric, and how strong its code may be."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -93,52 +93,68 @@ def calibrate(
         size = weight[0].numel() ** -0.5 if head_only or starts_empty else rms(weight)
         ceiling = (recipe.most_veil if layer in layout.veils else recipe.most_amplitude) * size
         amplitudes[layer] = min(ceiling, share / effect) if effect > 0 and share > 0 else ceiling
-    excess, sensitivity_in_training = (
-        (0.0, 0.0)
-        if head_only
-        else _change_in_training(scheme, model, weights, few, metrics, amplitudes, trained)
-    )
-    is_trained = any(tensor.any() for name, tensor in weights.items() if name.endswith(".running_mean"))
-    most = (recipe.in_training if is_trained else recipe.in_first_training) * budget
+    excess, sensitivity = 1.0, slope / spread if spread else 0.0
+    for trial in () if head_only else _trials(scheme, model, weights, few):
+        change, of_noise = _change_in(trial, scheme, model, metrics, amplitudes, trained)
+        excess, sensitivity = max(excess, change / (trial.allowance * budget)), max(sensitivity, of_noise)
     for layer in layout.changed:
-        amplitudes[layer] /= max(1.0, excess / most)
+        amplitudes[layer] /= excess
         if dtype := interface.narrow.get(layout.coded(layer)):  # a fainter code would be rounded away
             least = torch.finfo(getattr(torch, dtype)).eps * rms(layout.carrier(layer, weights))
             amplitudes[layer] = max(amplitudes[layer], least)
-    sensitivity = max(slope / spread if spread else 0.0, sensitivity_in_training)
     return Calibration(metrics, amplitudes, allowed, samples.get(layout.feature_layer or ""), sensitivity)
 
 
-def _change_in_training(
+@dataclass(frozen=True)
+class _Trial:
+    """Another way in which clients may run the model, where the code must stay faint too."""
+
+    weights: dict[str, Any]
+    batch: Batch
+    allowance: float  # as a multiple of the budget
+
+
+def _trials(scheme: Scheme, model: nn.Module, weights: State, anchors: Batch) -> Iterator[_Trial]:
+    """The trials that apply: BatchNorm by the batch, and inputs of other ranges if nobody gave one."""
+    interface, recipe = scheme.interface, scheme.recipe.code
+    batch = anchors if interface.affordable == 0 else [each[: recipe.training_batch] for each in anchors]
+    norms = [name for name, module in model.named_modules() if isinstance(module, _BatchNorm)]
+    statistics = [f"{name}.running_{kind}" for name in norms for kind in ("mean", "var")]
+    if weights.keys() & statistics and len(anchors[0]) >= recipe.training_batch:
+        is_trained = any(tensor.any() for name, tensor in weights.items() if name.endswith(".running_mean"))
+        allowance = recipe.in_training if is_trained else recipe.in_first_training
+        # Without its statistics, BatchNorm uses the batch's even in evaluation mode.
+        yield _Trial(weights | dict.fromkeys(statistics), batch, allowance)
+    if interface.unknown_range:
+        with probing(model):
+            scores = interface.run(model, batch, weights)
+        if rms(scores - scores.mean(0)) < recipe.flat_scores:
+            yield _Trial(weights, [recipe.far_scale * batch[0]], recipe.far_allowance)
+        if not interface.takes_images:  # tables and signals are more often standardised than in [0, 1]
+            yield _Trial(weights, [(batch[0] - batch[0].mean()) / batch[0].std()], recipe.far_allowance)
+
+
+def _change_in(
+    trial: _Trial,
     scheme: Scheme,
     model: nn.Module,
-    weights: State,
-    anchors: Batch,
     metrics: dict[str, Metric],
     amplitudes: dict[str, float],
     trained: Collection[str],
 ) -> tuple[float, float]:
-    """The effects of the code and of unit noise, over the outputs' spread, where BatchNorm goes by the batch.
-
-    Both are 0 for a model without BatchNorm.
-    """
-    norms = [name for name, module in model.named_modules() if isinstance(module, _BatchNorm)]
-    statistics = [f"{name}.running_{kind}" for name in norms for kind in ("mean", "var")]
-    size = scheme.recipe.code.training_batch
-    if not weights.keys() & statistics or len(anchors[0]) < size:
-        return 0.0, 0.0
+    """The effects of the code and of unit noise in that trial, over the outputs' spread."""
     effects = []
 
     def note_effect(layer: str, gradient: Tensor) -> None:
         effects.append(amplitudes[layer] * float(metrics[layer].soften(gradient).norm()))
 
-    by_batch: dict[str, Any] = weights | dict.fromkeys(statistics)  # without them, eval mode uses the batch's
-    batch = anchors if scheme.interface.affordable == 0 else [each[:size] for each in anchors]
     with probing(model):
         spread, slope = _differentiate(
-            scheme, model, by_batch, batch, amplitudes, "sensitivity", note_effect, trained
+            scheme, model, trial.weights, trial.batch, amplitudes, "sensitivity", note_effect, trained
         )
-    return (math.hypot(*effects) / spread, slope / spread) if spread else (0.0, 0.0)
+    # A model that overflows on such inputs is not given them.
+    is_usable = spread > 0 and math.isfinite(spread + slope)
+    return (math.hypot(*effects) / spread, slope / spread) if is_usable else (0.0, 0.0)
 
 
 @torch.enable_grad()
