@@ -181,10 +181,9 @@ def test_a_lost_model_costs_only_the_verdicts_that_need_it(held, whole, damage):
     verifier = Verifier(whole)
     verdict = verifier.trace(held.trained["client-0", 6])
     assert verdict.accused == ["client-0"] and "000002.safetensors" in " ".join(verdict.notes)
-    assert verifier.trace(held.sent["client-0", 2]).accused == ["client-0"]  # bit for bit, so with no echo
-    for round in (2, 3):  # the first needs it for its echo, and the second is a copy of it
-        with pytest.raises(EvidenceError, match=r"000002\.safetensors"):
-            verifier.trace(held.trained["client-0", round])
+    assert verifier.trace(held.trained["client-0", 2]).accused == ["client-0"]  # it needs no later model
+    with pytest.raises(EvidenceError, match=r"000002\.safetensors"):
+        verifier.trace(held.trained["client-0", 3])
 
 
 def test_the_first_and_the_latest_model_can_be_lost(held, whole):

@@ -55,7 +55,7 @@ def test_a_training_copy_is_traced_as_it_was_received(tuned):
 def test_a_training_copy_is_traced_after_training_and_merging(tuned):
     _, run, _, own = tuned
     verdict = fedwitness.trace(copy.deepcopy(own[2]).merge_and_unload().state_dict(), run)
-    assert (verdict.accused, verdict.clients[0].basis) == (["client-2"], "measured")
+    assert (verdict.accused, verdict.clients[0].basis) == (["client-2"], "proved")
 
 
 def in_another_basis(model):

@@ -56,7 +56,10 @@ def idle_distance(run: Evidence, attacked: int | None, counts: np.ndarray) -> np
 
 def noise_shifts(run: Evidence, attacked: int | None, counts: np.ndarray) -> np.ndarray:
     """How far all rounds' noise can move the twins apart, if an attack on round 1 changes its level."""
-    bounds, noised = bounds_of(run, run.latest), [c.noise for c in run.checkpoints if c.finishes_round]
+    bounds, noised = (
+        bounds_of(run, run.checkpoints[0]),
+        [c.noise for c in run.checkpoints if c.finishes_round],
+    )
     if not bounds.noise_follows or bounds.noise_calibrated or attacked not in (None, 1):
         return np.zeros(len(counts))
     level = bounds.sigma(typical_norm(norm_votes(run, 1).values()))

@@ -101,7 +101,7 @@ def margin_notice(run: Evidence, checkpoint: Checkpoint) -> dict[Topic, str]:
     text = (
         f"the models that {names} trained in this round may not trace: they would score as little as "
         f"{min(found.values()):.0%} of what it takes. Their updates are large beside the mark and noise "
-        "that this model can bear. Raise watermark.budget, train fewer steps a round or at a lower rate, or "
-        "train more weights. Released copies are not affected."
+        "that this model can bear. Raise watermark.budget or aggregation.noise, train fewer steps a round "
+        "or at a lower rate, or train more weights. Released copies are not affected."
     )
     return {("margin", ""): text}

@@ -8,6 +8,8 @@ from fedwitness.certify.defences.clipping import VOTING_ROUNDS, Bounds
 from fedwitness.certify.defences.weighing import weigh
 from fedwitness.evidence.entries import Checkpoint, Upgrade
 from fedwitness.evidence.reading import Evidence
+from fedwitness.settings import Settings
+from fedwitness.watermark.layout import Layout
 
 
 def bounds_of(run: Evidence, checkpoint: Checkpoint | None = None) -> Bounds:
@@ -35,3 +37,11 @@ def metric_weights(run: Evidence, claims: Mapping[str, int]) -> dict[str, int]:
     if weights != claims and claims.keys() <= sizes.keys():
         return {client: sizes[client] for client in claims}
     return weights
+
+
+def is_convex(settings: Settings, layout: Layout | None, wrapped: bool) -> bool:
+    """Whether the run is set up for the coupling certificate: our own clients' plain SGD on a marked head."""
+    head_only = layout is not None and layout.carriers == (layout.head,) and layout.feature_layer is None
+    return (
+        head_only and not wrapped and settings.training.optimizer == "sgd" and not settings.training.momentum
+    )

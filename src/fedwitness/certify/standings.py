@@ -27,7 +27,7 @@ def most_widening(bounds: Bounds, heaviness: float) -> float:
 def least_multiple(bounds: Bounds) -> float:
     """The smallest that a client's own clip can be, in typical norms. 0 if the clip does not follow them."""
     multiple = bounds.update_clip_multiple or 0.0
-    return min(multiple, RISE) if bounds.covers else multiple
+    return min(multiple, RISE) if bounds.narrows else multiple
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Standings:
     def widening(self, client: str, heaviness: float) -> float:
         """The client's update clip over the round's, if it weighs `heaviness` times the typical client."""
         bounds, widest = self._bounds, most_widening(self._bounds, heaviness)
-        if not (bounds.covers and bounds.update_clip_multiple and client in self._latest):
+        if not (bounds.narrows and bounds.update_clip_multiple and client in self._latest):
             return widest
         return min(widest, RISE * max(1, self._latest[client].reach) / bounds.update_clip_multiple)
 

@@ -19,7 +19,6 @@ ELECTIONS = {  # by the number of groups: each data set's accuracy, and how much
     50: ((96.1, 94.0), (81.2, 58.7)),
 }
 LINEAR = (85.9, 84.6)  # the same two figures for `one_round`'s settings, with 20 clients on MNIST
-NOISE_SHARE = 0.02  # of the rate: with 20 clients, that covers a code and costs no accuracy
 RATE_SHARE = 0.55  # of the highest rate that the proof allows: a higher one learns faster and certifies less
 STEPS = 10
 
@@ -87,7 +86,6 @@ def one_round(settings: Settings, attackers: int, input_norm: float, weights: in
         # Fixed bounds, which no attack can move, and a clip that no honest update comes near.
         "aggregation.update_clip": float(f"{4 * longest_update:.2g}"),
         "aggregation.model_clip": "off",
-        "aggregation.noise": float(f"{NOISE_SHARE * rate:.2g}"),
     }
     covers = (
         f"Covered: a backdoor by {attackers} of the {clients} clients in any one round, in up to 5% of each "

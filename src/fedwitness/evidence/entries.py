@@ -35,9 +35,10 @@ class RecordedBounds(Record):
     noise_multiple: float | None = None
     liars: int = 0
     parameters: int = 0
-    believed: int = 0  # this and the next two are new in format 3
+    believed: int = 0  # this and the rest are new in format 3
     covers: bool = False
     noise_calibrated: bool = False
+    narrows: bool = False
 
 
 class Start(Linked):

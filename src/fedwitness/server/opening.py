@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.certify.recorded_rules import bounds_of, is_convex
 from fedwitness.encoding import ENCODING, Encoding
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
@@ -85,8 +85,8 @@ def open_run(
         if run.training_digest != training_data:
             raise InputError(f"{folder} was started with other training data, and its ledger must stay true.")
         if _is_due_an_upgrade(run):
-            bounds = RecordedBounds(**asdict(bounds_of(run).with_defences(settings)))
-            run.record(Upgrade(bounds=bounds, wrapped=bool(applied)))
+            bounds = bounds_of(run).with_defences(settings, is_convex(settings, run.layout, bool(applied)))
+            run.record(Upgrade(bounds=RecordedBounds(**asdict(bounds)), wrapped=bool(applied)))
         issuer = Issuer(run, run.fitted(model) if resume else model, settings.device)
         issuer.tracker = Tracker(settings.metrics, run)
         if run.latest.model == 0 and settings.watermark.enabled and settings.watermark.common_mark:
@@ -120,8 +120,8 @@ def _refuse_changes(
     if _is_due_an_upgrade(run):  # the rules on claims are set anew
         before["aggregation.liars"] = now["aggregation.liars"]
     elif run.start.format < FORMAT:
-        upgraded, asked = bounds_of(run), bounds_of(run).with_defences(settings)
-        before["aggregation.liars"] = now["aggregation.liars"] if upgraded == asked else upgraded.liars
+        bounds = bounds_of(run)
+        before["aggregation.liars"] = bounds.liars or (None if bounds.believed else 0)
     before["data.signals"] = now["data.signals"] = None  # the inputs' shape tells what it came to
     changed = [key for key in sorted(before | now) if before.get(key) != now.get(key)]
     if changed:

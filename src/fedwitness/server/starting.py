@@ -4,7 +4,7 @@ import logging
 import math
 import secrets
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwitness.certify.defences.clipping import Bounds
+from fedwitness.certify.recorded_rules import is_convex
 from fedwitness.data import load_images
 from fedwitness.data.labels import spread
 from fedwitness.data.npz import read_inputs
@@ -88,6 +89,9 @@ def start_run(
         # A digest tells neighbouring data sets apart. The ledger gets only this file's hash, which is salted.
         files[paths.TRAINING_DIGEST] = f"{training_data} {secrets.token_hex(SECRET_BYTES)}\n".encode()
     bounds = Bounds.resolve(settings.aggregation, {name: state[name] for name in trainable}, private)
+    bounds = bounds.with_defences(settings, is_convex(settings, layout, wrapped=bool(applied)))
+    if layout and bounds.covers:  # the noise hides what the veils were there to hide
+        layout = replace(layout, veils=())
     return create_run(
         folder,
         keys,
@@ -97,7 +101,7 @@ def start_run(
         input_shape=input_shape,
         classes=classes,
         trainable=trainable,
-        bounds=asdict(bounds.with_defences(settings)),
+        bounds=asdict(bounds),
         layout=layout and asdict(layout),
         interface=asdict(interface),
         recipe=CURRENT.model_dump(mode="json"),

@@ -12,6 +12,8 @@ def coverage(layout: Layout, wrapped: bool) -> str:
     )
     if layout.feature_layer is None:
         text += " There are no triggers, and so no WSR: they need a classifier with a trained feature layer."
+        if wrapped and layout.classes:
+            text += " For one, give classifier=True, and an example or watermark.input_range."
     if not layout.classes:
         text += " Certificates and tracing through predictions are for classifiers too."
     elif wrapped:

@@ -105,7 +105,8 @@ class Showing:
             }
         theirs = replace(ours, parameters=changes, buffers=buffers, shares={})
         if self._noise and nature.clips and isinstance(mean := round.rule, Mean):
-            theirs = replace(theirs, influence=mean.term)  # its clip only shortens a term
+            # Its clip only shortens a term.
+            theirs = replace(theirs, influence=mean.term, buffer_influence=mean.buffers.terms)
         elif round.covered and not self._pools and self._is_same(changes, ours.parameters):
             theirs, self.took_the_mean = replace(ours, buffers=buffers), True
         elif round.covered and not self._pools:

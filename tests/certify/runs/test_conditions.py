@@ -153,10 +153,10 @@ def test_clients_that_state_their_weights_are_taken_to_claim_the_most(train):
         for aggregation in ({}, {"weights": "examples"}, {"weights": "examples", "sizes": sizes})
     ]
     fixed, claimed, declared = (certify_run(run, sampling=QUICK)["clipped-update"] for run in runs)
-    # A claim can take half of the round, where an equal weight is a third.
-    assert claimed.facts["shift"] == pytest.approx(3 / 2 * fixed.facts["shift"], rel=0.05)
+    # A claim can rise to 250 beside two of 200, where an equal weight is a third.
+    assert claimed.facts["shift"] == pytest.approx(3 * 250 / 650 * fixed.facts["shift"], rel=0.05)
     assert declared.facts["shift"] == pytest.approx(fixed.facts["shift"], rel=0.05)
-    assert "10,000,000" in " ".join(claimed.assumptions)
+    assert "up to 250 examples" in " ".join(claimed.assumptions)
 
 
 def test_a_dropped_reply_or_an_edit_voids_the_proof_from_that_round_on(convex_run, tmp_path):

@@ -65,7 +65,7 @@ def test_half_of_the_clients_can_raise_a_following_clip_without_limit(train):
 
 
 def test_an_attack_on_round_1_pays_for_the_noise_that_it_can_change(train):
-    run = train(rounds=3)
+    run = train(rounds=3, watermark={"enabled": False})
     first, later = (certify_run(run, Threat(round=round, attackers=2), QUICK)["coupling"] for round in (1, 2))
     assert "level of all the noise" in " ".join(first.assumptions)
     assert first.error > later.error == 0

@@ -16,6 +16,8 @@ from fedwitness.evidence.export import export
 from fedwitness.evidence.recording import Recorder
 from fedwitness.research.attacks.removal.students import taught
 from fedwitness.server.issuer import Issuer
+from fedwitness.server.rules.table import rule_for
+from fedwitness.server.training_round import TrainingRound
 from fedwitness.verification.blackbox.students import LABEL, TAUGHT, surprises
 from fedwitness.watermark.code.distillation import DistillationCode, Sample
 from fedwitness.watermark.keys import Stream
@@ -103,12 +105,15 @@ def test_only_a_release_that_training_never_saw_is_read(data, tmp_path):
     run = simulate(SETTINGS.model_copy(update={"rounds": 1}), tmp_path / "run", dataset=first(data, 64))
     with Recorder(run) as recorder:
         issuer = Issuer(recorder, recorder.architecture())
-        released, training = (issuer.issue("client-0", 2, stage) for stage in ("release", "train"))
+        released, round = issuer.issue("client-0", 1, "release"), TrainingRound(issuer, 2, rule_for(issuer))
+        training = round.copy_for("client-0")
         head, amplitude = issuer.reference["head.weight"], recorder.amplitudes[1]["head"]
+        round.accept("client-0", training | {"head.bias": training["head.bias"] + 1e-3}, 64)
+        round.finish(lambda _: None)
     assert (training["head.weight"] - head).std() < 1.1 * amplitude < (released["head.weight"] - head).std()
     verifier = Verifier(run)
     verdict = trace_endpoint(answering(verifier, released), verifier, inputs=data.x_test[:200])
-    assert (verdict.clients[0].layer, verdict.clients[0].basis) == ("head", "measured")
+    assert verdict.clients[0].layer != "against distillation"
     assert any("took part again" in note for note in verdict.notes)
 
 

@@ -24,6 +24,9 @@ SMALLEST_SCALE = 4.0  # a chosen floor under that norm, since a model that start
 # A client's norm stays a vote for this many rounds, so that a few clients who happen to have a round to
 # themselves do not set its bounds, and a real change still shows within three.
 VOTING_ROUNDS = 5
+# A convex run's noise, in its rate times its steps over its clients. On images, that gives a mu of about 15.
+CONVEX_NOISE = 0.04
+STEPS_AN_EPOCH = 10  # stands in for a count that depends on the sites' data, and errs towards less noise
 # A claim over this many times the typical one is beyond belief. Honest hospitals differ by tens.
 BELIEVED = 100
 # Where the noise covers the codes, a vote is one of 512 values, which bounds what it tells of its client.
@@ -72,6 +75,7 @@ class Bounds:
     believed: int = 0  # as `weighing.weigh` takes it. Unless it is 0, a client's weight also rises slowly.
     covers: bool = False  # whether each round's noise is accounted for against its clients' codes
     noise_calibrated: bool = False
+    narrows: bool = False  # whether a client's own clip follows its last update
 
     @property
     def follows_updates(self) -> bool:
@@ -119,25 +123,35 @@ class Bounds:
             parameters=count,
         )
 
-    def with_defences(self, settings: Settings) -> Self:
-        """These bounds with the rules on claims, and the noise over the codes, that the settings ask for."""
+    def with_defences(self, settings: Settings, convex: bool) -> Self:
+        """These bounds with the rules on claims, and the noise over the codes, that the settings ask for.
+
+        A `convex` run keeps bounds that an attack on one round cannot move in later ones, for its proof.
+        """
         aggregation, watermark = settings.aggregation, settings.watermark
         has_noise = aggregation.noise not in ("off", 0) or settings.privacy is not None
         covers = watermark.enabled and watermark.has_code and has_noise
+        is_auto = covers and aggregation.noise == "auto" and not settings.privacy
+        bounds = self
+        if is_auto and convex:
+            training, clients = settings.training, settings.clients.per_round or len(settings.clients.members)
+            travel = training.lr * (training.steps or STEPS_AN_EPOCH * training.epochs)
+            bounds = replace(self, noise=CONVEX_NOISE * travel / clients, noise_multiple=None)
         return replace(
-            self,
+            bounds,
             liars=aggregation.liars or 0,
             believed=0 if aggregation.liars == 0 else BELIEVED,
             covers=covers,
-            noise_calibrated=covers and aggregation.noise == "auto" and not settings.privacy,
+            noise_calibrated=is_auto and not convex,
+            narrows=covers and not convex,
         )
 
     def vote(self, length: float) -> float:
         """An update's norm as it counts towards the typical norm. It never falls as the norm grows."""
-        if not self.covers or not length:
+        if not self.covers or length in (0, math.inf):
             return length
         reach = 2 ** (VOTE_BITS - 1) - 1
-        level = math.ceil(VOTES_AN_OCTAVE * math.log2(length)) if length < math.inf else reach
+        level = math.ceil(VOTES_AN_OCTAVE * math.log2(length))
         return float(2 ** (min(max(level, -reach), reach) / VOTES_AN_OCTAVE))
 
     def clip_at(self, typical: float) -> float | None:

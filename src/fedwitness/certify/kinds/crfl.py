@@ -39,7 +39,7 @@ def assess(subject: Subject) -> Certificate | None:
         # The theorem ignores labels, which GAPS already says.
         *beyond_one_poisoned_round(run, threat.model_copy(update={"label_flips": True}), trigger_norm(run)),
     ]
-    if any(c.model_clip is None or not c.noise for c in changes[:-1]):
+    if any(c.model_clip is None or not c.noise for c in changes[:-1]) or run.latest.noise:
         obstacles.append("CRFL clips the model in every round, and adds noise in every round but the last.")
     if bounds_of(run).follows_updates:
         obstacles.append("CRFL's clips and noise are fixed numbers, and this run's follow the updates.")

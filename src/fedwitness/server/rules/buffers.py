@@ -39,22 +39,23 @@ class BufferVotes:
         self._weights[update.client] = update.weight
 
     def result(self) -> State:
-        if not self._shapes:
-            return {}
-        votes = self._block()
-        return self._named(self._shares() @ votes if self._combine == "mean" else self._guarded(votes))
+        return self._named(self._combined(self._block(), self._shares())) if self._shapes else {}
 
     def influences(self) -> Iterator[tuple[list[str], State]]:
-        """Groups of clients, each with what it adds to the result."""
-        votes, clients = self._block(), list(self._weights)
-        if self._combine == "mean":
-            terms = self._shares()[:, None] * votes
-            yield from (([client], self._named(term)) for client, term in zip(clients, terms, strict=True))
-            return
-        whole = self._guarded(votes)
+        """Groups of clients, each with the change in the result that it makes."""
+        votes, shares, clients = self._block(), self._shares(), list(self._weights)
+        whole = self._combined(votes, shares)
         for group in groups_of(clients):
-            others = votes[[at for at, client in enumerate(clients) if client not in group]]
-            yield group, self._named(whole - self._guarded(others) if len(others) else whole)
+            others = [at for at, client in enumerate(clients) if client not in group]
+            yield (
+                group,
+                self._named(whole - self._combined(votes[others], shares[others]) if others else whole),
+            )
+
+    def terms(self) -> Iterator[tuple[list[str], State]]:
+        """Each client with its term in the weighted mean."""
+        for client, term in zip(self._weights, self._shares()[:, None] * self._block(), strict=True):
+            yield [client], self._named(term)
 
     def _block(self) -> Tensor:
         """A client a row."""
@@ -63,7 +64,9 @@ class BufferVotes:
     def _shares(self) -> Tensor:
         return torch.tensor([*self._weights.values()], dtype=torch.float64) / sum(self._weights.values())
 
-    def _guarded(self, votes: Tensor) -> Tensor:
+    def _combined(self, votes: Tensor, shares: Tensor) -> Tensor:
+        if self._combine == "mean":
+            return shares / shares.sum() @ votes
         if self._combine == "median":
             return _median(_ranked(votes))
         return torch.cat([_clipped_mean(each) for each in self._split(votes)])

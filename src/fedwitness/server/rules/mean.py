@@ -26,14 +26,14 @@ class RunningMean:
 class Mean:
     def __init__(self, buffers: Combine = "mean") -> None:
         self.name = "fedavg"
-        self._parameters, self._buffers = RunningMean(), BufferVotes(buffers)
+        self._parameters, self.buffers = RunningMean(), BufferVotes(buffers)
         self._weights: dict[str, float] = {}
         self._norms: dict[str, float] = {}
         self._kept: dict[str, State] = {}
 
     def add(self, update: Update) -> None:
         self._parameters.add(update.parameters, update.weight)
-        self._buffers.add(update)
+        self.buffers.add(update)
         self._weights[update.client] = update.weight
         self._norms[update.client] = norm(update.parameters.values())
         self._kept[update.client] = update.parameters
@@ -44,7 +44,7 @@ class Mean:
         if not self._weights:
             return None
         shares = {client: weight / self._parameters.weight for client, weight in self._weights.items()}
-        buffers = self._buffers
+        buffers = self.buffers
         return Step(self._parameters.mean, buffers.result(), shares, {}, self._influence, buffers.influences)
 
     def term(self, client: str) -> float:

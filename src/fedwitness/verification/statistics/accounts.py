@@ -60,8 +60,7 @@ class Accounts:
 
     def is_covered(self, copy: Copy) -> bool:
         """Whether noise covers every round of this run from the copy on."""
-        first = self._evidence.settings.watermark.start_round
-        return copy.index > self._covered_from and (first == 1 or copy.round >= first)
+        return copy.index > self._covered_from
 
     def whole(self, copy: Copy) -> Account:
         """Every reply in which the holder could have used the copy. It assumes nothing of the holder."""
@@ -139,7 +138,8 @@ class Accounts:
     def _covered_from(self) -> float:
         rules = [self._evidence.start, *self._evidence.of_kind(Upgrade)][-1]
         assert isinstance(rules, Start | Upgrade)
-        return rules.index if rules.bounds.covers else math.inf
+        bare = (each.index for each in self._evidence.checkpoints.where(covered=False) if each.finishes_round)
+        return max([rules.index, *bare]) if rules.bounds.covers else math.inf
 
     @cached_property
     def _is_stateless(self) -> bool:
