@@ -25,9 +25,9 @@ NOISE_OVER_CODE = 3.0
 # A regression's error and a perplexity feel all of the noise, and every round's adds up.
 NOISE_OVER_CODE_WITHOUT_MARGIN = 0.5
 # Of the starting weights' root mean square. A share of the present weights would make them grow without end.
-MOST_RELATIVE_NOISE = 0.2
+MOST_RELATIVE_NOISE = 0.4
 # Below this mu, the threshold decides a verdict, and more noise would outgrow the updates that repair it.
-AMPLE_MU = 8.0
+AMPLE_MU = 4.0
 LEVEL_BITS = 4  # the noise is halved up to 15 times for that reason, which tells of the round before
 STATISTICS_SHARE = 0.5  # of the parameters' effect on the outputs: that of the noise on all buffers together
 LEAST_VARIANCE = 1e-5  # BatchNorm adds as much before it divides
