@@ -58,7 +58,7 @@ def test_a_copys_origin_key_and_code(shared_run):
         next(each for each in entries if each["kind"] == kind)
         for kind in ("start", "checkpoint", "strength", "copy")
     )
-    fixed = (start[name] for name in ("layout", "interface", "tensors", "shapes", "frozen", "recipe"))
+    fixed = (start[name] for name in ("layout", "interface", "tensors", "shapes", "frozen"))
     assert copy["origin"] == sha256(
         compact("fedwitness origin 1", *fixed, model["patches"], strength["amplitudes"])
     )

@@ -59,7 +59,7 @@ def test_an_example_app_is_deployed_over_tls_as_it_is(example, tmp_path, cli, mo
     with open_lab({"rounds": 2, "app": app, "data": DATA | {"train_limit": 600}}, ["a", "b"]) as lab:
         audit = deploy_app(lab)
         assert audit["recorded"] == audit["receipts"] == audit["traced"] and not lab.entries("drop")
-        assert lab.entries("checkpoint")[-1]["noise"] == 0
+        assert lab.entries("checkpoint")[-1]["covered"]
         if example == "lora":
             adapter = next(lab.kit("b").glob("received/*/adapter"))
             assert json.loads(cli("trace", adapter, "--run", lab.run, "--json").out)["accused"] == ["b"]

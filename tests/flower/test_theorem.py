@@ -240,4 +240,4 @@ def test_a_release_that_its_holder_takes_into_a_second_run_does_not_accuse_it(tm
     assert "client-1" in trace(leak, first).accused  # the suspect does hold its code
     verdict = trace(leak, [first, other])
     assert verdict.accused == ["client-2"]
-    assert second != "started" or SPILLED in verdict.notes
+    assert (second, noise) != ("started", "off") or SPILLED in verdict.notes  # no mu can explain it there

@@ -35,7 +35,7 @@ def federation(request, tmp_path_factory):
     model = request.param and request.param()
     settings = small_settings(rounds=2, clients={"count": 6}, data={"train_limit": 720})
     held = federate(settings, tmp_path_factory.mktemp("washed") / "run", model)
-    # In networks as small as the last two, a training copy's allowance is half of all that it can score.
+    # Networks as small as the last two score little, so their leaks are releases, which pay no allowance.
     leaks = [held.last(index) for index in range(3)]
     if model:
         paths = (
@@ -89,6 +89,14 @@ def test_copies_of_different_rounds_are_both_named(federation):
     verdict = verifier.trace(apply_attack("mean", held.leaker(), [held.last(1), held.sent["client-4", 1]]))
     assert {client.name: client.round for client in verdict.clients[:2]} == {"client-1": 2, "client-4": 1}
     assert len(verdict.accused) == 2
+
+
+@pytest.mark.parametrize("federation", [None], indirect=True)
+def test_infinities_in_a_dead_unit_hide_nothing(federation):
+    _, verifier, leaks = federation
+    leak = {name: tensor.clone() for name, tensor in leaks[0].items()}
+    leak["fc.bias"][0], leak["fc.weight"][1, :5] = -torch.inf, torch.nan
+    assert verifier.trace(leak).accused == ["client-0"]
 
 
 def test_the_round_is_found(federation):

@@ -105,8 +105,9 @@ def test_a_bundle_holds_only_under_the_recipe_that_its_copy_was_made_by(run, tmp
     cli("trace", leak, "--run", run, "--bundle", bundle)
     assert fedwitness.check_verdict(bundle, leak, run / "public-key.pem")[0].accused == "client-1"
     copy = Evidence.open(run).copies[-1]
-    for other in (TUNED.model_dump(mode="json"), None):
-        assert origin_of(Evidence.open(with_recipe(run, other)), copy.model) != copy.origin
+    assert (
+        origin_of(Evidence.open(with_recipe(run, TUNED.model_dump(mode="json"))), copy.model) != copy.origin
+    )
 
 
 @pytest.mark.parametrize("values", [{"version": 2}, {"version": 1, "code": {"new": 3}}, {"text": {}}])

@@ -9,6 +9,7 @@ import json
 from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.reading import Evidence
 from fedwitness.watermark.keys import CopyId
+from fedwitness.watermark.recipe import Recipe
 
 UNTIED = ""  # the origin of a copy whose code must not depend on the weights
 
@@ -22,7 +23,7 @@ def origin_of(run: Evidence, model: int) -> str | None:
     if run.interface.classes and layout.carriers == (layout.head,):
         return UNTIED
     fixed = [start.layout, start.interface, start.tensors, start.shapes, start.frozen]
-    if start.recipe is not None:
+    if run.recipe != Recipe():  # the first version is that of format 2, which records none
         fixed.append(start.recipe)
     text = json.dumps(
         ["fedwitness origin 1", *fixed, patches, run.amplitudes.get(model)], separators=(",", ":")

@@ -45,10 +45,18 @@ def _is_spilled(score: Score, own: WhiteBoxSearch, searches: Sequence[WhiteBoxSe
 
 
 def _later_models(search: WhiteBoxSearch, copy: Copy, home: Evidence) -> Iterator[State]:
-    """The run's first model since the copy that no round made, and its last, unless rounds made them all."""
+    """The run's first model since the copy that came from outside, and its last if the copy can be in it."""
     run = search.evidence
     given = [*run.checkpoints.where(rule="initial"), *run.checkpoints.where(rule="external")]
-    later = [c for c in given if (c.index > copy.index if run is home else c.time >= copy.time)]
-    if later or (run is not home and run.latest.time >= copy.time):
+    if run is home:
+        later, has_holder = [each for each in given if each.index > copy.index], False
+    else:  # groups start from one model, and share no client
+        later = [
+            each
+            for each in given
+            if each.time >= copy.time and not home.checkpoints.where(digest=each.digest)
+        ]
+        has_holder = copy.client in run.clients and run.latest.time >= copy.time
+    if later or has_holder:
         for number in {*(each.model for each in later[:1]), run.latest.model}:
             yield search.references.whole_near(number)[1]

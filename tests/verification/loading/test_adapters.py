@@ -129,9 +129,9 @@ def test_a_bad_configuration_hides_no_adapter(config, note, leaked, template, tm
     assert any(note in each for each in suspect.notes)
 
 
-def test_an_adapter_with_nan_is_refused(leaked, template):
+def test_an_adapter_of_nothing_but_nan_is_refused(leaked, template):
     tuned = adapted(leaked, ["fc"])
-    tuned.fc.lora_A["default"].weight.data[0, 0] = torch.nan
+    tuned.fc.lora_A["default"].weight.data[:] = torch.nan
     with pytest.raises(InputError, match=r"non-finite values .* adapter of fc"):
         suspect_from_tensors(get_peft_model_state_dict(tuned), template)
 

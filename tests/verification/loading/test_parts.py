@@ -121,6 +121,6 @@ def test_masks_of_infinities_and_booleans_are_no_damage(leaked, template):
 
 
 def test_a_damaged_decoy_does_not_hide_the_real_copy(leaked, template):
-    decoy = template | {"head.bias": torch.full([10], torch.nan)}
+    decoy = template | {"head.weight": template["head.weight"] * torch.nan}
     suspect = suspect_from_tensors({"a": decoy, "b": leaked.state_dict()}, template)
-    assert "left out the copy under a: it has non-finite" in placed(suspect, leaked.state_dict())[1]
+    assert "left out the copy under a: it has only non-finite" in placed(suspect, leaked.state_dict())[1]

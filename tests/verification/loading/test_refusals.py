@@ -65,8 +65,8 @@ def test_truncated_files(form, leaked, inputs, path, refused):
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_non_finite_weights(value, leaked, path, refused):
-    leaked.double().fc.weight.data[0, 0] = value
+def test_a_matrix_with_no_finite_weight(value, leaked, path, refused):
+    leaked.double().fc.weight.data[:] = value
     torch.save(leaked.state_dict(), path)
     refused("non-finite values (NaN or infinity) in fc.weight")
 

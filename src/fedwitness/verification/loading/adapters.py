@@ -12,6 +12,7 @@ from fedwitness.verification.loading.adapter_config import AdapterConfig
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.layers import Layer
 from fedwitness.verification.loading.naming import MAX_CANDIDATES, match_names
+from fedwitness.verification.loading.state import finite_part
 from fedwitness.verification.loading.stored import Stored, Tensors
 from fedwitness.verification.loading.tree import listed
 
@@ -70,10 +71,10 @@ class SavedAdapter:
             stored_up, inner = up.values().flatten(1).clone(), down.values().flatten(1).clone()
             if stored_up.dtype != inner.dtype or not (stored_up * scale).isfinite().all():
                 stored_up, inner = stored_up.double(), inner.double()
-            change = LowRank(stored_up * scale, inner, stored_up)
-            if not all(factor.isfinite().all() for factor in change):
-                raise InputError(f"it has non-finite values (NaN or infinity) in the adapter of {layer}.")
-            changes[blueprint.own_names[name]] = change
+            factors = (
+                finite_part(each, f"the adapter of {layer}") for each in (stored_up * scale, inner, stored_up)
+            )
+            changes[blueprint.own_names[name]] = LowRank(*factors)
         return changes
 
 

@@ -78,9 +78,9 @@ class SuspectState(Mapping[str, Tensor]):
                     tensor = tensor.double().nan_to_num(0, 0, 0).round()
                 return tensor.reshape(ours.shape).to(ours.dtype, copy=True)
             tensor = tensor.to(_type_for(tensor), copy=True, memory_format=torch.contiguous_format)
-            if not _is_finite(tensor) and _is_finite(ours.values()):  # a mask holds infinities by design
-                raise InputError(f"it has non-finite values (NaN or infinity) in {name}.")
-            return tensor
+            if _is_finite(tensor) or not _is_finite(ours.values()):  # a mask holds infinities by design
+                return tensor
+            return finite_part(tensor, name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -100,6 +100,16 @@ class SuspectState(Mapping[str, Tensor]):
     def missing(self) -> list[str]:
         """The template's tensors that this state lacks."""
         return [name for name in self._ours if name not in self._tensors]
+
+
+def finite_part(tensor: Tensor, name: str) -> Tensor:
+    """The tensor with zeros, as if pruned, for its NaN and infinities. A dead unit can hold those for free.
+
+    Raises InputError for a matrix that has nothing else.
+    """
+    if tensor.ndim > 1 and not tensor.isfinite().any():
+        raise InputError(f"it has only non-finite values (NaN or infinity) in {name}.")
+    return tensor.nan_to_num(0, 0, 0)
 
 
 def _type_for(tensor: Tensor) -> torch.dtype:
