@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fedwitness.certify.linear_head import LinearHead
+from fedwitness.certify.recorded_rules import may_thaw
 from fedwitness.certify.request import Threat
 from fedwitness.evidence.entries import Checkpoint, Contribution
 from fedwitness.evidence.reading import Evidence
@@ -79,6 +80,7 @@ def not_convex_sgd(run: Evidence, head: LinearHead | None) -> list[str]:
     start, training, obstacles = run.start, run.settings.training, []
     first, last = run.weights(0), run.weights(run.latest.model)
     moved = any(not first[name].equal(last[name]) for name in start.tensors if name not in start.trainable)
+    moved |= may_thaw(run) and len(start.tensors) > len(start.trainable)
     if moved or not head.is_steady_in_training(start.input_shape):
         obstacles.append("The head's inputs change in training. Set model.freeze_backbone.")
     # Simulated clients and provisioned sites are told the ledger's settings. Others train as they please.

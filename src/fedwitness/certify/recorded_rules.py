@@ -16,6 +16,16 @@ def bounds_of(run: Evidence, checkpoint: Checkpoint | None = None) -> Bounds:
     return Bounds(**dict((upgrades[-1] if upgrades else run.start).bounds))
 
 
+def may_thaw(run: Evidence) -> bool:
+    """Whether replies can move parameters that were frozen at the start. Formats 1 and 2 never let them.
+
+    A private sum and a vote are over tensors that are fixed in advance.
+    """
+    settings, is_current = run.settings, run.start.format > 2 or bool(run.of_kind(Upgrade))
+    is_fixed = settings.model.freeze_backbone or settings.privacy or settings.aggregation.rule == "topagg"
+    return run.wrapped and is_current and not is_fixed
+
+
 def norm_votes(run: Evidence, round: int) -> dict[str, float]:
     """The norms whose lower median, as a `Bounds.vote`, is that round's typical norm M_t, by client."""
     first = bisect_right(run.checkpoints, round - VOTING_ROUNDS, key=attrgetter("round"))

@@ -8,9 +8,7 @@ from fedwitness.certify import history, moving_bounds
 from fedwitness.certify.certificate import Certificate, Level
 from fedwitness.certify.mathematics.clipped_shift import Weights, largest_shifts
 from fedwitness.certify.recorded_attack import attacked_rounds, too_many_attackers
-from fedwitness.certify.recorded_rules import (
-    bounds_of,
-)
+from fedwitness.certify.recorded_rules import bounds_of, may_thaw
 from fedwitness.certify.standings import Standings
 from fedwitness.certify.subject import Subject
 from fedwitness.evidence.reading import Evidence
@@ -103,6 +101,11 @@ def _obstacles(subject: Subject) -> list[str]:
         obstacles.append(
             f"Replies also move buffers such as {buffers[0]}, which are not clipped. Use GroupNorm in place "
             "of BatchNorm, or model.freeze_backbone."
+        )
+    frozen = [name for name, each in parameters.items() if not each.requires_grad]
+    if frozen and may_thaw(run):
+        obstacles.append(
+            f"Replies can also move frozen tensors such as {frozen[0]}. Set model.freeze_backbone."
         )
     if min(attacked_rounds(run), default=run.latest.round) < run.latest.round:
         obstacles.append("The ledger records an attack before the last round.")

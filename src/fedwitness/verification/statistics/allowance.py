@@ -196,6 +196,7 @@ class Allowance:
         runs_first = all(
             layout.coded(each) not in trainable for each in layout.layers[: layout.layers.index(layer)]
         )
+        runs_first &= not any("thawed" in each.facts for each in self._evidence.checkpoints)
         # A recurrent layer comes before itself, and each row of a table is an input direction of its own.
         is_plain = layer not in (*layout.stored_as, *layout.tables)
         return layer if runs_first and is_plain and trainable[0] == layout.coded(layer) else None
