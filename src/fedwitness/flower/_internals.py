@@ -1,6 +1,7 @@
 """All that we use of Flower beyond its public API. tests/flower/test_contracts.py pins each part."""
 
 import importlib
+import inspect
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -120,6 +121,28 @@ def simulated_run() -> Iterator[Run]:
 def classic_rounds(server_app: Any) -> int | None:
     """What the `server_fn` of a running classic ServerApp asked for."""
     return server_app._config and server_app._config.num_rounds
+
+
+def calling_rounds() -> int | None:
+    """How many rounds the classic loop that made this call is to run. Flower tells a strategy nothing."""
+    if names := _caller("flwr.server.server", "Server.fit"):
+        return int(names["num_rounds"])
+    names = _caller("flwr.server.workflow.default_workflows", "DefaultWorkflow.__call__")
+    return int(names["context"].config.num_rounds) if names else None
+
+
+def is_called_by_secagg() -> bool:
+    """Whether this call comes from Flower's SecAgg+ workflow, or from SecAgg's, which is built on it."""
+    module = "flwr.server.workflow.secure_aggregation.secaggplus_workflow"
+    return _caller(module, "SecAggPlusWorkflow.setup_stage") is not None
+
+
+def _caller(module: str, function: str) -> dict[str, Any] | None:
+    """The local names of that function, if this thread is inside it."""
+    frame = inspect.currentframe()
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_qualname) != (module, function):
+        frame = frame.f_back
+    return frame.f_locals if frame else None
 
 
 def replace_transport(client: Any, transport: object) -> None:

@@ -82,13 +82,20 @@ def _readings(model: nn.Module, keys: list[str]) -> Iterator[list[str]]:
     if len(keys) == len(whole):
         yield whole
         return
-    norms = {name for name, module in model.named_modules() if isinstance(module, _NormBase)}
-    yield trainable_names(model)
-    yield [name for name, _ in model.named_parameters()]
-    yield [name for name in whole if name.rpartition(".")[0] not in norms]
+    yield from usual_parts(model)
     for path, _ in model.named_modules():  # one module's own state_dict
         if {f"{path}.{key}" for key in keys} <= set(whole):
             yield [f"{path}.{key}" for key in keys]
+
+
+def usual_parts(model: nn.Module) -> list[list[str]]:
+    """The names of what is trained, of all parameters, and of all but the normalisation layers."""
+    norms = {name for name, module in model.named_modules() if isinstance(module, _NormBase)}
+    return [
+        trainable_names(model),
+        [name for name, _ in model.named_parameters()],
+        [name for name in model.state_dict() if name.rpartition(".")[0] not in norms],
+    ]
 
 
 def _equal(ours: Tensor | None, theirs: Tensor) -> bool:

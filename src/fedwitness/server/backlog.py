@@ -16,24 +16,25 @@ IN_MEMORY_BYTES = 8 << 20  # a small model's round never touches the disk
 class Backlog:
     def __init__(self, folder: Path) -> None:
         self._file = nameless_file(self, folder, IN_MEMORY_BYTES)
-        self._updates: list[Update] = []
-        self._like: list[State] = []  # shapes and dtypes, which all of a round's updates share
+        self._updates: list[Update] = []  # with the shapes and dtypes of their tensors, but no values
 
     def put(self, update: Update) -> None:
         parts = update.parameters, update.buffers
-        self._like = self._like or [{name: t.to("meta") for name, t in part.items()} for part in parts]
-        for part, like in zip(parts, self._like, strict=True):
-            for name in like:
-                self._file.write(_octets(part[name].contiguous()))
-        self._updates.append(replace(update, parameters={}, buffers={}))
+        for tensor in (each for part in parts for each in part.values()):
+            self._file.write(_octets(tensor.contiguous()))
+        last = [self._updates[-1].parameters, self._updates[-1].buffers] if self._updates else [{}, {}]
+        parameters, buffers = (
+            like if list(like) == list(part) else {name: t.to("meta") for name, t in part.items()}
+            for part, like in zip(parts, last, strict=True)
+        )
+        self._updates.append(replace(update, parameters=parameters, buffers=buffers))
 
     def drain(self) -> Iterator[Update]:
         """Each update in turn, once."""
         with self._file:
             self._file.seek(0)
-            for update in self._updates:
-                parameters, buffers = map(self._read, self._like)
-                yield replace(update, parameters=parameters, buffers=buffers)
+            for each in self._updates:
+                yield replace(each, parameters=self._read(each.parameters), buffers=self._read(each.buffers))
 
     def _read(self, like: State) -> State:
         state = {name: torch.empty(tensor.shape, dtype=tensor.dtype) for name, tensor in like.items()}

@@ -23,7 +23,7 @@ from fedwitness.server.issuer import Issuer
 from fedwitness.server.rounds import Round
 from fedwitness.server.rules.base import Rule
 from fedwitness.server.rules.table import rule_for
-from fedwitness.server.screening import BadReply
+from fedwitness.server.screening import BadReply, Misfit
 from fedwitness.server.signatures import Signatures
 from fedwitness.server.training_round import TrainingRound
 from fedwitness.tensors import State, digest
@@ -49,8 +49,10 @@ class Engine:
         self._sent: dict[str, Metadata] = {}
         return self.round
 
-    def begin_training(self, number: int, rule: Rule | None = None, gain: float = 1.0) -> TrainingRound:
-        """`rule` takes the place of the one that the settings name. `gain` is as `TrainingRound` takes it."""
+    def begin_training(
+        self, number: int, rule: Rule | None = None, gain: float = 1.0, may_differ: bool = False
+    ) -> TrainingRound:
+        """`rule` takes the place of the one that the settings name. `TrainingRound` explains the rest."""
         if not hasattr(self, "training") and (layout := self.run.layout):
             # Printed, since a log's INFO lines are usually off.
             if not self.run.settings.clients.group:  # the groups' layouts are all alike
@@ -59,7 +61,8 @@ class Engine:
                 logger.warning("%s", warning)
             if self.run.settings.watermark.has_code and not bounds_of(self.run).covers:
                 logger.warning("%s", NO_NOISE)
-        self.round = self.training = TrainingRound(self.issuer, number, rule or rule_for(self.issuer), gain)
+        rule = rule or rule_for(self.issuer)
+        self.round = self.training = TrainingRound(self.issuer, number, rule, gain, may_differ)
         self._sent = {}
         return self.training
 
@@ -138,12 +141,14 @@ class Engine:
             yield
         except BadReply as reason:
             self.round.drop(client, str(reason))
+            if isinstance(reason, Misfit):
+                self.round.misfits.add(client)
 
     def accept(self, client: str, arrays: ArrayRecord, examples: object, counted: bool = True) -> None:
         """Add the client's update to the training round, or raise BadReply."""
         names = {key: name for name, key in self._keys.items()} | {CHOSEN: CHOSEN, SIGNS: SIGNS}
         if stray := arrays.keys() - names.keys():
-            raise BadReply(f"tensor {min(stray)!r:.80} is not part of the model")
+            raise Misfit(f"tensor {min(stray)!r:.80} is not part of the model")
         try:
             tensors = from_record(arrays)
         except ValueError as error:

@@ -36,6 +36,7 @@ class Issuer:
         self.tracker = Tracker(MetricsSettings(), run)
         self.warned: set[tuple[str, str]] = set()  # topics that this process has logged
         self.standings = Standings(run)
+        self.thawed: list[str] = []  # the frozen tensors that learnt in the last round
         self._reference: tuple[int, State] | None = None
         self._marker: tuple[int, Marker] | None = None
         if self._settings.enabled and self._settings.start_round > 1:
@@ -92,6 +93,11 @@ class Issuer:
         with _finite_activations():
             return self._current_marker().sensitivity
 
+    def thaw(self, names: list[str]) -> None:
+        """From now on these frozen tensors get noise too, and so count in the sensitivity."""
+        if names != self.thawed:
+            self.thawed, self._marker = names, None
+
     def with_common_mark(self, state: State) -> State:
         return embed_common_mark(self.run.scheme, self.model, state, self._anchors[0])
 
@@ -115,7 +121,7 @@ class Issuer:
             self.reference,
             self._anchors,
             budget=settings.budget,
-            trained=self.run.start.trainable,
+            trained=[*self.run.start.trainable, *self.thawed],
             previous=self._model_before(number) if number and scheme.layout.feature_layer else None,
             code=settings.has_code,
             paper_solver=paper,

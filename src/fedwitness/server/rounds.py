@@ -24,6 +24,7 @@ class Round:
         self.issuer, self.number, self.stage = issuer, number, stage
         self.costs = Costs()
         self.dropped: dict[str, str] = {}
+        self.misfits: set[str] = set()  # of those, the ones whose reply does not go with the model
         self.scores: dict[str, Scores] = {}  # what clients report of their copies
         self._outstanding = HeldCopies(issuer.run.folder)
         self.addressed: set[str] = set()

@@ -6,25 +6,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from fedwitness.certify.defences.clipping import clip
 from fedwitness.certify.notices import margin_notice, notices_of
 from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Contribution, Disclosure
-from fedwitness.models.running import widened
 from fedwitness.privacy import ballots
 from fedwitness.randomness import gaussian_noise
 from fedwitness.server.backlog import Backlog
 from fedwitness.server.budget import check_rule
+from fedwitness.server.changes import Changes
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.limits import Applied, Limits
 from fedwitness.server.noise import LEVEL_BITS, Noise, harmless_noise, needed_noise
 from fedwitness.server.rounds import Round
 from fedwitness.server.rules.base import Rule, Step, Update
 from fedwitness.server.rules.topagg import TopAgg
-from fedwitness.server.screening import BadReply, screen_examples, screen_tensors
+from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.tensors import State, norm, size_in_bytes, tied_names
 from fedwitness.verification.statistics.outlook import expected_score
 
@@ -40,9 +40,14 @@ logger = logging.getLogger(__name__)
 
 
 class TrainingRound(Round):
-    """`gain` is how many times the rule enlarges noise that it is given, as a server's momentum does."""
+    """`gain` is how many times the rule enlarges noise that it is given, as a server's momentum does.
 
-    def __init__(self, issuer: Issuer, number: int, rule: Rule, gain: float = 1.0) -> None:
+    `may_differ` says that the replies might hold differences or gradients, and not weights.
+    """
+
+    def __init__(
+        self, issuer: Issuer, number: int, rule: Rule, gain: float = 1.0, may_differ: bool = False
+    ) -> None:
         super().__init__(issuer, number, "train")
         check_rule(issuer.run, rule.name)
         self.rule, self._run, self._gain, self._bounds = rule, issuer.run, gain, bounds_of(issuer.run)
@@ -56,25 +61,22 @@ class TrainingRound(Round):
         self.accepted: dict[str, Contribution] = {}
         self._limits = Limits(self._run, number, issuer.standings.before())
         self._backlog = Backlog(self._run.folder)
-        parameters = dict(issuer.model.named_parameters(remove_duplicate=False))
-        self._moving_buffers = [
-            name
-            for name, tensor in issuer.reference.items()
-            if name not in parameters
-            and not self._run.settings.model.freeze_backbone
-            and _is_statistic(name, tensor)
-        ]
+        self.changes = Changes(issuer, may_differ)
 
     @cached_property
     def noise(self) -> Noise | None:
         """What hides the clients' codes. None without it, and in a private run, whose rule adds its own."""
         if not self.covered or self._run.settings.privacy:
             return None
-        run, reference, sensitivity = self._run, self.issuer.reference, self.issuer.sensitivity()
+        gain = self._gain if self._bounds.noise_calibrated else 1
+        return Noise(
+            self._run, self.number, self.issuer.reference, self._sigma(), self.issuer.sensitivity() * gain
+        )
+
+    def _sigma(self) -> float:
         if not self._bounds.noise_calibrated:
-            return Noise(run, self.number, reference, self._bounds.noise, sensitivity)
-        sigma = needed_noise(run, harmless_noise(run, sensitivity) / self._gain)
-        return Noise(run, self.number, reference, sigma, sensitivity * self._gain)
+            return self._bounds.noise
+        return needed_noise(self._run, harmless_noise(self._run, self.issuer.sensitivity()) / self._gain)
 
     def accept(
         self, client: str, reply: Mapping[str, Tensor], examples: object, counted: bool = True
@@ -83,7 +85,7 @@ class TrainingRound(Round):
 
         Unless `counted`, `examples` only stands in for a count, and the ledger gets none.
         """
-        settings, start = self._run.settings.aggregation, self._run.start
+        settings = self._run.settings.aggregation
         with self.costs.spent("aggregating"):
             sent = self.settle(client)
             self.costs.moved(client, received=size_in_bytes(reply))
@@ -92,22 +94,18 @@ class TrainingRound(Round):
                 self.rule.add_ballot(reply)
                 self._note(client, count)
                 return
-            trained = screen_tensors(reply, sent)
-            # Against the copy sent: otherwise the client's mark would settle in the global model.
-            base = sent if settings.rebase else self.issuer.reference
-            parameters = {name: widened(trained[name]) - base[name] for name in start.trainable}
+            parameters, buffers = self.changes.of(reply, sent)
             norms = {name: norm([change]) for name, change in parameters.items()}
             length = math.hypot(*norms.values())
             if not math.isfinite(length):
                 raise BadReply("the update overflows")
-            buffers = {name: trained[name].double() - base[name].double() for name in self._moving_buffers}
             if self._flushed:
                 self.piecemeal = True
                 self._warn_once(("piecemeal", ""), PIECEMEAL)
             weight = self._limits.note(client, count, length)
             self._note(client, count if counted else None, length, norms)
             update = Update(client, count, weight or 0, parameters, buffers)
-            if weight is None:
+            if weight is None or self.changes.waits:
                 self._backlog.put(update)
             else:
                 self._add(update, self._bounds.update_clip)
@@ -118,12 +116,15 @@ class TrainingRound(Round):
             self.noise.charge(client, 1)
 
     def _add(self, update: Update, bound: float | None) -> None:
+        update = self.changes.final(update)
         if bound is not None and self._limits.norms[update.client] > bound:
             update = replace(update, parameters=clip(update.parameters, bound)[0])
         self.rule.add(self.on_update(update))
 
     def flush(self) -> Applied:
         """Clip and weigh every update that has waited for the round's other replies."""
+        if self.changes.waits:
+            self._decide()
         applied, backlog = self._limits.close(self.issuer.reference), self._backlog
         self._backlog = Backlog(self._run.folder)
         for update in backlog.drain():
@@ -131,6 +132,23 @@ class TrainingRound(Round):
             bound = applied.clips.get(update.client, applied.update_clip)
             self._add(replace(update, weight=applied.weights[update.client]), bound)
         return replace(applied, update_clip=applied.update_clip and max(applied.update_clip, self._widest))
+
+    def _decide(self) -> None:
+        """Every update has waited until now, so none has had noise yet."""
+        self.changes.decide()
+        if self.noise:
+            self.noise.sigma = self._sigma()  # tensors that thaw may bear less of it
+            for client in self.accepted:
+                self.noise.charge(client, self.changes.bits)
+
+    def refuse_if_all_misfit(self) -> None:
+        """Raises InputError if no later round could go better. One client alone cannot stop a run."""
+        if len(self.misfits) == len(self.addressed) > 1:
+            client = min(self.misfits)
+            raise InputError(
+                f"No reply of round {self.number} goes with the server's model, so the run stops at its last "
+                f"one. {client}: {self.dropped[client]}."
+            )
 
     def _note(
         self, client: str, count: int | None, length: float | None = None, norms: Mapping[str, float] = {}
@@ -162,6 +180,7 @@ class TrainingRound(Round):
         Where the noise has no codes to cover, the `last` round gets none, as in CRFL: smoothing adds it.
         """
         self.drop_unanswered()
+        self.refuse_if_all_misfit()
         with self.costs.spent("aggregating"):
             applied = self.flush()
             sigma = self.noise.sigma if self.noise else 0.0 if last else applied.noise
@@ -192,7 +211,7 @@ class TrainingRound(Round):
             noise=sigma,
             model_norm=model_norm,
             typical_norm=applied.typical_norm,
-            facts=step.facts | unmoved,
+            facts=step.facts | self.changes.facts | unmoved,
             accuracy=accuracy,
             seconds=round(self.costs.seconds, 3),
             covered=self.covered,
@@ -200,6 +219,8 @@ class TrainingRound(Round):
         self.issuer.tracker.log_round(checkpoint, self.metrics)
         for topic, text in (notices_of(self._run, checkpoint) | margin_notice(self._run, checkpoint)).items():
             self._warn_once(topic, text)
+        for kind, text in self.changes.notices().items():
+            self._warn_once((kind, ""), text)
         return state
 
     def _completed(self, part: Contribution, step: Step, applied: Applied) -> Contribution:
@@ -218,9 +239,10 @@ class TrainingRound(Round):
     def _take(self, step: Step, rho: float | None, sigma: float) -> tuple[State, float]:
         """The next model, and its norm before the clip."""
         reference = self.issuer.reference
-        moved, length = clip(
-            {name: reference[name] + change for name, change in step.parameters.items()}, rho
-        )
+        moved = {name: reference[name] + change for name, change in step.parameters.items()}
+        # The bound was set for the tensors that are trained from the start.
+        clipped, length = clip({name: moved[name] for name in self._run.start.trainable}, rho)
+        moved |= clipped
         if self.noise:
             if rho is not None and length > rho:  # the clip never moves two models apart, so influences hold
                 step = replace(step, parameters={name: t - reference[name] for name, t in moved.items()})
@@ -246,10 +268,3 @@ class TrainingRound(Round):
         state = reference | moved
         ties = tied_names(self.issuer.model).items()
         return state | {alias: state[first] for alias, first in ties if {alias, first} <= state.keys()}
-
-
-def _is_statistic(name: str, buffer: Tensor) -> bool:
-    """Index tables and masks are part of the architecture, and no reply changes them."""
-    if buffer.is_floating_point():
-        return bool(torch.isfinite(buffer).all())
-    return name.endswith("num_batches_tracked")

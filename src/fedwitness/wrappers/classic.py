@@ -19,7 +19,9 @@ from torch import nn
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Stage
+from fedwitness.flower._internals import calling_rounds, is_called_by_secagg
 from fedwitness.models.discovery import discover
+from fedwitness.models.sharing import usual_parts
 from fedwitness.server.screening import BadReply
 from fedwitness.tensors import State
 from fedwitness.wrappers.memory import strategies_in
@@ -31,6 +33,11 @@ from fedwitness.wrappers.witness import Names, Witness
 
 Metrics = dict[str, Scalar]
 METHODS = {"train": "fit", "evaluate": "evaluate"}
+SECURE = (
+    "The app uses secure aggregation, such as SecAgg+, which cannot be wrapped. The server needs each reply "
+    "to take that client's mark out of it, or the marks would settle in the global model. Use Flower's "
+    "default workflow, without the clients' secure aggregation mod."
+)
 
 
 class ClassicWitnessStrategy(Strategy):
@@ -79,6 +86,8 @@ class ClassicWitnessStrategy(Strategy):
         """Never left to a client, who would then hold an unmarked model."""
         with self._witness.hook():
             self._guard(client_manager)
+            if rounds := calling_rounds():
+                self._witness.announce(rounds)
             with self._witness.apps_code():
                 own = self.strategy.initialize_parameters(client_manager)
             if own and not self._witness.done:
@@ -110,6 +119,10 @@ class ClassicWitnessStrategy(Strategy):
     ) -> tuple[Parameters | None, Metrics]:
         witness = self._witness
         with witness.hook():
+            # A workflow that knows only the mean hands it over as every client's reply.
+            given = [id(each.parameters) for _, each in results if each.parameters.tensors]
+            if len(given) > len({*given}):
+                raise InputError(SECURE)
             shown = self._as_shown(results, failures)
             witness.before_aggregating()
             with witness.apps_code():
@@ -131,7 +144,8 @@ class ClassicWitnessStrategy(Strategy):
     ) -> tuple[float | None, Metrics]:
         with self._witness.hook():
             shown = self._as_shown(results, failures)
-            with self._witness.apps_code():
+            result: tuple[float | None, Metrics] = None, {}
+            with self._witness.averaging_scores():
                 result = self.strategy.aggregate_evaluate(server_round, *shown)
             self._witness.finish_evaluation(result)
             return result
@@ -141,6 +155,8 @@ class ClassicWitnessStrategy(Strategy):
     ) -> list[tuple[ClientProxy, Any]]:
         witness, self._addressed = self._witness, {}
         with witness.hook():
+            if is_called_by_secagg():
+                raise InputError(SECURE)
             self._guard(manager)
             if witness.is_past(number, stage):
                 return []
@@ -218,7 +234,8 @@ class ClassicWitnessStrategy(Strategy):
                 if result.status.code != Code.OK:
                     raise BadReply(f"status {result.status.code.name}: {result.status.message}")
                 if isinstance(result, FitRes):
-                    witness.accept_update(client, self._codec.reply(result.parameters), result.num_examples)
+                    arrays = self._codec.reply(result.parameters, self._parts)
+                    witness.accept_update(client, arrays, result.num_examples)
                 else:
                     witness.accept_evaluation(
                         client, result.num_examples, {**result.metrics, "loss": result.loss}
@@ -226,6 +243,12 @@ class ClassicWitnessStrategy(Strategy):
         if isinstance(result, FitRes):
             return replace(result, parameters=Parameters([], result.parameters.tensor_type))
         return result
+
+    def _parts(self) -> set[tuple[int, ...]]:
+        """The places, among the arrays sent, of each part of a model that clients commonly send back."""
+        issuer = self._witness.engine.issuer
+        places = {name: at for at, name in enumerate(issuer.reference)}
+        return {tuple(places[n] for n in part if n in places) for part in usual_parts(issuer.model)}
 
     def _as_shown(self, results: list[Any], failures: list[Any]) -> tuple[list[Any], list[Any]]:
         """The results and failures for the strategy. A dropped reply counts among the failures."""

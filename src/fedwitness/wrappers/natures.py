@@ -40,6 +40,11 @@ class Nature:
     private: bool  # it adds noise for privacy, which the buffers must keep
     gain: float  # how many times it enlarges noise in the aggregate, at most
 
+    @property
+    def takes_weights(self) -> bool:
+        """Whether the strategy is known to take replies for weights, and never for differences."""
+        return self.averages or self.on_aggregate or self.clips
+
 
 def nature_of(strategy: object, is_stock_loop: bool = True) -> Nature:
     """Unless `is_stock_loop`, the app may weigh or edit the replies before the strategy gets them."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import UserList
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, SupportsIndex, cast
 
@@ -11,7 +11,7 @@ from flwr.app import Array, ArrayRecord
 from flwr.common import Parameters
 
 from fedwitness.flower._internals import SType
-from fedwitness.server.screening import BadReply
+from fedwitness.server.screening import Misfit
 
 FLOAT32_BYTES = 4
 
@@ -30,16 +30,20 @@ class Codec:
         """For arrays on the disk: each is read when the strategy asks for it."""
         return Parameters(cast(list[bytes], _Waiting(arrays.values(), self._raw)), self.tensor_type)
 
-    def arrays(self, parameters: Parameters) -> ArrayRecord:
-        shapes = dict(enumerate(self._shapes()))
-        return ArrayRecord(
-            {str(at): self._array(data, shapes.get(at)) for at, data in enumerate(parameters.tensors)}
-        )
+    def arrays(self, parameters: Parameters, places: Iterable[int] | None = None) -> ArrayRecord:
+        """`places` says which of the model's tensors these are, if not all."""
+        shapes, places = dict(enumerate(self._shapes())), places or range(len(parameters.tensors))
+        pairs = zip(places, parameters.tensors, strict=True)
+        return ArrayRecord({str(at): self._array(data, shapes.get(at)) for at, data in pairs})
 
-    def reply(self, parameters: Parameters) -> ArrayRecord:
-        if len(parameters.tensors) != (count := len(self._shapes())):
-            raise BadReply(f"the reply holds {len(parameters.tensors)} tensors, not {count}")
-        return self.arrays(parameters)
+    def reply(self, parameters: Parameters, parts: Callable[[], set[tuple[int, ...]]]) -> ArrayRecord:
+        """`parts` gives the places of the tensors that a shorter reply might hold."""
+        held, count = len(parameters.tensors), len(self._shapes())
+        if held == count:
+            return self.arrays(parameters)
+        if len(fitting := [each for each in parts() if len(each) == held]) != 1:
+            raise Misfit(f"the reply holds {held} tensors, not {count}")
+        return self.arrays(parameters, fitting[0])
 
     def _array(self, data: bytes, shape: tuple[int, ...] | None) -> Array:
         if self._raw and shape is not None and len(data) == FLOAT32_BYTES * math.prod(shape):

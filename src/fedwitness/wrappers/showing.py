@@ -11,12 +11,15 @@ Where noise covers the clients' codes, no update may reach a model without it. S
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
 from flwr.app import ArrayRecord
 
 from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.errors import InputError
 from fedwitness.models.running import widened
+from fedwitness.server.changes import holds_differences
 from fedwitness.server.engine import Engine
 from fedwitness.server.rules.base import Rule, Step, Update
 from fedwitness.server.rules.mean import Mean
@@ -27,6 +30,11 @@ from fedwitness.wrappers.spool import Spool
 
 # Two float32 means of the same models differ by less than this share of the model's norm.
 SAME_MEAN = 1e-6
+NOT_ADDED = (
+    "The replies do not hold the weights that were sent: they look like differences or gradients. {} does "
+    "not add them to the model as it aggregates, so the round would escape the ledger and the noise. Have "
+    "its aggregate_train or aggregate_fit return the new model, or have clients send their trained weights."
+)
 
 
 @dataclass
@@ -46,18 +54,27 @@ class Decided:
 class Showing:
     """Begins a training round. `shows` says that the app could read the arrays of the replies.
 
-    `trusted` says that it may see updates with no noise on them.
+    `trusted` says that it may see updates with no noise on them, and `may_differ` that its replies might hold
+    differences. If they do, so does what it is shown.
     """
 
     def __init__(
-        self, engine: Engine, relays: Relays, nature: Nature, number: int, shows: bool, trusted: bool
+        self,
+        engine: Engine,
+        relays: Relays,
+        nature: Nature,
+        number: int,
+        *,
+        shows: bool,
+        trusted: bool,
+        may_differ: bool,
     ) -> None:
         self._engine, self._relays, self._nature, self._shows = engine, relays, nature, shows
         self._reference = engine.issuer.reference
         # A median of running statistics would go past a private strategy's noise.
         self._guards_buffers = bounds_of(engine.run).clips_updates and not nature.private
         self._round = engine.begin_training(
-            number, None if nature.averages else self._stand_in(), nature.gain
+            number, None if nature.averages else self._stand_in(), nature.gain, may_differ
         )
         self._noise = self._round.noise if shows else None
         self._pools = bool(self._noise and nature.on_aggregate and not nature.averages)
@@ -72,6 +89,8 @@ class Showing:
     def arrays(self, clients: Collection[str]) -> dict[str, ArrayRecord]:
         """For each of these accepted replies, the arrays that the strategy is to see in it."""
         self._round.flush()
+        if self._round.changes.differences and self._nature.takes_weights:
+            raise InputError(NOT_ADDED.format(self._nature.name.removeprefix("flower:")))
         if not self._shows:
             return {client: ArrayRecord() for client in clients}
         shared = State()
@@ -95,23 +114,45 @@ class Showing:
         if not (is_its_own or self._noises_each) or not self._shows:
             return
         result, ours = model(), self._covered or round.rule.finish() or Step({}, {})
-        changes = {
-            name: widened(result[name]) - self._reference[name] for name in self._engine.run.start.trainable
-        }
-        buffers = ours.buffers
-        if not self._guards_buffers and (nature.private or not self._noise):
-            buffers = {
-                n: (result[n].double() - self._reference[n].double()).nan_to_num(0, 0, 0) for n in buffers
-            }
+        changes, buffers = self._changes_in(result), ours.buffers
+        is_same = cache(partial(self._is_same, changes, ours.parameters))
+        # Only the strategy knows the sign and the scale of differences.
+        is_scaled = round.changes.differences and not is_same()
+        if is_scaled or (not self._guards_buffers and (nature.private or not self._noise)):
+            buffers = {name: self._buffer_change(name, result) for name in buffers}
         theirs = replace(ours, parameters=changes, buffers=buffers, shares={})
         if self._noise and nature.clips and isinstance(mean := round.rule, Mean):
             theirs = replace(theirs, influence=mean.term)  # its clip only shortens a term
-        elif round.covered and not self._pools and self._is_same(changes, ours.parameters):
+        elif round.covered and not self._pools and is_same():
             theirs, self.took_the_mean = replace(ours, buffers=buffers), True
         elif round.covered and not self._pools:
             self._relays.own_model(round.number)
             theirs = theirs if self._noises_each else replace(theirs, influence=lambda client: math.inf)
         round.rule = Decided(nature.name if is_its_own else round.rule.name, theirs)
+
+    def _changes_in(self, result: State) -> State:
+        """What the strategy did to the tensors that learn, and to any other frozen one that it moved."""
+        changes, reference = self._round.changes, self._reference
+        if (
+            changes.differences
+            and changes.asks_form
+            and holds_differences(result, reference, changes.learning)
+        ):
+            raise InputError(NOT_ADDED.format(self._nature.name.removeprefix("flower:")))
+        found = {name: widened(result[name]) - reference[name] for name in changes.learning}
+        # Flower's own move these only by noise or by enlarged rounding errors, which nothing would repair.
+        for name in () if self._nature.private or self._nature.takes_weights else changes.frozen:
+            if name not in found:
+                change = {name: widened(result[name]) - reference[name]}
+                found |= {} if self._is_same(change, {name: torch.zeros(())}) else change
+        changes.thawed = [name for name in changes.frozen if name in found]
+        return found
+
+    def _buffer_change(self, name: str, result: State) -> torch.Tensor:
+        before = self._reference[name]
+        if self._nature.private and not before.is_floating_point():  # it was not shown the clients' counters
+            return torch.ones_like(before, dtype=torch.float64)
+        return (result[name].double() - before.double()).nan_to_num(0, 0, 0)
 
     def _stand_in(self) -> Rule:
         if self._nature.robust_rule and bounds_of(self._engine.run).covers:
@@ -152,9 +193,14 @@ class Showing:
         return arrays
 
     def _model(self, changes: State, buffer_changes: State) -> State:
-        model = self._round.model_with(
-            {n: self._reference[n] + t for n, t in changes.items()}, buffer_changes
-        )
+        reference = self._reference
+        if self._round.changes.differences:
+            given = self._engine.run.interface.with_aliases(changes | buffer_changes)
+            model = {
+                n: given[n].to(t.dtype) if n in given else torch.zeros_like(t) for n, t in reference.items()
+            }
+        else:
+            model = self._round.model_with({n: reference[n] + t for n, t in changes.items()}, buffer_changes)
         # NumPy cannot subtract one mask from another, which every server optimiser would try.
         return {name: t.float() if t.dtype == torch.bool else t for name, t in model.items()}
 

@@ -108,7 +108,9 @@ class WitnessStrategy(Strategy):
                 overridden(self.strategy, **{name: partial(self._intercept, name) for name in HOOKS}),
                 witness.apps_code(is_hook=False),
             ):
-                return self.strategy.start(view, *arguments, **options)
+                result = self.strategy.start(view, *arguments, **options)
+            witness.refuse_if_untrained()
+            return result
         finally:
             self.close()
 
@@ -153,8 +155,9 @@ class WitnessStrategy(Strategy):
             if self._witness.is_past(server_round, "evaluate"):
                 return self._replayed("evaluate", server_round)
             replies = list(replies) if self._started else self._swap.incoming(replies)
-            with self._witness.apps_code():
-                metrics: MetricRecord | None = self._hooks["aggregate_evaluate"](server_round, replies)
+            metrics: MetricRecord | None = None
+            with self._witness.averaging_scores():
+                metrics = self._hooks["aggregate_evaluate"](server_round, replies)
             self._witness.finish_evaluation(metrics)
             return metrics
 
@@ -169,7 +172,8 @@ class WitnessStrategy(Strategy):
         witness = self._witness
         with witness.hook():
             witness.memory.watch(f"{stage}_config", config)
-            if (model := witness.begin(number, stage, arrays, self._swap.shows)) is None:
+            own_loop = self._own_start or not self._started
+            if (model := witness.begin(number, stage, arrays, self._swap.shows, own_loop)) is None:
                 return []
             self._swap.expect(model)
             if stage == "train" and isinstance(self.strategy, FedAvgM):

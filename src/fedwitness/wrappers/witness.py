@@ -12,7 +12,7 @@ from flwr.app import ArrayRecord
 
 from fedwitness.errors import FedwitnessError, InputError
 from fedwitness.evidence import paths
-from fedwitness.evidence.entries import Checkpoint, Stage
+from fedwitness.evidence.entries import Checkpoint, Drop, Stage
 from fedwitness.evidence.evaluations import EXAMPLES, numbers_in
 from fedwitness.files import write_atomically
 from fedwitness.flower.records import from_record
@@ -139,10 +139,13 @@ class Witness:
         finished = (each for each in reversed(self.engine.run.checkpoints) if each.finishes_round)
         return next((each for each in finished if each.round == number), None)
 
-    def begin(self, number: int, stage: Stage, arrays: ArrayRecord, shows: bool = True) -> ArrayRecord | None:
+    def begin(
+        self, number: int, stage: Stage, arrays: ArrayRecord, shows: bool = True, own_loop: bool = False
+    ) -> ArrayRecord | None:
         """The global model to give the strategy, or None if the stage is not to run.
 
-        `shows` says that the app could read the arrays of the replies, so they have to be kept.
+        `shows` says that the app could read the arrays of the replies, so they have to be kept. `own_loop`
+        says that it is the app's code which calls the hooks.
         """
         self.share(arrays)
         engine, run = self.engine, self.engine.run
@@ -166,7 +169,7 @@ class Witness:
                     self.announce(rounds)
         engine.adopt(arrays)
         if stage == "train":
-            self._begin_training(number, shows)
+            self._begin_training(number, shows, own_loop)
         else:
             engine.begin(number, stage)
         return engine.as_arrays(engine.issuer.reference)
@@ -180,11 +183,20 @@ class Witness:
         if not engine.round.costs.clients and not self.done:
             engine.adopt(arrays)
 
-    def _begin_training(self, number: int, shows: bool) -> None:
+    def _begin_training(self, number: int, shows: bool, own_loop: bool) -> None:
         # Under any other rule the app cannot change the result, since it is stopped if it tries.
         trusted = self._took_the_mean and self.engine.run.latest.rule != "external"
         trusted |= not self._run.takes_plain_mean
-        self._showing = Showing(self.engine, self.relays, self._nature, number, shows, trusted)
+        may_differ = own_loop or not self._nature.takes_weights
+        self._showing = Showing(
+            self.engine,
+            self.relays,
+            self._nature,
+            number,
+            shows=shows,
+            trusted=trusted,
+            may_differ=may_differ,
+        )
         self._is_mean, self.training_open = self._averages, True
 
     def accept_update(self, client: str, arrays: ArrayRecord, weight: object, is_count: bool = True) -> None:
@@ -241,6 +253,7 @@ class Witness:
         engine, round = self.engine, self.engine.training
         self.training_open = False
         self.memory.note("train", round.number, metrics)
+        round.refuse_if_all_misfit()
         is_its_own = edited or round.piecemeal or not self._is_mean
         if is_its_own and not self._run.takes_plain_mean:
             raise InputError(
@@ -250,6 +263,7 @@ class Witness:
         # Under [privacy] a round ends in the same way whoever fails, or that would tell of them.
         if arrays is None and not engine.run.settings.privacy:
             round.drop_unanswered()
+            self._refuse_if_last(round.number)
             return None
         if arrays is not None:
             self._showing.conclude(partial(engine.as_state, arrays), is_its_own)
@@ -265,7 +279,33 @@ class Witness:
         if self.host and state:
             self.host.on_round(engine.run.latest)
         self.memory.tidy(engine.run)
+        self._refuse_if_last(round.number)
         return state
+
+    def _refuse_if_last(self, number: int) -> None:
+        if number == self.last_round:
+            self.refuse_if_untrained()
+
+    def refuse_if_untrained(self) -> None:
+        """Raises InputError if clients were asked to train, and no update has ever reached the model."""
+        run = self.engine.run
+        if any(each.contributions for each in run.checkpoints) or not run.copies.where(stage="train"):
+            return
+        drop = next((each for each in reversed(run.of_kind(Drop)) if each.stage == "train"), None)
+        why = (
+            f"In round {drop.round}, {drop.client}: {drop.reason}" if drop else "The strategy gave no model."
+        )
+        raise InputError(f"No round gave a usable update, so the model is untrained. {why}")
+
+    @contextmanager
+    def averaging_scores(self) -> Iterator[None]:
+        """Around the strategy's aggregation of an evaluation. If no client had an example, it has no mean."""
+        with self.apps_code():
+            try:
+                yield
+            except ZeroDivisionError:
+                if {scores[EXAMPLES] for scores in self.engine.round.scores.values()} != {0}:
+                    raise
 
     def note_central(self, number: int, result: Any, metrics: Mapping[str, object] | None) -> None:
         """The `result` of the app's own evaluation at the server, which holds `metrics`."""

@@ -146,7 +146,9 @@ def _verdicts(run: Path, copies: Mapping[str, State]) -> dict[str, float]:
     ]
     return {
         "traced": sum(client in verdict.accused for client, verdict in verdicts.items()),
-        "proved": sum(v.accused[:1] == [name] and v.clients[0].basis == "proved" for name, v in verdicts.items()),
+        "proved": sum(
+            v.accused[:1] == [name] and v.clients[0].basis == "proved" for name, v in verdicts.items()
+        ),
         "largest_allowance": max(verdict.clients[0].allowance for verdict in verdicts.values()),
         "innocents": sum(len(set(verdict.accused) - {client}) for client, verdict in verdicts.items()),
         "weakest_log10_p": max(own),

@@ -11,7 +11,10 @@ from fedwitness.research.bench.tasks import PLAIN_FEDAVG, fashion, merged
 def run(bench: Bench) -> None:
     task = fashion(bench)
     results = survey_all(
-        bench, {"marked": task, "unmarked": merged(task, PLAIN_FEDAVG)}, task["clients"]["count"], stages=STAGES
+        bench,
+        {"marked": task, "unmarked": merged(task, PLAIN_FEDAVG)},
+        task["clients"]["count"],
+        stages=STAGES,
     )
     runs = list(zip(bench.seeds, results["marked"], results["unmarked"], strict=True))
     bench.table(
@@ -24,7 +27,18 @@ def run(bench: Bench) -> None:
     )
     bench.table(
         "tracing",
-        ["seed", "copy", "traced", "proved", "largest allowance", "weakest log10 p", "WSR", "gap", "TAcc", "innocents accused"],
+        [
+            "seed",
+            "copy",
+            "traced",
+            "proved",
+            "largest allowance",
+            "weakest log10 p",
+            "WSR",
+            "gap",
+            "TAcc",
+            "innocents accused",
+        ],
         [
             [
                 seed,
