@@ -16,6 +16,7 @@ from fedwitness.evidence.recording import Recorder, write_tensors
 from fedwitness.files import write_atomically
 from fedwitness.models import adapters
 from fedwitness.server.issuer import Issuer
+from fedwitness.tensors import State
 from fedwitness.watermark.code.calibration import Calibration
 from fedwitness.watermark.marker import Marker
 from fedwitness.watermark.metric import Metric
@@ -34,24 +35,29 @@ def release(
     """
     out = Path(out)
     with Recorder(folder_of(run, client)) as recorder:
-        is_adapter = recorder.shares_adapters
-        as_folder = is_adapter and out.suffix != ".safetensors"
-        _check_folder(out) if as_folder else check_output(out, ".safetensors")
+        _check_folder(out) if _is_folder(recorder, out) else check_output(out, ".safetensors")
         _check_client(recorder, client, new_client)
-        copy = _issuer(recorder, model).issue(client, recorder.latest.round, "release")
-        copy |= {
-            name: copy[name].to(getattr(torch, dtype)) for name, dtype in recorder.interface.narrow.items()
-        }
-        if as_folder:
-            out.mkdir(mode=0o700, exist_ok=True)
-            write_atomically(out / adapters.CONFIG, recorder.fixed_file(paths.ADAPTER_CONFIG))
-        named = {adapters.saved_name(name): tensor for name, tensor in copy.items()} if is_adapter else copy
-        write_tensors(out / adapters.WEIGHTS if as_folder else out, named)
+        write_copy(recorder, _issuer(recorder, model).issue(client, recorder.latest.round, "release"), out)
         if not recorder.settings.watermark.enabled:
             logger.warning("%s carries no mark, and cannot be traced: watermark.enabled was false.", out)
         if recorder.latest.round == 0:
             logger.warning("%s is the starting model: the run has not finished a round.", out)
     return out
+
+
+def write_copy(run: Recorder, copy: State, out: Path) -> Path:
+    """Save a copy as its holder would: in the model's own dtypes, and adapters as PEFT does."""
+    copy = copy | {name: copy[name].to(getattr(torch, dtype)) for name, dtype in run.interface.narrow.items()}
+    if as_folder := _is_folder(run, out):
+        out.mkdir(mode=0o700, exist_ok=True)
+        write_atomically(out / adapters.CONFIG, run.fixed_file(paths.ADAPTER_CONFIG))
+    named = {adapters.saved_name(name): t for name, t in copy.items()} if run.shares_adapters else copy
+    write_tensors(out / adapters.WEIGHTS if as_folder else out, named)
+    return out
+
+
+def _is_folder(run: Recorder, out: Path) -> bool:
+    return run.shares_adapters and out.suffix != ".safetensors"
 
 
 def _check_folder(out: Path) -> None:
