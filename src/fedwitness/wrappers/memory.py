@@ -4,6 +4,8 @@ import json
 import logging
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ from fedwitness.files import write_atomically
 from fedwitness.tensors import State, digest
 from fedwitness.wrappers.packing import UNSTORABLE, pack, pack_attribute, restored, unpack
 
+STRATEGIES = Strategy, ClassicStrategy  # each has a table of its own
+
 logger = logging.getLogger(__name__)
 
 
@@ -26,7 +30,7 @@ def strategies_in(strategy: object, path: str = "strategy", *outer: object) -> I
     """The strategy and those that it wraps, outermost first."""
     yield path, strategy
     for name, value in vars(strategy).items():
-        if isinstance(value, Strategy | ClassicStrategy) and value not in (strategy, *outer):
+        if isinstance(value, STRATEGIES) and value not in (strategy, *outer):
             yield from strategies_in(value, f"{path}.{name}", strategy, *outer)
 
 
@@ -110,31 +114,35 @@ class Memory:
 
     def restore(self, again: bool = False) -> None:
         """Put the stored values back into each table that is known by now: once, unless `again`."""
+        values = (value for table in self._tables.values() for value in table.values())
+        groups = (g for each in values if isinstance(each, torch.optim.Optimizer) for g in each.param_groups)
+        held = {id(tensor) for group in groups for tensor in group["params"]}
         for name in self._tables.keys() & (self._stored.keys() if again else self._due):
-            table, lost = self._tables[name], []
+            table = self._tables[name]
             for key, packed in self._stored[name].items():
                 self._first[name].pop(key, None)
-                try:
-                    table[key] = restored(table.get(key), packed, self._tensors)
-                except TypeError:
-                    lost.append(key)
-            lost += sorted(k for k in table.keys() - _packed(table, {}).keys() if _may_hold_state(table[k]))
-            if lost and name in self._due:
+                table[key] = restored(table.get(key), packed, self._tensors, f"{name}.{key}", held)
+            opaque = sorted(
+                key for key, packed in self._first[name].items() if _may_hold_state(table.get(key), packed)
+            )
+            if opaque and name in self._due:
                 logger.warning(
                     "The resumed run cannot restore %s. Give such an object state_dict and load_state_dict "
-                    "methods, and make it in the strategy's constructor.",
-                    ", ".join(f"{name}.{key}" for key in lost),
+                    "methods, if it holds state.",
+                    ", ".join(f"{name}.{key}" for key in opaque),
                 )
             self._due.discard(name)
 
 
 def _packed(table: MutableMapping[str, Any], tensors: State) -> dict[str, Any]:
-    packed = {}
-    for key, value in table.items():
-        with suppress(*UNSTORABLE):
-            packed[key] = pack_attribute(value, tensors)
-    return packed
+    """Functions and methods are the program's, and no state."""
+    return {
+        key: pack_attribute(value, tensors, STRATEGIES)
+        for key, value in table.items()
+        if not isinstance(value, FunctionType | MethodType | partial)
+    }
 
 
-def _may_hold_state(value: object) -> bool:
-    return not (callable(value) or isinstance(value, Strategy | ClassicStrategy | logging.Logger))
+def _may_hold_state(value: object, packed: Any) -> bool:
+    is_opaque = isinstance(packed, list) and packed[0] == "opaque"
+    return is_opaque and not (callable(value) or isinstance(value, (*STRATEGIES, logging.Logger)))
