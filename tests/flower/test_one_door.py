@@ -131,7 +131,8 @@ def test_the_hooks_mark_and_rebase_in_a_loop_of_the_apps_own(api, tmp_path):
 
 def test_a_dropped_reply_voids_the_round_of_flowers_private_strategy(tmp_path):
     app = App(more_metrics=lambda site: {"num-examples": -1} if site == 2 else {})
-    app.run("message", Private(FedAvg(fraction_evaluate=0), 1.0, 0.1, CLIENTS), tmp_path, rounds=1)
+    with pytest.raises(InputError, match=r"untrained\. In round 1, client-2: the example count -1"):
+        app.run("message", Private(FedAvg(fraction_evaluate=0), 1.0, 0.1, CLIENTS), tmp_path, rounds=1)
     assert Evidence.open(tmp_path).latest.round == 0
 
 

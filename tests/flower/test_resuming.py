@@ -219,9 +219,8 @@ def test_the_ledger_and_status_claim_only_what_the_run_did(api, tmp_path, cli):
 
     recorded = Evidence.open(tmp_path).start.settings
     assert recorded.keys() == {"version", "device", "model", "watermark", "aggregation", "privacy"}
-    planned = " of 2" if api == "message" else ""
-    assert f"1{planned} rounds are finished.\nThe server is running." in reports[0]
-    assert f"2{planned} rounds are finished.\nNo server is running." in cli("status", tmp_path).out
+    assert "1 of 2 rounds are finished.\nThe server is running." in reports[0]
+    assert "2 of 2 rounds are finished.\nNo server is running." in cli("status", tmp_path).out
     assert {site["state"] for site in json.loads(cli("status", tmp_path, "--json").out)["sites"]} == {
         "unknown"
     }

@@ -12,6 +12,7 @@ from fedwitness.certify.standings import Standings
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence.anchors import anchors_of, ordinary_inputs
 from fedwitness.evidence.entries import Copy, Stage, Strength
+from fedwitness.evidence.origins import id_of
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models.interface import Batch
 from fedwitness.models.running import widened, widened_model
@@ -84,6 +85,25 @@ class Issuer:
         )
         return copy
 
+    def specimen(self) -> tuple[Copy, State]:
+        """A copy like the first round's, and the entry that it would have. It must not leave the server.
+
+        No client can have the empty name, so its code is nobody's.
+        """
+        with _finite_activations():
+            marker, latest = self._current_marker(), self.run.latest
+            entry = Copy(
+                client="",
+                round=latest.round + 1,
+                stage="train",
+                model=latest.model,
+                digest="",
+                marked=True,
+                mark_norm=0,
+                origin=self.run.origin(),
+            )
+            return entry, marker.mark(id_of(entry), 0, 1)
+
     def marks(self, round: int, stage: Stage) -> bool:
         """Whether the copies of that stage carry a mark."""
         return self._settings.enabled and (stage == "release" or round >= self._settings.start_round)
@@ -99,7 +119,7 @@ class Issuer:
             self.thawed, self._marker = names, None
 
     def with_common_mark(self, state: State) -> State:
-        return embed_common_mark(self.run.scheme, self.model, state, self._anchors[0])
+        return embed_common_mark(self.run.scheme, self.model, state, self.anchors[0])
 
     def _current_marker(self) -> Marker:
         number = self.run.latest.model
@@ -119,7 +139,7 @@ class Issuer:
             scheme,
             self.model,
             self.reference,
-            self._anchors,
+            self.anchors,
             budget=settings.budget,
             trained=[*self.run.start.trainable, *self.thawed],
             previous=self._model_before(number) if number and scheme.layout.feature_layer else None,
@@ -142,7 +162,7 @@ class Issuer:
         return ordinary_inputs(self.run) if self._settings.against_distillation else None
 
     @cached_property
-    def _anchors(self) -> Batch:
+    def anchors(self) -> Batch:
         return anchors_of(self.run, self.model)
 
 

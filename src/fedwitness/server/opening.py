@@ -1,6 +1,7 @@
 """Starting a run, or taking one up again."""
 
 import copy
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -22,6 +23,7 @@ from fedwitness.models.rebuilding import builds_the_same
 from fedwitness.models.running import borrowed
 from fedwitness.server.budget import check_setup
 from fedwitness.server.issuer import Issuer
+from fedwitness.server.rehearsal import rehearse
 from fedwitness.server.starting import start_run
 from fedwitness.server.tracking import Tracker
 from fedwitness.settings import Settings
@@ -91,11 +93,23 @@ def open_run(
         issuer.tracker = Tracker(settings.metrics, run)
         if run.latest.model == 0 and settings.watermark.enabled and settings.watermark.common_mark:
             run.commit(issuer.with_common_mark(issuer.reference), round=0, rule="initial")
+        if not applied:  # a wrapper has yet to learn what its app shares, and from which weights
+            rehearse(issuer, test_inputs)
         look_after(run, settings.evidence)
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, InputError) and not resume:
+            discard(run)
         run.close()
         raise
     return issuer
+
+
+def discard(run: Recorder) -> None:
+    """Make way for a new run in the folder of one that has sent nothing."""
+    (run.folder / paths.UNFINISHED).touch()
+    for name in run.start.files:
+        (run.folder / name).unlink(missing_ok=True)
+    shutil.rmtree(run.folder / paths.TIMESTAMPS, ignore_errors=True)
 
 
 def _is_due_an_upgrade(run: Recorder) -> bool:

@@ -120,8 +120,8 @@ class ClassicWitnessStrategy(Strategy):
         witness = self._witness
         with witness.hook():
             # A workflow that knows only the mean hands it over as every client's reply.
-            given = [id(each.parameters) for _, each in results if each.parameters.tensors]
-            if len(given) > len({*given}):
+            given = {proxy.cid: id(each.parameters) for proxy, each in results if each.parameters.tensors}
+            if len(given) > len({*given.values()}):
                 raise InputError(SECURE)
             shown = self._as_shown(results, failures)
             witness.before_aggregating()

@@ -1,7 +1,6 @@
 """The run folder of a wrapped strategy, whose ledger holds only the settings that the wrapper applies."""
 
 import logging
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,6 @@ import torch
 from torch import nn
 
 from fedwitness.errors import InputError
-from fedwitness.evidence import paths
 from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models.adapters import adapters_of
@@ -20,7 +18,7 @@ from fedwitness.models.rebuilding import settings_that_rebuild, tried
 from fedwitness.models.sharing import shared_in, usually_shared
 from fedwitness.server.host import current_host
 from fedwitness.server.issuer import Issuer
-from fedwitness.server.opening import open_run
+from fedwitness.server.opening import discard, open_run
 from fedwitness.settings import Settings, load_settings, parse_settings
 from fedwitness.tensors import State
 
@@ -121,10 +119,7 @@ class WrappedRun:
         with Recorder(self._folder) as run:
             if not run.wrapped or run.copies or run.latest.round:
                 return False
-            (self._folder / paths.UNFINISHED).touch()
-            for name in run.start.files:
-                (self._folder / name).unlink(missing_ok=True)
-            shutil.rmtree(self._folder / paths.TIMESTAMPS, ignore_errors=True)
+            discard(run)
         return True
 
 

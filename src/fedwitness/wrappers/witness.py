@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from flwr.app import ArrayRecord
 
 from fedwitness.errors import FedwitnessError, InputError
@@ -19,6 +20,7 @@ from fedwitness.flower.records import from_record
 from fedwitness.overrides import overridden
 from fedwitness.server.budget import is_exhausted
 from fedwitness.server.engine import Engine
+from fedwitness.server.rehearsal import rehearse
 from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.tensors import State, digest
 from fedwitness.wrappers.memory import Memory, strategies_in
@@ -167,7 +169,7 @@ class Witness:
                 self.host.before_training(number)
                 if (rounds := self.host.rounds) and rounds != self.last_round:
                     self.announce(rounds)
-        engine.adopt(arrays)
+        self._adopt(arrays)
         if stage == "train":
             self._begin_training(number, shows, own_loop)
         else:
@@ -181,7 +183,12 @@ class Witness:
             engine.round.drop_unanswered()
             engine.begin(engine.run.latest.round, "evaluate")
         if not engine.round.costs.clients and not self.done:
-            engine.adopt(arrays)
+            self._adopt(arrays)
+
+    def _adopt(self, arrays: ArrayRecord) -> None:
+        self.engine.adopt(arrays)
+        with torch.random.fork_rng(devices=[]):  # a seeded app must draw the same numbers as unwrapped
+            rehearse(self.engine.issuer)
 
     def _begin_training(self, number: int, shows: bool, own_loop: bool) -> None:
         # Under any other rule the app cannot change the result, since it is stopped if it tries.

@@ -1,0 +1,151 @@
+"""Before a run's first copy: make one for nobody, save it, trace it, and see that it still works."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fedwitness.data import as_inputs
+from fedwitness.data.labels import spread
+from fedwitness.errors import InputError
+from fedwitness.evidence.entries import Copy
+from fedwitness.evidence.patches import Region
+from fedwitness.evidence.reading import Evidence
+from fedwitness.models.interface import Batch
+from fedwitness.models.outputs import predictions_in
+from fedwitness.models.running import probing, runnable
+from fedwitness.server.issuer import Issuer
+from fedwitness.server.release import write_copy
+from fedwitness.tensors import State
+from fedwitness.verification.loading import LowRank, load_suspect
+from fedwitness.verification.references import References
+from fedwitness.verification.statistics.residual import as_blocks, read_layer
+from fedwitness.verification.statistics.scoring import LayerReading, threshold, view_scores, views_of
+from fedwitness.verification.verdict import DEFAULT_ERROR_BOUND
+from fedwitness.verification.whitebox.adapters import AdapterReader
+from fedwitness.verification.whitebox.matrices import Matrices, plain_state
+from fedwitness.watermark.code.calibration import LEAST_SCORE_SPREAD, centred, rms
+
+GLANCE = 4096  # values of a layer to read first. They score over 50, so the rest is seldom needed.
+INPUTS = 8  # enough for a median, at a fraction of a copy's cost
+# Of the outputs' size. A sound copy stays within a few budgets, and at this much its answers are others.
+DAMAGE, DAMAGE_IN_BUDGETS = 0.5, 10
+FAINT = 0.01  # of the mark: outputs that move as far for this much jump by themselves
+
+
+def rehearse(issuer: Issuer, inputs: Tensor | None = None) -> None:
+    """Raises InputError unless a copy traces and works. `inputs` are real ones, if the server has any.
+
+    Only a run that has sent nothing is tried. The copy is in no client's name, and is deleted.
+    """
+    run, settings = issuer.run, issuer.run.settings.watermark
+    if run.copies or not (settings.enabled and settings.has_code):
+        return
+    entry, copy = issuer.specimen()
+    with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=run.folder) as folder:
+        _check_trace(issuer, entry, write_copy(run, copy, Path(folder, _file_name(run))))
+    if settings.solver != "paper":  # whose copies change as much as its settings say
+        real = [] if inputs is None or not len(inputs) else [as_inputs(inputs[spread(len(inputs), INPUTS)])]
+        _check_outputs(issuer, copy, real or issuer.anchors)
+
+
+def _file_name(run: Evidence) -> str:
+    return "copy" if run.shares_adapters else "copy.safetensors"
+
+
+def _check_trace(issuer: Issuer, entry: Copy, saved: Path) -> None:
+    run, layout = issuer.run, issuer.run.marked_layout
+    whole = run.interface.whole(issuer.reference, issuer.model.state_dict())
+    needed, best = threshold(views_of(len(layout.carriers)), DEFAULT_ERROR_BOUND), 0.0
+    try:
+        suspect = load_suspect(saved, plain_state(layout, whole))
+        label = next(iter(suspect.states))
+        for reading in _readings(issuer, suspect.states[label], suspect.adapters[label]):
+            if (best := max(best, float(view_scores(run.keys, [entry], reading).max()))) >= needed:
+                return
+    except InputError as error:
+        cause = str(error).replace(f"Cannot use {saved}: ", "")
+        raise InputError(
+            f"A leak of this model could not be traced. A trial copy was saved, and {cause}"
+        ) from error
+    raise InputError(
+        f"A leak of this model could not be traced: an untouched trial copy scores {best:.1f}, and a verdict "
+        f"takes over {needed:.1f}. Its marked layers are too small, or too sensitive to hold a code. Train "
+        "and share more weights, or raise watermark.budget."
+    )
+
+
+def _readings(
+    issuer: Issuer, state: Mapping[str, Tensor], changes: Mapping[str, LowRank]
+) -> Iterator[dict[str, LayerReading]]:
+    """A glance at one layer, and then more and more of what a trace reads. The units are still in order."""
+    run, layout, number = issuer.run, issuer.run.marked_layout, issuer.run.latest.model
+    windows = {layer: nested[0] for layer, nested in run.patchwork.regions.items()}
+
+    def read(layer: str, region: Region, despike: bool) -> dict[str, LayerReading]:
+        is_adapter, matrices = layer in layout.adapters, Matrices(layout, state, despike=despike)
+        if is_adapter:
+            found = AdapterReader(run, References(run), [number], [layer]).read(changes, {}, {}, {})
+            theirs = found[layer][number] if found else None
+        else:
+            theirs = matrices.get(layer)
+        if theirs is None:
+            return {}
+        theirs, ours = (
+            region.of(as_blocks(t)).float() for t in (theirs, layout.carrier(layer, issuer.reference))
+        )
+        vector, _ = read_layer(theirs, ours, run.amplitudes[number][layer], not is_adapter)
+        return {layer: LayerReading.of(region, vector, run.carrier_shapes[layer])}
+
+    # The triggers' edit has to be taken out of its whole layer first.
+    sizes = {layer: shape.numel() for layer, shape in run.carrier_shapes.items()}
+    first = min(windows, key=lambda n: (n == layout.feature_layer, -min(sizes[n], GLANCE), sizes[n]))
+    rows = windows[first].rows[: math.ceil(GLANCE / math.prod(run.carrier_shapes[first][1:]))]
+    if glance := read(first, Region(rows, windows[first].columns), despike=False):
+        yield glance
+    reading: dict[str, LayerReading] = {}
+    for layer, window in windows.items():
+        if reading := reading | read(layer, window, despike=True):
+            yield reading
+
+
+def _check_outputs(issuer: Issuer, copy: State, inputs: Batch) -> None:
+    interface, reference = issuer.run.interface, issuer.reference
+    batch = inputs if interface.affordable == 0 else [each[:INPUTS] for each in inputs]
+
+    @torch.no_grad()
+    def outputs(weights: State) -> list[Tensor]:
+        with probing(issuer.model):
+            found = predictions_in(interface.run(issuer.model, batch, runnable(issuer.model, weights)[0]))
+        return [centred(each.float()) if interface.classes else each.float() for each in found]
+
+    plain, most = outputs(reference), max(DAMAGE, DAMAGE_IN_BUDGETS * issuer.run.settings.watermark.budget)
+    least_spread = LEAST_SCORE_SPREAD if interface.classes else 0.0
+    if (change := _change(outputs(copy), plain, least_spread)) <= most:
+        return
+    faint = {
+        n: t if copy[n] is t or not t.is_floating_point() else t.lerp(copy[n], FAINT)
+        for n, t in reference.items()
+    }
+    if change < math.inf and _change(outputs(faint), plain, least_spread) > change / 2:
+        return
+    effect = f"move by {change:.0%} of their size" if change < math.inf else "are not finite"
+    raise InputError(
+        f"The mark would damage this model: a trial copy's outputs {effect}. The mark is fitted to inputs "
+        "that may not be like the real ones. Give some public or synthetic ones as watermark.anchors, set "
+        "watermark.input_range, or lower watermark.budget."
+    )
+
+
+def _change(theirs: list[Tensor], ours: list[Tensor], least_spread: float) -> float:
+    """The median change over the size, in the output that changes least: a detector's boxes swap places."""
+    changes = []
+    for marked, plain in zip(theirs, ours, strict=False):
+        if marked.shape == plain.shape and (finite := plain.isfinite()).any():
+            values, distances = plain[finite], (marked - plain)[finite].abs().nan_to_num(math.inf, math.inf)
+            if scale := max(least_spread, rms(values)):
+                changes.append(float(distances.median()) / scale)
+    return min(changes, default=0.0)
