@@ -12,6 +12,7 @@ from fedwitness.certify.standings import Standings
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence.anchors import anchors_of, ordinary_inputs
 from fedwitness.evidence.entries import Copy, Stage, Strength
+from fedwitness.evidence.origins import id_of
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models.interface import Batch
 from fedwitness.models.running import widened, widened_model
@@ -36,6 +37,7 @@ class Issuer:
         self.tracker = Tracker(MetricsSettings(), run)
         self.warned: set[tuple[str, str]] = set()  # topics that this process has logged
         self.standings = Standings(run)
+        self.thawed: list[str] = []  # the frozen tensors that learnt in the last round
         self._reference: tuple[int, State] | None = None
         self._marker: tuple[int, Marker] | None = None
         if self._settings.enabled and self._settings.start_round > 1:
@@ -83,6 +85,25 @@ class Issuer:
         )
         return copy
 
+    def specimen(self) -> tuple[Copy, State]:
+        """A copy like the first round's, and the entry that it would have. It must not leave the server.
+
+        No client can have the empty name, so its code is nobody's.
+        """
+        with _finite_activations():
+            marker, latest = self._current_marker(), self.run.latest
+            entry = Copy(
+                client="",
+                round=latest.round + 1,
+                stage="train",
+                model=latest.model,
+                digest="",
+                marked=True,
+                mark_norm=0,
+                origin=self.run.origin(),
+            )
+            return entry, marker.mark(id_of(entry), 0, 1)
+
     def marks(self, round: int, stage: Stage) -> bool:
         """Whether the copies of that stage carry a mark."""
         return self._settings.enabled and (stage == "release" or round >= self._settings.start_round)
@@ -92,8 +113,13 @@ class Issuer:
         with _finite_activations():
             return self._current_marker().sensitivity
 
+    def thaw(self, names: list[str]) -> None:
+        """From now on these frozen tensors get noise too, and so count in the sensitivity."""
+        if names != self.thawed:
+            self.thawed, self._marker = names, None
+
     def with_common_mark(self, state: State) -> State:
-        return embed_common_mark(self.run.scheme, self.model, state, self._anchors[0])
+        return embed_common_mark(self.run.scheme, self.model, state, self.anchors[0])
 
     def _current_marker(self) -> Marker:
         number = self.run.latest.model
@@ -113,9 +139,9 @@ class Issuer:
             scheme,
             self.model,
             self.reference,
-            self._anchors,
+            self.anchors,
             budget=settings.budget,
-            trained=self.run.start.trainable,
+            trained=[*self.run.start.trainable, *self.thawed],
             previous=self._model_before(number) if number and scheme.layout.feature_layer else None,
             code=settings.has_code,
             paper_solver=paper,
@@ -136,7 +162,7 @@ class Issuer:
         return ordinary_inputs(self.run) if self._settings.against_distillation else None
 
     @cached_property
-    def _anchors(self) -> Batch:
+    def anchors(self) -> Batch:
         return anchors_of(self.run, self.model)
 
 
