@@ -7,7 +7,8 @@ from flwr.serverapp import Grid
 
 from fedwitness.data import Dataset
 from fedwitness.errors import InputError
-from fedwitness.evidence.groups import group_counts, group_runs
+from fedwitness.evidence.creation import is_run
+from fedwitness.evidence.groups import GROUPS, group_runs
 from fedwitness.settings import Settings
 from fedwitness.simulation.backends import run_federation
 from fedwitness.simulation.nodes import client_name
@@ -22,7 +23,7 @@ def simulate_groups(
     data: Dataset,
     simulate_one: Callable[[Settings, Path, Clients], object],
 ) -> Path:
-    if group_counts(out) and not resume:
+    if not resume and any(map(is_run, (out / GROUPS).glob("*"))):
         raise InputError(f"{out} already holds a run. Resume it, or choose another folder.")
     runs = group_runs(settings, out)
 
