@@ -23,6 +23,18 @@ class SendsByItself(FedAvg):
         return []
 
 
+class SendsWeightsAsBytes(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        config["teacher"] = [array.data for array in arrays.values()]
+        return super().configure_train(server_round, arrays, config, grid)
+
+
+class SendsWeightsAsNumbers(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        config["head"] = arrays["6.weight"].numpy().ravel().tolist()
+        return super().configure_train(server_round, arrays, config, grid)
+
+
 class Asks(FedAvg):
     def configure_train(self, server_round, arrays, config, grid):
         self.answers = grid.send_and_receive([Message(RecordDict(), n, "query") for n in grid.get_node_ids()])
@@ -35,7 +47,9 @@ class EditsTheModel(FedAvg):
         return super().configure_train(server_round, doubled, config, grid)
 
 
-@pytest.mark.parametrize("strategy", [SendsASecondModel, SendsByItself, EditsTheModel])
+@pytest.mark.parametrize(
+    "strategy", [SendsASecondModel, SendsByItself, EditsTheModel, SendsWeightsAsBytes, SendsWeightsAsNumbers]
+)
 def test_a_strategy_that_would_send_unmarked_arrays_is_stopped_first(strategy, tmp_path):
     reached = []
     with pytest.raises(InputError, match="unmarked"):

@@ -68,11 +68,15 @@ def echo(client, state):
     return state, 10
 
 
-def federate(api, run, train=echo, *, strategy="FedAvg", rounds=2, settings=None, losses=None, **options):
+def federate(
+    api, run, train=echo, *, strategy="FedAvg", rounds=2, settings=None, losses=None, frozen=(), **options
+):
     """`train(client, state)` gives a client's reply: its tensors and its number of examples."""
     torch.manual_seed(0)
     model, outcome, wrappers = Net(), Outcome(), []
     names = list(model.state_dict())
+    for name in frozen:
+        model.get_parameter(name).requires_grad_(False)
     options.setdefault("fraction_evaluate", 0.0)
 
     def deliver(context, stage, state, config):
@@ -86,7 +90,8 @@ def federate(api, run, train=echo, *, strategy="FedAvg", rounds=2, settings=None
 
     if api == "message":
         server, client = ServerApp(), _message_client(deliver)
-        inner = getattr(message_strategies, strategy)(**options) if isinstance(strategy, str) else strategy
+        inner = getattr(message_strategies, strategy) if isinstance(strategy, str) else strategy
+        inner = inner(**options) if callable(inner) else inner
 
         @server.main()
         def main(grid, context):
@@ -94,7 +99,8 @@ def federate(api, run, train=echo, *, strategy="FedAvg", rounds=2, settings=None
     else:
         options = {CLASSIC_OPTIONS.get(name, name): value for name, value in options.items()}
         start = ndarrays_to_parameters([tensor.numpy() for tensor in state_of(model).values()])
-        inner = getattr(classic_strategies, strategy)(initial_parameters=start, **options)
+        kind = getattr(classic_strategies, strategy) if isinstance(strategy, str) else strategy
+        inner = kind(initial_parameters=start, **options)
 
         def server_fn(context):
             return ServerAppComponents(

@@ -13,16 +13,17 @@ from typing import Any
 from flwr.app import Message
 
 from fedwitness.evidence.entries import Relay
-from fedwitness.evidence.recording import Recorder
+from fedwitness.server.issuer import Issuer
 from fedwitness.tensors import State, size_in_bytes
 from fedwitness.wrappers.packing import UNSTORABLE, pack
+from fedwitness.wrappers.stowaways import refuse_stowaways
 
 POSITION_BITS = 24  # say which of a run's batches of messages it is that differs from the last of its kind
 
 
 class Relays:
-    def __init__(self, run: Recorder) -> None:
-        self._run = run
+    def __init__(self, issuer: Issuer) -> None:
+        self._issuer, self._run = issuer, issuer.run
         self._heard: dict[str, int | None] = {}
         self._replies: dict[tuple[str, str], bytes] = {}  # the last of each client and kind, and of each kind
         self._batches: dict[str, bytes] = {}  # the last of each kind, and of all
@@ -52,6 +53,7 @@ class Relays:
         """
         if not contents or not self._run.layout:
             return
+        refuse_stowaways(contents, self._issuer)
         told = [_without_round(each, round) for _, each in sorted(contents.items())]
         is_uniform = all(each == told[0] for each in told)
         batch = [sorted(contents) if chosen or not is_uniform else None, told[:1] if is_uniform else told]

@@ -52,7 +52,7 @@ class Witness:
 
     def _open(self, resume: bool) -> None:
         self.engine, self._closed = Engine(self._run.open(resume)), False
-        self.relays = Relays(self.engine.run)
+        self.relays = Relays(self.engine.issuer)
         self.done = self.engine.run.latest.round if self._resume else 0  # rounds that are only replayed
         self.exhausted = self.training_open = self.evaluation_open = False
         with self.hook(watch=False):
