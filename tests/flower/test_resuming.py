@@ -4,12 +4,14 @@ import json
 import random
 import shutil
 from collections import defaultdict, deque
+from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from flower.apps import ALL_OFF, CLIENTS, SHAPE, App, assert_same, traceable
+from flower.apps import ALL_OFF, CLIENTS, SHAPE, App, assert_same, network, traceable
 from flower.shipped import make
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import NeighboringRelation, PrivacyConfig, RdpAccountant, SamplingMethod
@@ -108,6 +110,61 @@ class OwnLoop(FedAdam):
 def test_the_apps_own_state_and_schedule_go_on(kind, hook, tmp_path):
     expected, result, _ = interrupted("message", lambda _: kind(), tmp_path, hook)
     assert_same(result, expected)
+
+
+class Phase(Enum):
+    EARLY, LATE = 0.5, 0.9
+
+
+@dataclass(frozen=True)
+class Momentum:
+    velocity: dict
+    phase: Phase
+
+
+class Stepper:
+    def __init__(self):
+        self.weights = {
+            name: tensor.clone().requires_grad_() for name, tensor in network().state_dict().items()
+        }
+        self.optimisers = [torch.optim.SGD(self.weights.values(), lr=1, momentum=0.9)]
+
+
+class OwnOptimiser(FedAvg):
+    """A torch optimiser inside an object of the app's, and after it momentum in a record made in round 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.stepper, self.momentum = Stepper(), None
+
+    def aggregate_train(self, server_round, replies):
+        mean, metrics = super().aggregate_train(server_round, replies)
+        self.replies, weights = iter(replies), self.stepper.weights  # it cannot be stored, and is never read
+        before = self.momentum or Momentum(dict.fromkeys(weights, 0), Phase.EARLY)
+        for name, value in mean.to_torch_state_dict().items():
+            weights[name].grad = before.phase.value * before.velocity[name] + weights[name].detach() - value
+        self.momentum = Momentum({name: each.grad.clone() for name, each in weights.items()}, Phase.LATE)
+        self.stepper.optimisers[0].step()
+        return ArrayRecord({name: each.detach() for name, each in weights.items()}), metrics
+
+
+def test_an_own_optimiser_goes_on_wherever_it_keeps_its_state(tmp_path):
+    expected, result, _ = interrupted("message", lambda _: OwnOptimiser(), tmp_path, "aggregate_train")
+    assert_same(result, expected)
+
+
+def test_a_resume_stops_where_it_needs_what_cannot_be_built_again(tmp_path):
+    class Lazy(FedAvg):
+        optimiser = None
+
+        def configure_train(self, server_round, arrays, config, grid):
+            self.optimiser = self.optimiser or torch.optim.Adam(network().parameters())
+            return super().configure_train(server_round, arrays, config, grid)
+
+    App().run("message", Lazy(), tmp_path, 1)
+    with pytest.raises(InputError, match=r"cannot resume without strategy\.optimiser"):
+        App().run("message", Lazy(), tmp_path, 2, resume=True)
+    assert Evidence.open(tmp_path).latest.round == 1
 
 
 def test_a_replay_shows_an_own_loop_the_attributes_that_the_skipped_hooks_set(tmp_path):

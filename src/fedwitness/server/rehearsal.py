@@ -30,7 +30,7 @@ from fedwitness.verification.whitebox.matrices import Matrices, plain_state
 from fedwitness.watermark.code.calibration import LEAST_SCORE_SPREAD, centred, rms
 
 GLANCE = 4096  # values of a layer to read first. They score over 50, so the rest is seldom needed.
-INPUTS = 8  # enough for a median, at a fraction of a copy's cost
+INPUTS = 4  # enough for a median, at a fraction of a copy's cost
 # Of the outputs' size. A sound copy stays within a few budgets, and at this much its answers are others.
 DAMAGE, DAMAGE_IN_BUDGETS = 0.5, 10
 FAINT = 0.01  # of the mark: outputs that move as far for this much jump by themselves

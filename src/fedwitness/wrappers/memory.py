@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -21,7 +21,9 @@ from fedwitness.files import write_atomically
 from fedwitness.tensors import State, digest
 from fedwitness.wrappers.packing import UNSTORABLE, pack, pack_attribute, restored, unpack
 
-STRATEGIES = Strategy, ClassicStrategy  # each has a table of its own
+STRATEGIES = Strategy, ClassicStrategy
+CODE = FunctionType, BuiltinFunctionType, MethodType, partial, type
+INERT = *STRATEGIES, *CODE, logging.Logger  # no state to store, or for a strategy, a table of its own
 
 logger = logging.getLogger(__name__)
 
@@ -122,9 +124,8 @@ class Memory:
             for key, packed in self._stored[name].items():
                 self._first[name].pop(key, None)
                 table[key] = restored(table.get(key), packed, self._tensors, f"{name}.{key}", held)
-            opaque = sorted(
-                key for key, packed in self._first[name].items() if _may_hold_state(table.get(key), packed)
-            )
+            known = self._first[name] | self._stored[name]
+            opaque = sorted(key for key, packed in known.items() if '["opaque", [' in json.dumps(packed))
             if opaque and name in self._due:
                 logger.warning(
                     "The resumed run cannot restore %s. Give such an object state_dict and load_state_dict "
@@ -135,14 +136,6 @@ class Memory:
 
 
 def _packed(table: MutableMapping[str, Any], tensors: State) -> dict[str, Any]:
-    """Functions and methods are the program's, and no state."""
     return {
-        key: pack_attribute(value, tensors, STRATEGIES)
-        for key, value in table.items()
-        if not isinstance(value, FunctionType | MethodType | partial)
+        key: pack_attribute(each, tensors, INERT) for key, each in table.items() if not isinstance(each, CODE)
     }
-
-
-def _may_hold_state(value: object, packed: Any) -> bool:
-    is_opaque = isinstance(packed, list) and packed[0] == "opaque"
-    return is_opaque and not (callable(value) or isinstance(value, (*STRATEGIES, logging.Logger)))

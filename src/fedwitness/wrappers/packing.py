@@ -9,6 +9,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import is_dataclass
+from enum import Enum
 from functools import cache, reduce
 from pathlib import Path
 from types import SimpleNamespace
@@ -92,16 +93,20 @@ def restored(present: Any, packed: Any, tensors: State, where: str = "", held: C
         if not isinstance(packed, list):
             return packed
         kind, parts = packed
-        if kind == "opaque":
+        if kind in ("opaque", "inert"):
             return old if _kind_of(old) == parts[0] else Lost(where, parts[0])
         if kind == "state":
             if not (access := _state_access(old)):
                 return Lost(where, kind)
             access[1](unpack(parts[0], tensors))
             return old
+        if kind == "enum":
+            members = getattr(type(old) if _kind_of(old) == parts[0] else _named(parts[0]), "__members__", {})
+            return members[parts[1]] if parts[1] in members else Lost(where, parts[0])
         if kind == "object":
             is_same = _kind_of(old) == parts[0]
-            if not (made := type(old) if is_same else _class_named(parts[0])):
+            made = type(old) if is_same else _named(parts[0])
+            if not (isinstance(made, type) and _is_record(made)):
                 return Lost(where, parts[0])
             fields = {k: restore(getattr(old, k, None), v, f"{where}.{k}") for k, v in parts[1].items()}
             return _filled(old if is_same else None, made, fields)
@@ -168,18 +173,20 @@ def _parts(value: Any) -> tuple[str, list[Any]]:
     raise TypeError(f"a {type(value).__name__} cannot be stored")
 
 
-def pack_attribute(value: Any, tensors: State, opaque: tuple[type, ...] = (), *outer: int) -> Any:
-    """As `pack`, for any value. Of one that cannot be stored or is `opaque`, it keeps only the type.
+def pack_attribute(value: Any, tensors: State, inert: tuple[type, ...] = (), *outer: int) -> Any:
+    """As `pack`, for any value. Of one that cannot be stored, or is `inert`, it keeps only the type.
 
     An optimiser, a module, an accountant or a random generator gives its state, and a record its fields.
     """
 
     def inner(part: Any) -> Any:
-        return pack_attribute(part, tensors, opaque, id(value), *outer)
+        return pack_attribute(part, tensors, inert, id(value), *outer)
 
+    if isinstance(value, (Lost, *inert)) or id(value) in outer:
+        return ["inert", [_kind_of(value)]]
+    if isinstance(value, Enum):
+        return ["enum", [_kind_of(value), value.name]]
     with suppress(*UNSTORABLE):
-        if isinstance(value, (Lost, *opaque)) or id(value) in outer:
-            raise TypeError
         if access := _state_access(value):
             return ["state", [pack(access[0](), tensors)]]
         if not isinstance(value, (torch.Tensor, Array, Parameters, dict)) and _is_record(type(value)):
@@ -216,11 +223,10 @@ def _kind_of(value: Any) -> str:
     return value.kind if isinstance(value, Lost) else f"{type(value).__module__}:{type(value).__qualname__}"
 
 
-def _class_named(name: str) -> type | None:
-    """Among those that the program has defined by now."""
+def _named(name: str) -> Any:
+    """The class of that name, if the program has defined it by now."""
     module, _, path = name.partition(":")
-    found = reduce(lambda outer, part: getattr(outer, part, None), path.split("."), sys.modules.get(module))
-    return found if isinstance(found, type) and _is_record(found) else None
+    return reduce(lambda outer, part: getattr(outer, part, None), path.split("."), sys.modules.get(module))
 
 
 def _state_access(value: Any) -> tuple[Any, Any] | None:
