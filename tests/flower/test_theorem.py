@@ -151,13 +151,13 @@ def test_a_verdict_is_conditional_if_it_needs_a_stateless_client_unless_that_is_
 
 
 def test_a_client_that_carries_an_early_copy_into_later_rounds_is_not_named_for_anothers_leak(tmp_path):
-    first = {}
+    first, settings = {}, {"aggregation": {"update_clip": "off", "noise": 0.01}, "watermark": {"budget": 0.3}}
 
     def keeps(site, round, copy):
         first.setdefault(site, copy)
         return stepped(site, round, first[site] if site == 1 else copy)
 
-    federate(tmp_path / "run", reply=keeps, rounds=5, settings={"aggregation": {"update_clip": "off"}})
+    federate(tmp_path / "run", reply=keeps, rounds=5, settings=settings)
     verdict = trace(worn(released(tmp_path / "run", "client-2")), tmp_path / "run")
     assert verdict.accused == ["client-2"]
     run = Evidence.open(tmp_path / "run")

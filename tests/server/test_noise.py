@@ -147,6 +147,14 @@ def test_a_site_with_most_of_the_data_keeps_its_weight_and_its_longer_updates(st
         assert large.weight == pytest.approx(0.9) and large.norm < large.clip
 
 
+def test_an_honest_site_recovers_from_a_round_with_few_examples(start):
+    issuer, counted = start(), []
+    for claim in (3600, 5, 3600, 5, 5, 3600, 3600):
+        play(issuer, changes(3), [claim, 200, 200])
+        counted.append(issuer.run.latest.contributions[0].counted)
+    assert counted == [3600, 5, 3600, 5, 5, 200, 250]
+
+
 def test_round_1_and_status_say_if_trained_models_will_not_trace(start, caplog, cli):
     fine, swamped = start(), start()
     play(fine, changes(10, 0.002))

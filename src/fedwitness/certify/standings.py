@@ -34,6 +34,7 @@ def least_multiple(bounds: Bounds) -> float:
 class _Standing:
     claim: int
     weight: int
+    earlier_weight: int  # in its round before, so that one short round does not set it back
     reach: float  # its clipped update's norm, in typical norms
 
 
@@ -65,7 +66,11 @@ class Standings:
         if not (self._bounds.believed and self._latest):
             return self._settings.max_examples
         known = self._latest.get(client)
-        return math.ceil(RISE * known.weight) if known else NEWCOMER * self._heaviest
+        return (
+            max(self.typical_weight, math.ceil(RISE * max(known.weight, known.earlier_weight)))
+            if known
+            else NEWCOMER * self._heaviest
+        )
 
     def has_claimed(self, client: str, claim: int) -> bool:
         """Whether that was the client's last claim."""
@@ -84,7 +89,8 @@ class Standings:
             if part.counted and part.examples:
                 kept = min(self._bounds.vote(part.norm or 0), part.clip or 0)
                 reach = multiple * kept / checkpoint.update_clip if multiple and checkpoint.update_clip else 0
-                self._latest[part.client] = _Standing(part.examples, part.counted, reach)
+                earlier = self._latest[part.client].weight if part.client in self._latest else 0
+                self._latest[part.client] = _Standing(part.examples, part.counted, earlier, reach)
                 weights.append(part.counted)
         if weights:
             self.typical_weight = statistics.median_low(weights)
