@@ -1,5 +1,6 @@
 """Each step of the argument that synthetic images are private."""
 
+import itertools
 import math
 import random
 
@@ -9,11 +10,20 @@ import torch
 from scipy.stats import norm
 
 from fedwitness.privacy import topagg
-from fedwitness.privacy.synthesis import DataLensRecipe, MixtureRecipe, release, shards, synthesize
+from fedwitness.privacy.synthesis import (
+    DataLensRecipe,
+    MixtureRecipe,
+    methods,
+    release,
+    shards,
+    synthesize,
+    trial,
+)
 from fedwitness.privacy.synthesis.mixture import teachers
 from fedwitness.privacy.synthesis.mixture.basis import Basis
 from fedwitness.privacy.synthesis.mixture.query import Ballot, Query
 from fedwitness.privacy.synthesis.mixture.teachers import Teachers
+from fedwitness.privacy.synthesis.mixture.training import fit_mixture
 
 SHAPE, CLASSES = (1, 6, 6), 3
 SMALL_DATALENS = DataLensRecipe(
@@ -124,6 +134,38 @@ def test_no_image_is_in_two_shards(images, size):
     assert dealt.shape == (images // size, size)
     assert len(dealt.unique()) == dealt.numel()
     assert 0 <= dealt.min() <= dealt.max() < images
+
+
+def test_one_image_moves_the_trials_count_by_at_most_its_sensitivity():
+    pairs = list(itertools.product(range(3), repeat=2))
+    moves = []
+    for others in itertools.combinations_with_replacement(pairs, 3):
+        counts = [trial.excess(*torch.tensor([*others * 4, own]).T, 3) / 13 for own in pairs]
+        moves.append(max(counts) - min(counts))
+    assert trial.SENSITIVITY - 1 < max(moves) <= trial.SENSITIVITY
+
+
+def test_the_trial_sees_no_image_that_the_generator_does_and_its_noise_keeps_the_budget(monkeypatch):
+    images, labels = noise_images(300, 0)
+    images[:, 0, 0, 0], seen, sigmas = labels, [], []
+
+    def fit(job, recipe):
+        seen.append(job.images)
+        return fit_mixture(job, recipe)
+
+    def classify(made, held_out):
+        seen.append(held_out)
+        return held_out[:, 0, 0, 0].long()
+
+    monkeypatch.setattr(methods, "fit_mixture", fit)
+    monkeypatch.setattr(trial, "rounded_noise", lambda shape, sigma: sigmas.append(sigma) or 0)
+    told = synthesize(images, labels, CLASSES, 5.0, classify=classify).guarantee
+    assert [*map(len, seen)] == [240, 60] and len(torch.cat(seen).unique(dim=0)) == 300
+    (mu,) = (trial.SENSITIVITY * 60 / sigma for sigma in sigmas)
+    delta = norm.cdf(mu / 2 - told.epsilon / mu) - math.exp(told.epsilon) * norm.cdf(
+        -mu / 2 - told.epsilon / mu
+    )
+    assert 0.99 * told.delta < delta <= told.delta
 
 
 def test_votes_that_the_noise_does_not_cover_are_not_released():

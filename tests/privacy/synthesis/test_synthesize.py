@@ -31,6 +31,7 @@ def test_the_command_writes_usable_images_a_sheet_and_its_guarantee(cli, data, t
     result = cli("synthesize", data, "--epsilon", 8, "--out", out, "--json")
     told = json.loads(result.out)
     assert result.code == 0
+    assert told["gain"] > 0.5
     assert {"epsilon", "delta", "top_k", "sigma", "queries"} <= told.keys()
     with np.load(out) as made:
         x, y = made["x_train"], made["y_train"]
@@ -49,7 +50,7 @@ def test_colour_images_and_class_names_are_kept_and_the_test_split_is_unused(cli
     np.savez(tmp_path / "data.npz", x_train=x, y_train=names, x_test=x[:9], y_test=names[:9])
     options = ["--epsilon", 100, "--count", 12, "--size", 6, "--json"]
     result = cli("synthesize", tmp_path / "data.npz", "--out", tmp_path / "made.npz", *options)
-    assert json.loads(result.out)["teachers"] == 90
+    assert json.loads(result.out)["teachers"] == 72  # a fifth is held out for the trial
     with np.load(tmp_path / "made.npz") as made:
         x, y = made["x_train"], made["y_train"]
     assert x.shape == (12, 6, 6, 3)
@@ -57,15 +58,23 @@ def test_colour_images_and_class_names_are_kept_and_the_test_split_is_unused(cli
     assert x[..., 0].mean() > x[..., 2].mean() + 20
 
 
-def test_the_user_hears_of_empty_classes_weak_budgets_and_a_large_delta(cli, data, tmp_path):
+def test_the_user_hears_of_empty_classes_and_weak_budgets(cli, data, tmp_path):
     out = ["--out", tmp_path / "made.npz"]
     assert "classes [3" in cli("synthesize", data, *out, "--epsilon", 200, "--classes", 4).err
-    weak = cli("synthesize", data, *out, "--epsilon", 0.01, "--delta", 0.002)
-    assert (weak.code, "mostly noise" in weak.err, "smaller --delta" in weak.err) == (0, True, True)
+    weak = cli("synthesize", data, *out, "--epsilon", 0.01, "--unchecked")
+    assert (weak.code, "mostly noise" in weak.err) == (0, True)
+
+
+def test_images_that_teach_nothing_are_not_written_even_if_one_class_is_common(cli, tmp_path):
+    x, _ = bars(1000)
+    np.savez(tmp_path / "data.npz", x=0 * x, y=np.arange(1000) % 10 == 0)
+    result = cli("synthesize", tmp_path / "data.npz", "--epsilon", 8, "--out", tmp_path / "made.npz")
+    assert result.code == 2 and "teach too little" in result.err and "has spent epsilon 8" in result.err
+    assert [path.name for path in tmp_path.iterdir()] == ["data.npz"]
 
 
 def test_the_user_hears_when_the_list_of_classes_comes_from_the_data(cli, data, tmp_path):
-    command = ["synthesize", data, "--epsilon", 1, "--out", tmp_path / "made.npz"]
+    command = ["synthesize", data, "--epsilon", 1, "--out", tmp_path / "made.npz", "--unchecked"]
     assert "highest label" in cli(*command).err
     assert "highest label" not in cli(*command, "--classes", 3).err
 
@@ -74,7 +83,7 @@ def test_the_command_runs_datalens_on_any_shape_and_says_what_it_left_out(cli, t
     monkeypatch.setattr(DataLensRecipe.__init__, "__defaults__", astuple(DataLensRecipe(steps=2)))
     x, y = bars(34)
     np.savez(tmp_path / "data.npz", x=np.stack([x[:, :7, :5]] * 3, -1), y=y)
-    options = ["--method", "datalens", "--teacher-width", 4, "--count", 257, "--json"]
+    options = ["--method", "datalens", "--teacher-width", 4, "--count", 257, "--json", "--unchecked"]
     result = cli(
         "synthesize", tmp_path / "data.npz", "--epsilon", 1, "--out", tmp_path / "made.npz", *options
     )
@@ -93,6 +102,8 @@ def test_the_command_runs_datalens_on_any_shape_and_says_what_it_left_out(cli, t
         (["--epsilon", 0], "epsilon must be"),
         (["--epsilon", "nan"], "epsilon must be"),
         (["--delta", 1], "delta must"),
+        (["--delta", 0.002], "under 1 / 600"),
+        (["--epsilon", 0.01], "Nothing was spent"),
         (["--classes", 2], "labels must run from 0 to 1"),
         (["--count", 10**9], "2 GiB"),
         (["--device", "abacus"], "--device"),

@@ -1,13 +1,23 @@
 from dataclasses import asdict
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedwitness.errors import InputError
 from fedwitness.files import write_atomically
 from fedwitness.reports.terminal import progress, say, say_json
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from fedwitness.privacy.synthesis import Synthesis
+
+USUAL_DELTA = 1e-5
+TRIAL_STEPS, TRIAL_SIDE = 300, 32  # seconds on a CPU, and enough for the smooth images that are made
 
 
 class Method(StrEnum):
@@ -19,7 +29,9 @@ def synthesize(
     data: Annotated[Path, typer.Argument(metavar="DATA.npz", help="The private images and their labels.")],
     epsilon: Annotated[float, typer.Option(help="The privacy budget for one image and its label.")],
     out: Annotated[Path, typer.Option(help="The .npz to write. Its contact sheet goes beside it, as .png.")],
-    delta: Annotated[float, typer.Option(help="Keep it well under 1 / the number of images.")] = 1e-5,
+    delta: Annotated[
+        float | None, typer.Option(help="Under 1 / the number of images. Default: 1e-5, or less if need be.")
+    ] = None,
     count: Annotated[int | None, typer.Option(help="Images to make. Default: as many as DATA has.")] = None,
     classes: Annotated[int | None, typer.Option(help="Default: the highest label, plus 1.")] = None,
     size: Annotated[
@@ -38,6 +50,9 @@ def synthesize(
         int | None,
         typer.Option(min=1, help="For datalens: fewer dense units a teacher save memory. Default: 256."),
     ] = None,
+    unchecked: Annotated[
+        bool, typer.Option("--unchecked", help="Write the images without trying whether they teach anything.")
+    ] = False,
 ) -> None:
     """Make labelled synthetic images under differential privacy."""
     if teacher_width and method != Method.datalens:
@@ -61,6 +76,12 @@ def synthesize(
         raise InputError(f"{data} holds a table of {found.x.shape[1]} columns. Synthesis needs images.")
     if found.class_names and classes not in (None, len(found.class_names)):
         raise InputError(f"{data} names {len(found.class_names)} classes, and --classes is {classes}.")
+    if delta is None:
+        delta = USUAL_DELTA if USUAL_DELTA * private < 1 else 0.1 / private
+    if 1 / private <= delta < 1:
+        raise InputError(
+            f"--delta must be under 1 / {private:,}, the number of images, or whole ones may leak."
+        )
     recipe: synthesis.Recipe = synthesis.MixtureRecipe()
     if method == Method.datalens:
         recipe = synthesis.DataLensRecipe(
@@ -76,21 +97,18 @@ def synthesize(
         device=str(chosen),
         progress=progress,
         recipe=recipe,
+        classify=None if unchecked else partial(_classify, device=chosen),
     )
     write_atomically(out, as_npz(made, found.class_names))
     write_atomically(sheet, contact_sheet(made.images, made.labels))
 
-    if delta * private >= 1:
-        progress(
-            f"warning: delta is at least 1 / {private:,}, the number of images. Choose a smaller --delta."
-        )
     if classes is None or found.class_names:
         listed = "class names" if found.class_names else "highest label"
         progress(
             f"note: the output shows the {listed} of {data} without noise. If a class is itself a secret, "
             "number the labels and give --classes."
         )
-    if made.mostly_noise:
+    if made.mostly_noise and made.gain is None:
         progress("warning: there are too few images a class for this epsilon. The output is mostly noise.")
     if made.absent_classes:
         progress(f"warning: left out, as they seem to have no images: classes {made.absent_classes}.")
@@ -99,9 +117,12 @@ def synthesize(
     guarantee = made.guarantee
     if json:
         files = {"out": str(out), "contact_sheet": str(sheet)}
-        say_json(asdict(guarantee) | {"images": len(made.labels), **files, "method": method.value})
+        about = {"images": len(made.labels), **files, "method": method.value, "gain": made.gain}
+        say_json(asdict(guarantee) | about)
         return
     say(f"Wrote {len(made.labels):,} images to {out}, and a contact sheet to {sheet}.")
+    if made.gain is not None:
+        say(f"A classifier taught by them beat chance on real images by {100 * made.gain:.0f} points.")
     say(
         f"Spent epsilon {epsilon:g} at delta {delta:g}: {guarantee.queries} queries to "
         f"{guarantee.teachers:,} teachers, top-k {guarantee.top_k}, sigma {guarantee.sigma:.4g}."
@@ -110,6 +131,25 @@ def synthesize(
         "That protects each image with its label against whoever sees these files, but not the number of "
         "images or the list of classes. Another call spends more."
     )
+
+
+def _classify(made: "Synthesis", images: "Tensor", device: "torch.device") -> "Tensor":
+    """The classes that a small network gives `images`, after a short training on the synthetic ones."""
+    import torch
+
+    from fedwitness.client.training import train_locally
+    from fedwitness.data import as_inputs
+    from fedwitness.data.images import conform
+    from fedwitness.models import build_model
+    from fedwitness.settings.task import ModelSettings, TrainingSettings
+
+    height, width = (min(max(side, 4), TRIAL_SIDE) for side in images.shape[2:])
+    taught, real = (conform(x, None, (height, width), "The data") for x in (made.images, images))
+    model = build_model(ModelSettings(), tuple(real.shape[1:]), int(made.labels.max()) + 1).to(device)
+    training = TrainingSettings(steps=TRIAL_STEPS, batch_size=64, optimizer="adam", lr=1e-3)
+    train_locally(model, taught, made.labels, training, seed=0)
+    with torch.no_grad():
+        return torch.cat([model.eval()(as_inputs(x.to(device))).argmax(1).cpu() for x in real.split(256)])
 
 
 def _sheet_beside(out: Path, data: Path) -> Path:

@@ -50,6 +50,7 @@ class Synthesis:
     absent_classes: list[int]  # left out, as their noisy counts could be zero
     mostly_noise: bool  # too few images a class for this epsilon
     unused_images: int  # too few to fill a further shard
+    gain: float | None = None  # the accuracy over chance that its trial found, with noise
 
 
 def _check(images: Tensor, labels: Tensor, classes: int, epsilon: float, delta: float, count: int) -> None:
