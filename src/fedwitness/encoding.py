@@ -4,6 +4,7 @@ import hashlib
 import json
 import unicodedata
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 from pydantic import BaseModel, FiniteFloat, PositiveFloat
 
@@ -12,6 +13,9 @@ from fedwitness.stored import StoredFile
 MAX_CLASSES = 100_000  # a round limit: larger labels are more likely ids than classes
 ENCODING = "encoding.json"  # in a run folder and in a kit
 NAMES_SHOWN = 8  # in a message: enough to recognise a list by
+
+Depth = Literal[8, 10, 12, 14, 16]  # the bits that scanners and cameras fill of a 16-bit value
+DEPTHS = get_args(Depth)
 
 
 def tidied(name: str) -> str:
@@ -35,6 +39,15 @@ class NumberColumn(BaseModel):
     name: str
     mean: FiniteFloat
     scale: PositiveFloat
+    unit: str = ""  # folded; the only one that a cell may name
+
+
+class DateColumn(BaseModel):
+    """Two features, as for a number: that of the days since 1970, with `days` as its scale."""
+
+    name: str
+    mean_day: FiniteFloat
+    days: PositiveFloat
 
 
 class TextColumn(BaseModel):
@@ -44,16 +57,25 @@ class TextColumn(BaseModel):
     categories: tuple[str, ...]  # folded
 
 
+Column = NumberColumn | DateColumn | TextColumn
+
+
 class Encoding(StoredFile):
+    # Under format 1, 16-bit image files use all their bits, and transparency is dropped.
+    format: Literal[1, 2] = 2  # type: ignore[assignment]
     classes: tuple[str, ...] = ()  # in the order of the model's outputs; none where labels are numbers
     label: str | None = None  # the column of a table
-    columns: tuple[NumberColumn | TextColumn, ...] = ()  # in the order of their features
+    columns: tuple[Column, ...] = ()  # in the order of their features
     ignored: tuple[str, ...] = ()
+    bits: Depth | None = None  # that files of 16-bit grey use; without it, each reader observes its own
 
     @property
     def digest(self) -> str | None:
         """Equal for two that give the same numbers for the same data."""
-        if not (self.classes or self.columns):
+        depth = [] if self.bits in (None, 16) else [self.bits]
+        if not (self.classes or self.columns or depth):
             return None
-        columns = [each.model_dump() | {"name": folded(each.name)} for each in self.columns]
-        return hashlib.sha256(json.dumps([[*map(folded, self.classes)], columns]).encode()).hexdigest()
+        columns = [each.model_dump(exclude={"unit"}) | {"name": folded(each.name)} for each in self.columns]
+        return hashlib.sha256(
+            json.dumps([[*map(folded, self.classes)], columns, *depth]).encode()
+        ).hexdigest()

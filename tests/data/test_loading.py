@@ -107,6 +107,14 @@ def test_a_damaged_archive_is_refused_or_still_right(tmp_path_factory, at, noise
         assert_is_the_set(data)
 
 
+def test_labels_of_minus_one_and_one_are_two_classes_even_at_a_site_with_one(tmp_path):
+    server = load(archive(tmp_path / "set.npz", y=2 * (Y % 2) - 1))
+    assert server.encoding.classes == ("-1", "1") and server.y_train.tolist() == (Y[:24] % 2).tolist()
+    for label, number in ((-1, 0), (1, 1)):
+        site = load_local(archive(tmp_path / "site.npz", y=0 * Y + label), (1, 8, 6), 2, server.encoding)
+        assert site.y_train.unique().tolist() == [number]
+
+
 def test_a_table_keeps_its_values(tmp_path):
     table = np.linspace(-500, 500, 150).reshape(30, 5)
     data = load(archive(tmp_path / "set.npz", table))

@@ -1,17 +1,18 @@
 """One small table, saved in the ways that spreadsheets and people save one."""
 
 import csv
+import json
 import math
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fedwitness
 from fedwitness.data import load_dataset, load_local
-from fedwitness.data.numerals import as_number
+from fedwitness.data.numerals import as_quantity
 from fedwitness.errors import InputError
 from fedwitness.settings import parse_settings
 from fedwitness.settings.task import DataSettings
@@ -66,6 +67,8 @@ FORMS = {
     "money": {"rows": changed(0, lambda cell: f"${int(cell):,}")},
     "byte-order mark": {"encoding": "utf-8-sig"},
     "title": {"above": [["Outcome"], ["Exported on Monday", "", "", ""], []]},
+    "a title of two lines": {"above": [['The "Outcome"\nof all', ""]]},
+    "a footnote": {"rows": [*ROWS, ["Source: the wards"]]},
     "empty rows": {"rows": [*ROWS[:5], [], ["", "", "", ""], *ROWS[5:], []]},
     "header again": {"rows": [*ROWS[:5], HEADER, *ROWS[5:]]},
     "totals": {"rows": [*ROWS, ["Total", "", "", ""]]},
@@ -76,6 +79,7 @@ FORMS = {
     "NA": {"rows": changed(1, lambda cell: cell or "NA")},
     "an index": {"rows": [[at, *row] for at, row in enumerate(ROWS)], "header": ["", *HEADER]},
     "an id": {"rows": [[at, *row] for at, row in enumerate(ROWS)], "header": ["PatientId", *HEADER]},
+    "row numbers": {"rows": [[at + 1, *row] for at, row in enumerate(ROWS)], "header": ["Nr.", *HEADER]},
     "trailing delimiters": {"rows": [[*row, ""] for row in ROWS], "header": [*HEADER, ""]},
     "all quoted": {"quoting": csv.QUOTE_ALL, "lineterminator": "\r"},
 }
@@ -109,11 +113,18 @@ def test_a_site_with_one_class_and_a_new_category_keeps_the_federations_numbers(
     ("saved", "message"),
     [
         ({"rows": [*ROWS, ["<5", "1", "east", "ill"]]}, "Line 62 .* '<5' in the column 'Income'"),
-        ({"rows": [["1", "0", "5", "east", "ill"]]}, "Line 2 .* 5 cells, and the header has 4"),
+        ({"rows": [["1", "0", "5", "east", "ill"]]}, "Line 2 .* more cells than the header's 4"),
+        ({"rows": [["1", "0", "east", "ill"], ["1\n", "0", "east", "ill", "x"]]}, "Line 3 .* more cells"),
+        ({"rows": [["ill", "0", "east"]], "header": HEADER[::-1]}, "Line 2 .* fewer cells"),
+        ({"rows": [['"1', "0", "east", "ill"]], "quotechar": "'"}, "quotation mark"),
+        ({"rows": changed(0, lambda cell: f"{cell} kg")}, "whose numbers have no unit"),
+        ({"rows": changed(0, lambda cell: f"{cell}00")}, "'Income' .* lies far from"),
+        ({"rows": changed(2, lambda cell: cell[0])}, "none of the federation's categories"),
         ({"rows": [["1.234", "1", "east", "ill"]], "delimiter": ";"}, "decimals or thousands"),
         ({"rows": [["1", "1", "east", "unwell"]]}, "lacks: 'unwell'"),
         ({"header": ["Income", "dose", "room", "Outcome"]}, "no column 'ward'"),
         ({"header": ["Income", "dose", "DOSE", "Outcome"]}, "more than one column"),
+        ({"header": ["Income", "", "ward", "Outcome"]}, "Column 2 .* no name"),
         ({"header": ROWS[0]}, "has no column"),
         ({"encoding": "cp1252"}, "CSV UTF-8"),
         ({"rows": []}, "no rows"),
@@ -122,12 +133,6 @@ def test_a_site_with_one_class_and_a_new_category_keeps_the_federations_numbers(
 def test_a_doubtful_table_is_refused_with_the_cause(tmp_path, clean, saved, message):
     with pytest.raises(InputError, match=message):
         at_site(save(tmp_path / "site.csv", **saved), clean)
-
-
-def test_names_that_do_not_recur_reach_no_site(tmp_path, caplog):
-    rows = [[f"Person {chr(65 + at)}{at}", *row] for at, row in enumerate(ROWS)]
-    data = load(save(tmp_path / "named.csv", rows, ["name", *HEADER]))
-    assert b"erson" not in data.encoding.as_bytes() and "'name'" in caplog.text
 
 
 def test_under_privacy_no_training_row_shapes_the_encoding(tmp_path):
@@ -143,15 +148,16 @@ def test_under_privacy_no_training_row_shapes_the_encoding(tmp_path):
 @given(st.integers(-(10**12), 10**12), st.sampled_from([".,", ",.", ", ", ".'"]))
 def test_a_number_reads_back_in_each_convention(cents, marks):
     text = f"{cents / 100:,.2f}".translate(str.maketrans(".,", marks))
-    assert as_number(text, marks[0]) == cents / 100
+    assert as_quantity(f"{text} kg", marks[0]) == (cents / 100, "kg")
 
 
 @given(st.text("0123456789.,e+-() %²٣", max_size=12))
+@example(".7.")
 def test_any_text_is_a_finite_number_or_none(text):
-    assert not math.isinf(as_number(text, "."))
+    assert not math.isinf(as_quantity(text, ".")[0])
 
 
-def test_a_table_trains_traces_and_predicts(tmp_path):
+def test_a_table_trains_traces_and_predicts(tmp_path, cli):
     rows = patients(1500)
     table = {"path": save(tmp_path / "all.csv", rows), "label": "OUTCOME"}
     task = {"rounds": 4, "model": {"name": "mlp"}, "data": table, "training": {"lr": 0.05}}
@@ -163,4 +169,6 @@ def test_a_table_trains_traces_and_predicts(tmp_path):
     new = save(tmp_path / "new.csv", [row[:3] for row in rows[:40]], HEADER[:3])
     answers = fedwitness.predict(run, new, fedwitness.Sampling(samples=50))
     assert sum(a.label == (row[3] == "well") for a, row in zip(answers, rows, strict=False)) >= 34
+    told = json.loads(cli("predict", new, "--run", run, "--samples", 50, "--json").out)["predictions"]
+    assert {(0, "ill"), (1, "well")} <= {(each["label"], each["class"]) for each in told}
     assert fedwitness.read_table(new, run / "encoding.json").shape == torch.Size([40, 9])

@@ -1,6 +1,7 @@
 """A data set in memory."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,11 @@ class Examples(NamedTuple):
     y: np.ndarray
     test_count: int = 0
     class_names: tuple[str, ...] = ()  # set where the classes came as names, and `y` indexes them
+    bits: int | None = None  # that its files of 16-bit grey use
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv", ".tab", ".txt")
 
 
 def as_inputs(x: Tensor) -> Tensor:

@@ -9,20 +9,24 @@ from pathlib import Path
 import numpy as np
 
 from fedwitness.data.dataset import Examples
-from fedwitness.data.image_files import SUFFIXES, read_images
+from fedwitness.data.image_files import SUFFIXES, read_images, with_depth
 from fedwitness.data.labels import match_classes, number_classes
-from fedwitness.encoding import folded, listed
+from fedwitness.encoding import Encoding, folded, listed
 from fedwitness.errors import InputError
 
 # Each in the order of preference.
 TRAIN_WORDS = ("train", "training")
 TEST_WORDS = ("test", "testing", "val", "valid", "validation", "eval", "dev")
 LITTER = ("__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini")
+UNREAD_PICTURES = (".cr2", ".dcm", ".dicom", ".dng", ".exr", ".heic", ".heif", ".jxl", ".nef", ".nii", ".svg")
+MOST_LOST = 0.05  # of a class: a few strays change nothing
 
 logger = logging.getLogger(__name__)
 
 
-def read_folder(folder: Path, channels: int | None, size: tuple[int, int] | None) -> Examples:
+def read_folder(
+    folder: Path, channels: int | None, size: tuple[int, int] | None, encoding: Encoding
+) -> Examples:
     """Read CLASS/image files, directly or under a folder for each split."""
     splits = _splits(folder)
     names = [path.name for path in _subfolders(splits[0])]
@@ -41,9 +45,13 @@ def read_folder(folder: Path, channels: int | None, size: tuple[int, int] | None
     numbers, class_names = number_classes(np.array(names), str(splits[0]))
     labelled = [entry for split_files in files for entry in split_files]
     _report_skipped(folder, {file for file, _ in labelled})
+    if encoding.format > 1:  # a run of format 1 goes on with the examples that it had
+        _refuse_lost_pictures(splits)
     _doubt_the_classes(splits[0])
-    x = read_images([file for file, _ in labelled], channels, size)
-    return Examples(x, numbers[[at for _, at in labelled]], len(labelled) - len(files[0]), class_names)
+    paths, y = [file for file, _ in labelled], numbers[[at for _, at in labelled]]
+    encoding = with_depth(encoding, paths)
+    x = read_images(paths, channels, size, encoding)
+    return Examples(x, y, len(labelled) - len(files[0]), class_names, encoding.bits)
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -95,6 +103,18 @@ def _doubt_the_classes(folder: Path) -> None:
             "%s: the classes are taken to be %s. If they are %s, give the folder that holds those.",
             *(folder, listed([group.name for group in groups]), listed(shared)),
         )
+
+
+def _refuse_lost_pictures(splits: list[Path]) -> None:
+    """Refuses a class that would lose many of its pictures. One beside a converted copy is not lost."""
+    for group in (group for split in splits for group in _subfolders(split)):
+        read = {file.stem for file in image_files(group)}
+        lost = [f for f in _files(group) if f.suffix.lower() in UNREAD_PICTURES and f.stem not in read]
+        if len(lost) > MOST_LOST * len(read):
+            raise InputError(
+                f"{group} has {len(lost):,} pictures in a format that is not read, such as {lost[0].name}. "
+                "Convert them to PNG, or move them away."
+            )
 
 
 def _report_skipped(folder: Path, read: set[Path]) -> None:

@@ -11,6 +11,8 @@ from fedwitness.data.images import are_signals, to_tensor
 from fedwitness.encoding import MAX_CLASSES, folded, listed, tidied
 from fedwitness.errors import InputError
 
+HELD_OUT_SHARE = 0.2  # the usual 80/20 split
+
 
 def from_splits(
     splits: Sequence[tuple[np.ndarray, np.ndarray]], source: str, signals: bool | None = None
@@ -53,6 +55,8 @@ def number_classes(y: np.ndarray, source: str) -> tuple[np.ndarray, tuple[str, .
             names, numbers = np.unique(y, return_inverse=True)
             return numbers.astype(np.int64), tuple(map(str, names))
         y = y.astype(np.int64)
+    if y.dtype.kind in "if" and (y == -1).any() and (np.abs(y) == 1).all():
+        return (y > 0).astype(np.int64), ("-1", "1")  # beside other labels, -1 may well mean none
     if y.dtype.kind not in "biuf" or not 0 <= float(y.min()) <= float(y.max()) < MAX_CLASSES or (y % 1).any():
         span = f" They run from {float(y.min()):g} to {float(y.max()):g}." if y.dtype.kind in "iuf" else ""
         raise InputError(f"{source} has labels that are not whole numbers from 0 to {MAX_CLASSES - 1}.{span}")
@@ -97,6 +101,17 @@ def stratified_order(y: Tensor) -> Tensor:
     counts = labels.bincount()
     rank = torch.arange(len(y)) - (counts.cumsum(0) - counts)[labels]
     return shuffled[by_class[(rank.double() / counts[labels]).argsort(stable=True)]]
+
+
+def split_rows(y: Tensor, test_count: int, source: str) -> tuple[Tensor, Tensor]:
+    """The rows to train on and to test on: the last `test_count`, or else a fixed fifth of each class."""
+    if test_count:
+        rows = torch.arange(len(y))
+        return rows[:-test_count], rows[-test_count:]
+    if len(y) < 2:
+        raise InputError(f"{source} has one example, too few to both train and test.")
+    order, held_out = stratified_order(y), max(1, round(len(y) * HELD_OUT_SHARE))
+    return order[:-held_out].sort().values, order[-held_out:].sort().values
 
 
 def spread(count: int, limit: int) -> np.ndarray:

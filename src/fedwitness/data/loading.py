@@ -3,41 +3,46 @@
 import logging
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fedwitness.data.columns import column_names, encode, fit_columns, labels_of
-from fedwitness.data.dataset import Dataset, Examples
+from fedwitness.data.dataset import Dataset, Examples, is_table
 from fedwitness.data.folders import image_files, read_folder
 from fedwitness.data.idx import NAME as IDX_NAME
 from fedwitness.data.idx import idx_files, read_idx, read_idx_folder
-from fedwitness.data.image_files import read_images
+from fedwitness.data.image_files import read_images, with_depth
 from fedwitness.data.images import conform, to_tensor
-from fedwitness.data.labels import renumbered, spread, stratified_order
+from fedwitness.data.labels import renumbered, split_rows, spread, stratified_order
 from fedwitness.data.named import read_named
 from fedwitness.data.npz import read_npz, read_npz_images
-from fedwitness.data.tables import is_table, read_cells
 from fedwitness.encoding import Encoding, listed
 from fedwitness.errors import InputError
 from fedwitness.files import reading
 from fedwitness.settings.task import DataSettings
 
-HELD_OUT_SHARE = 0.2  # the usual 80/20 split
-
 logger = logging.getLogger(__name__)
 
 
-def load_dataset(settings: DataSettings) -> Dataset:
-    """The data that the settings name. Where it has no test split, a fixed fifth is held out."""
+def load_dataset(settings: DataSettings, started: Encoding | None = None) -> Dataset:
+    """The data that the settings name. Where it has no test split, a fixed fifth is held out.
+
+    Give the encoding that a run `started` with to have its data read as it was then.
+    """
     size = (settings.size, settings.size) if settings.size else None
-    paths, encoding = [settings.path] if settings.path else settings.domains, Encoding()
+    encoding = started or Encoding(bits=settings.bits)
     if settings.label:
-        found, encoding = _read_tables(paths, settings.label, settings)
+        from fedwitness.data.table_sources import read_tables  # brings in pandas
+
+        found, encoding = read_tables(settings, started)
     elif settings.name:
         found = [(settings.name, read_named(settings.name, settings.download_to))]
     else:
-        found = [(str(path), _read(path, settings.channels, size, settings.signals)) for path in paths]
+        found = [
+            (str(path), _read(path, settings.channels, size, settings.signals, encoding))
+            for path in settings.paths
+        ]
+        depths = [examples.bits for _, examples in found if examples.bits]
+        encoding = encoding.model_copy(update={"bits": depths[0] if len(set(depths)) == 1 else encoding.bits})
 
     first_source, first = found[0]
     channels: int | None = settings.channels
@@ -47,7 +52,7 @@ def load_dataset(settings: DataSettings) -> Dataset:
     for domain, (source, examples) in enumerate(found):
         if bool(examples.class_names) != bool(first.class_names):
             raise InputError(f"{first_source} and {source} do not name the same classes.")
-        train, test = _split_rows(torch.from_numpy(examples.y), examples.test_count, source)
+        train, test = split_rows(torch.from_numpy(examples.y), examples.test_count, source)
         y = torch.from_numpy(
             renumbered(examples.y, examples.class_names, first.class_names, source, first_source)
         )
@@ -79,9 +84,11 @@ def load_local(
     path, encoding = Path(path), encoding or Encoding()
     channels, size = (input_shape[0], (input_shape[1], input_shape[2])) if input_shape[2:] else (None, None)
     if is_table(path) or encoding.columns:
-        examples = _read_encoded(path, encoding)
+        from fedwitness.data.table_sources import read_at_site  # brings in pandas
+
+        examples = read_at_site(path, encoding)
     else:
-        examples = _read(path, channels, size, signals=len(input_shape) == 2)
+        examples = _read(path, channels, size, len(input_shape) == 2, encoding)
     x = conform(examples.x, channels, size, str(path))
     if x.shape[1:] != tuple(input_shape):
         raise InputError(f"{path} has inputs of shape {tuple(x.shape[1:])}; the model takes {input_shape}.")
@@ -117,7 +124,7 @@ def _numbered_here(path: Path, names: tuple[str, ...], classes: int | None, enco
             "which must be the same at every site: %s. %s",
             *(path, listed(names), fix),
         )
-    return Encoding(classes=names)
+    return encoding.model_copy(update={"classes": names})
 
 
 def load_images(path: str | Path, shape: tuple[int, int, int], limit: int) -> Tensor:
@@ -129,53 +136,25 @@ def load_images(path: str | Path, shape: tuple[int, int, int], limit: int) -> Te
         elif idx := [file for (_, role), file in sorted(idx_files(path).items()) if role == "images"]:
             array = read_idx(idx[-1])
         elif files := image_files(path):
-            return read_images([files[at] for at in spread(len(files), limit)], shape[0], shape[1:])
+            files = [files[at] for at in spread(len(files), limit)]
+            return read_images(files, shape[0], shape[1:], with_depth(Encoding(), files))
         else:
             raise InputError(f"{path} holds no images.")
     images = to_tensor(array, str(path))
     return conform(images[spread(len(images), limit)], shape[0], shape[1:], str(path))
 
 
-def _read(path: Path, channels: int | None, size: tuple[int, int] | None, signals: bool | None) -> Examples:
+def _read(
+    path: Path, channels: int | None, size: tuple[int, int] | None, signals: bool | None, encoding: Encoding
+) -> Examples:
     with reading(path):
         if path.is_dir():
-            return read_idx_folder(path) if idx_files(path) else read_folder(path, channels, size)
+            return read_idx_folder(path) if idx_files(path) else read_folder(path, channels, size, encoding)
         if IDX_NAME.fullmatch(path.name):
             raise InputError(f"{path} is one IDX file of a set. Give the folder that holds them.")
         if is_table(path):
             raise InputError(f"{path} is a table. Name its column of labels as data.label.")
         return read_npz(path, False if size else signals)
-
-
-def _read_tables(
-    paths: list[Path], label: str, settings: DataSettings
-) -> tuple[list[tuple[str, Examples]], Encoding]:
-    tables = [read_cells(path, [label], label) for path in paths]
-    labels, sample = [labels_of(table, label) for table in tables], []
-    for table, (y, _) in zip(tables, labels, strict=True):
-        _, test = _split_rows(torch.from_numpy(y), 0, str(table.path))
-        sample.append((table, test.numpy() if settings.encode_from == "test" else np.arange(len(y))))
-    encoding = fit_columns(sample, label, settings.ignore, settings.text_columns)
-    return [
-        (str(table.path), Examples(encode(table, encoding), y, 0, names))
-        for table, (y, names) in zip(tables, labels, strict=True)
-    ], encoding
-
-
-def _read_encoded(path: Path, encoding: Encoding) -> Examples:
-    table = read_cells(path, column_names(path, encoding), encoding.label)
-    y, names = labels_of(table, encoding.label or "")
-    return Examples(encode(table, encoding), y, 0, names)
-
-
-def _split_rows(y: Tensor, test_count: int, source: str) -> tuple[Tensor, Tensor]:
-    if test_count:
-        rows = torch.arange(len(y))
-        return rows[:-test_count], rows[-test_count:]
-    if len(y) < 2:
-        raise InputError(f"{source} has one example, too few to both train and test.")
-    order, held_out = stratified_order(y), max(1, round(len(y) * HELD_OUT_SHARE))
-    return order[:-held_out].sort().values, order[-held_out:].sort().values
 
 
 def _limit(rows: Tensor, y: Tensor, limit: int | None) -> Tensor:
