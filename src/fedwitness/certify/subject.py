@@ -143,7 +143,7 @@ class Subject:
         run = self.runs[0]
         if run.settings.data is None:
             raise InputError(f"The settings of {run.folder} name no data.")
-        return load_dataset(run.settings.data)
+        return load_dataset(run.settings.data, run.encoding)
 
     @property
     def sigma(self) -> float:

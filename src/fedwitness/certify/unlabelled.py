@@ -4,12 +4,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fedwitness.data.columns import read_features
+from fedwitness.data.dataset import is_table
 from fedwitness.data.folders import image_files
-from fedwitness.data.image_files import SUFFIXES, read_images
+from fedwitness.data.image_files import SUFFIXES, read_images, with_depth
 from fedwitness.data.images import conform, to_tensor
 from fedwitness.data.npz import read_npz_images
-from fedwitness.data.tables import is_table
 from fedwitness.encoding import Encoding
 from fedwitness.errors import InputError
 
@@ -21,6 +20,8 @@ def read_unlabelled(
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if is_table(path) or encoding.columns:
+        from fedwitness.data.columns import read_features  # brings in pandas
+
         return read_features(path, encoding), None
     channels, size = (shape[0], (shape[1], shape[2])) if len(shape) == 3 else (None, None)
     if not path.is_dir() and path.suffix.lower() not in SUFFIXES:
@@ -29,4 +30,5 @@ def read_unlabelled(
     files, root = (image_files(path), path) if path.is_dir() else ([path], path.parent)
     if not files:
         raise InputError(f"{path} holds no images.")
-    return read_images(files, channels, size), [file.relative_to(root).as_posix() for file in files]
+    images = read_images(files, channels, size, with_depth(encoding, files))
+    return images, [file.relative_to(root).as_posix() for file in files]

@@ -24,13 +24,15 @@ def coordinate(grid: Grid, context: Context) -> None:
     from fedwitness.deployment.coordinator.serving import coordinating
     from fedwitness.reports.progress import show_round
     from fedwitness.reports.terminal import progress
+    from fedwitness.server.started import as_started
     from fedwitness.settings import load_settings
 
     if unset := [name for name in (CONFIG, FEDERATION, RUN) if not os.environ.get(name)]:
         raise InputError(f"Set {', '.join(unset)} in the SuperLink's environment, to absolute paths.")
-    settings = load_settings(os.environ[CONFIG])
     federation, out = Path(os.environ[FEDERATION]), Path(os.environ[RUN])
-    with coordinating(settings, federation, out, grid, Task.of_server(settings), progress) as coordinator:
+    settings, started = as_started(load_settings(os.environ[CONFIG]), out)
+    task = Task.of_server(settings, started)
+    with coordinating(settings, federation, out, grid, task, progress) as coordinator:
         missed = coordinator.run(partial(show_round, rounds=settings.rounds))
     require_delivered(missed)
     progress("Every site has the final model.")

@@ -22,6 +22,7 @@ from fedwitness.deployment.coordinator.serving import (
 )
 from fedwitness.errors import InputError
 from fedwitness.flower._internals import create_app
+from fedwitness.server.started import as_started
 from fedwitness.settings import load_settings
 from fedwitness.tensors import size_in_bytes
 
@@ -35,8 +36,8 @@ def host(
     say: Callable[[str], None],
 ) -> None:
     """Serves until it is interrupted."""
-    settings, members = load_settings(config), LiveRoster(federation)
-    task, control = Task.of_server(settings), Address("127.0.0.1", control_port)
+    (settings, started), members = as_started(load_settings(config), out), LiveRoster(federation)
+    task, control = Task.of_server(settings, started), Address("127.0.0.1", control_port)
     address, limit = (
         listen_address(members, listen),
         reply_limit(settings.deployment, size_in_bytes(task.model.state_dict())),

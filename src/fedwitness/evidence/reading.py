@@ -219,9 +219,9 @@ class Evidence:
 
     @cached_property
     def encoding(self) -> Encoding:
-        """Empty where the classes are numbers and the data is no table, and in format 1."""
+        """Empty for a run that keeps none, such as a wrapped one."""
         if ENCODING not in self.start.files:
-            return Encoding()
+            return Encoding(format=1)
         return Encoding.parse(self.fixed_file(ENCODING), self.folder / ENCODING)
 
     @cached_property

@@ -70,7 +70,7 @@ def start_run(
         raise InputError("The model must have trainable parameters, all finite, and messages must hold them.")
     layout = _layout(settings.watermark, model, found, trainable) if settings.watermark.enabled else None
     files = model_code(settings.model)
-    if encoding and encoding.digest:
+    if encoding:
         files[ENCODING] = encoding.as_bytes()
     if base:
         files[paths.BASE] = serialised(base)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, get_args
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from fedwitness.errors import InputError
@@ -44,7 +44,7 @@ class Settings(Section):
     model: ModelSettings = Field(default_factory=ModelSettings)
     data: DataSettings | None = None  # a server that only coordinates has none
     clients: ClientSettings = ClientSettings()
-    training: TrainingSettings = TrainingSettings()
+    training: TrainingSettings = Field(TrainingSettings(), validate_default=True)
     watermark: WatermarkSettings = WatermarkSettings()
     aggregation: AggregationSettings = AggregationSettings()
     privacy: PrivacySettings | None = None
@@ -62,6 +62,11 @@ class Settings(Section):
         return None if self.app else self.rounds
 
     _private_defaults = model_validator(mode="before")(staticmethod(with_private_defaults))
+
+    @field_validator("training")
+    @classmethod
+    def _suits_the_data(cls, training: TrainingSettings, info: ValidationInfo) -> TrainingSettings:
+        return training.for_data(info.data.get("data"))
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:

@@ -10,6 +10,7 @@ from fedwitness.evidence.entries import Checkpoint
 from fedwitness.models import build_model
 from fedwitness.server.federation import Federation
 from fedwitness.server.opening import open_run
+from fedwitness.server.started import as_started
 from fedwitness.settings import Settings
 from fedwitness.simulation.adaptive.coalition import Coalition, check_knowledge
 from fedwitness.simulation.adaptive.federation import WatchedFederation
@@ -36,7 +37,8 @@ def simulate(
     """
     if settings.app:
         return simulate_app(settings, Path(out), resume, on_round)
-    data = dataset or load_dataset(data_settings(settings))
+    settings, started = as_started(settings, Path(out)) if resume else (settings, None)
+    data = dataset or load_dataset(data_settings(settings), started)
     if settings.clients.groups > 1 and settings.clients.group is None:
 
         def one_group(own: Settings, folder: Path, started: Clients) -> None:

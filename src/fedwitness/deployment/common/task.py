@@ -35,7 +35,7 @@ class Task:
     test_data: Dataset | None = None
 
     @classmethod
-    def of_server(cls, settings: Settings) -> Self:
+    def of_server(cls, settings: Settings, started: Encoding | None = None) -> Self:
         given = settings.deployment
         if settings.app:
             raise InputError(
@@ -45,7 +45,7 @@ class Task:
             raise InputError("[attack] is for simulations. Remove it from a deployment's configuration.")
         if settings.clients.group is not None and settings.clients.groups > 1:
             raise InputError("clients.group is for simulations. One server runs all of clients.groups.")
-        data = load_dataset(settings.data) if settings.data else None
+        data = load_dataset(settings.data, started) if settings.data else None
         if data and given.input_shape not in (None, data.input_shape):
             raise InputError(
                 f"deployment.input_shape is {given.input_shape}, but [data] has {data.input_shape}."

@@ -32,6 +32,7 @@ from fedwitness.files import is_disk_full
 from fedwitness.models.secret_start import secret_weights
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
+from fedwitness.server.started import as_started
 from fedwitness.settings import Settings
 from fedwitness.tensors import size_in_bytes, trainable_names
 
@@ -60,7 +61,8 @@ def serve(
             host = AppHost(settings, out, grid, members, say, on_round)
             run, outline, delivered, done = host.serve, host.outline, host.delivered, 0
         else:
-            task = Task.of_server(settings)
+            settings, started = as_started(settings, out)
+            task = Task.of_server(settings, started)
             grid.reply_limit = reply_limit(settings.deployment, size_in_bytes(task.model.state_dict()))
             coordinator = stack.enter_context(coordinating(settings, federation, out, grid, task, say))
             done = coordinator.issuer.run.latest.round if isinstance(coordinator, Coordinator) else 0
