@@ -1,6 +1,6 @@
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,6 +32,8 @@ def predict(
     from fedwitness.certify.prediction import predict
     from fedwitness.certify.request import Sampling
     from fedwitness.certify.results import rounded_down
+    from fedwitness.encoding import ENCODING, Encoding
+    from fedwitness.evidence.groups import run_folders
 
     predictions = predict(
         runs,
@@ -45,7 +47,10 @@ def predict(
         device=device.value,
         progress=progress,
     )
-    records = list(map(asdict, predictions))
+    # A label numbers an output, which alone would mislead for classes such as -1 and 1.
+    stored = run_folders(runs[0])[0] / ENCODING
+    names: dict[int | None, str] = dict(enumerate(Encoding.read(stored).classes if stored.exists() else ()))
+    records: list[dict[str, Any]] = [asdict(each) | {"class": names.get(each.label)} for each in predictions]
     if as_json:
         say_json({"predictions": records})
         return
@@ -54,11 +59,12 @@ def predict(
         [
             r["input"],
             "abstains" if r["label"] is None else str(r["label"]),
+            *([r["class"] or ""] if names else []),
             *(rounded_down(r[c]) for c in columns),
         ]
         for r in records
     ]
-    say_table(["input", "label", *columns], rows)
+    say_table(["input", "label", *["class"] * bool(names), *columns], rows)
 
 
 def register(app: typer.Typer) -> None:
