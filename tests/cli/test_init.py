@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from fedwitness.cli import threats
-from fedwitness.settings import load_settings
+from fedwitness.data import load_dataset
+from fedwitness.settings import load_settings, parse_settings
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +141,45 @@ def test_a_threat_is_asked_again_until_it_can_be_met_and_keeps_what_was_chosen(c
     assert "clients.groups=7, training.epochs=2, training.batch_size=64." in outcome.out
     settings = load_settings("fedwitness.toml")
     assert (settings.clients.groups, settings.training.lr, settings.training.epochs) == (7, 0.2, 2)
+
+
+@pytest.fixture
+def visits(tmp_path):
+    rows = [
+        f"MRN{at // 5},{50 + at % 47} kg,town {chr(97 + at % 20)},{'ew'[at % 2]},{'+-'[at % 47 < 23]}"
+        for at in range(200)
+    ]
+    (tmp_path / "visits.csv").write_text("\n".join(['patient id,weight,town,"ward ""1.a""",Result', *rows]))
+    return ["--data", "visits.csv", "--label", "result"]
+
+
+def test_it_shows_and_writes_how_each_column_is_read(cli, visits, tmp_path):
+    outcome = cli("init", *visits)
+    settings = load_settings("fedwitness.toml")
+    assert settings.data.columns == {
+        "Result": ["+", "-"],
+        "patient id": "ignore",
+        "weight": "number",
+        "town": "ignore",
+        'ward "1.a"': ["e", "w"],
+    }
+    assert re.search(r"town +ignore +its 20 different values", outcome.out) and "e, w" in outcome.out
+    assert not re.search("(?i)mrn|town [a-t]\\b", (tmp_path / "fedwitness.toml").read_text())
+    assert load_dataset(settings.data).input_shape == (6,)
+    bare = parse_settings({"data": {"path": "visits.csv", "label": "result"}})
+    assert settings.training.model_dump() == bare.training.model_dump()
+
+
+def test_an_unclear_column_is_asked_about_with_its_values_or_set_by_a_flag(cli, visits, type_in):
+    type_in("", "visits.csv", "", "outcome", "result", *[""] * 8, "maybe", "category", "")
+    sys.stdin.isatty = lambda: True
+    outcome = cli("init", "asked.toml")
+    assert "no column 'outcome'" in outcome.err and "'town s', 'town t'" in outcome.err
+    cli("init", "flags.toml", *visits, "--column", "Town=category")
+    assert len(load_settings("asked.toml").data.columns["town"]) == 20
+    assert load_settings("asked.toml") == load_settings("flags.toml")
+    for flag, cause in (("town", "NAME=KIND"), ("town=text", "must be one of"), ("city=date", "lacks")):
+        assert cause in cli("init", *visits, "--column", flag).err
 
 
 def test_the_costs_that_it_quotes_are_those_in_the_manual():

@@ -6,9 +6,9 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import typer
 
@@ -19,7 +19,11 @@ from fedwitness.reports.terminal import progress
 from fedwitness.settings import parse_settings
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.settings.starter import as_tables
-from fedwitness.settings.task import ModelSettings
+from fedwitness.settings.task import COLUMN_KINDS, TABLE_TRAINING, ModelSettings
+
+if TYPE_CHECKING:
+    from fedwitness.cli.column_choices import ColumnChoices
+    from fedwitness.data.survey import Reading
 
 MODES = ("simulation", "deployment")
 PARTITIONS = ("iid", "dirichlet", "classes")
@@ -27,6 +31,7 @@ MODELS = get_args(get_args(ModelSettings.model_fields["name"].annotation)[0])
 RULES = get_args(AggregationSettings.model_fields["rule"].annotation)
 SAMPLE = "fashion-mnist-sample"
 NONE = "none"
+AUTO = "auto"
 
 Choices = dict[str, Any]
 
@@ -42,15 +47,18 @@ class Question:
 @dataclass
 class Wizard:
     folder: Path  # of the configuration
+    given_columns: Mapping[str, str] = field(default_factory=dict)  # by --column
     choices: Choices = field(default_factory=dict)
     deployed: bool = False
     threat: str = NONE
     attackers: int = 0
     cover: Cover | None = None
     chosen: set[str] = field(default_factory=set)  # the settings that were not left at their defaults
+    columns: "ColumnChoices | None" = None
 
     def ask(self) -> None:
-        for question in self._questions():
+        # Piped answers go by their order, which must not depend on what a table holds.
+        for question in self._questions(about_columns=sys.stdin.isatty()):
             refused = False
             while True:
                 try:
@@ -70,7 +78,7 @@ class Wizard:
 
     def fill(self, flags: Mapping[str, str]) -> None:
         unused = ({"threat": "anything"} if "attackers" in flags else {}) | dict(flags)
-        for question in self._questions():
+        for question in self._questions(about_columns=False):
             answer = unused.pop(question.flag, str(question.default))
             self._take(question, answer, f"--{question.flag}", is_chosen=question.flag in flags)
         if unused:
@@ -85,9 +93,9 @@ class Wizard:
         self.choices |= added
         self.chosen |= added.keys() if is_chosen else set()
         if "training.steps" in added:
-            del self.choices["training.epochs"]
+            self.choices.pop("training.epochs", None)
 
-    def _questions(self) -> Iterator[Question]:
+    def _questions(self, about_columns: bool) -> Iterator[Question]:
         """Each depends on the answers so far."""
         usual = parse_settings({})
         yield Question(
@@ -106,7 +114,9 @@ class Wizard:
             yield Question("partition", text, PARTITIONS[0], _one_of("data.partition", PARTITIONS))
         is_table = self.choices.get("data.path", "").lower().endswith((".csv", ".tsv"))
         if is_table:
-            yield Question("label", "The column to predict", "label", lambda name: {"data.label": name})
+            yield Question("label", "The column to predict", "label", self._label)
+        elif self.given_columns:
+            raise InputError("--column is for a .csv or .tsv file as --data.")
         yield Question("clients", "Clients", usual.clients.count, _whole("clients.count"))
         yield Question(
             "model",
@@ -115,13 +125,20 @@ class Wizard:
             self._model,
         )
         yield Question("rounds", "Rounds", usual.rounds, _whole("rounds"))
-        yield Question("epochs", "Epochs a round", usual.training.epochs, _whole("training.epochs"))
+        if is_table:
+            text = f"Epochs a round (or auto, for {TABLE_TRAINING['steps']} batches however many the rows)"
+            yield Question("epochs", text, AUTO, _table_epochs)
+        else:
+            yield Question("epochs", "Epochs a round", usual.training.epochs, _whole("training.epochs"))
         yield Question("batch-size", "Batch size", usual.training.batch_size, _whole("training.batch_size"))
-        yield Question("lr", "Learning rate", usual.training.lr, lambda text: {"training.lr": _number(text)})
+        rate = TABLE_TRAINING["lr"] if is_table else usual.training.lr
+        yield Question("lr", "Learning rate", rate, lambda text: {"training.lr": _number(text)})
         yield Question(
             "rule", f"Aggregation ({', '.join(RULES)})", RULES[0], _one_of("aggregation.rule", RULES)
         )
         yield Question("epsilon", "Differential privacy (an epsilon, or none)", NONE, _epsilon)
+        if is_table:  # after the privacy, which decides the rows that may be looked at
+            yield from self._column_questions(about_columns)
         text = (
             "Certify predictions against malicious clients? none; one-round: a backdoor in one round, with a "
             "linear model; anything: whatever they do, in every round, with a vote of groups"
@@ -129,6 +146,34 @@ class Wizard:
         yield Question("threat", text, NONE, self._threat)
         if self.threat != NONE:
             yield Question("attackers", "How many clients may be malicious", 1, self._attackers)
+
+    def _label(self, answer: str) -> Choices:
+        from fedwitness.data.tables import read_cells  # brings in pandas and torch
+
+        if not answer:
+            raise ValueError("name a column")
+        read_cells((self.folder / self.choices["data.path"]).resolve(), [answer], answer)
+        return {"data.label": answer, "data.columns": dict(self.given_columns)}
+
+    def _column_questions(self, asking: bool) -> Iterator[Question]:
+        from fedwitness.cli.column_choices import ColumnChoices
+
+        data = parse_settings(as_tables(self.choices), self.folder).data
+        assert data is not None
+        self.columns = columns = ColumnChoices.of(data)
+        self.choices["data.columns"] = columns.settings
+
+        def settle(reading: "Reading", answer: str) -> Choices:
+            columns.settle(reading, _pick(answer, COLUMN_KINDS))
+            return {"data.columns": columns.settings}
+
+        for reading in columns.unclear if asking else ():
+            text = (
+                f"The column {reading.name!r}: {reading.why}. As a category, it sends every site "
+                f"{', '.join(map(repr, reading.values)) or 'nothing'}.\n"
+                f"Read it as ({', '.join(COLUMN_KINDS)})"
+            )
+            yield Question("column", text, "ignore", partial(settle, reading))
 
     def _threat(self, answer: str) -> Choices:
         self.threat = _pick(answer, THREATS)
@@ -140,7 +185,10 @@ class Wizard:
         if not (attackers := _count(answer)):
             raise ValueError("give 1 or more, or no threat")
         cover, self.attackers = self._cover(attackers), attackers
-        self.cover = replace(cover, advised={k: v for k, v in cover.advised.items() if k not in self.chosen})
+        kept = self.chosen | ({"training.epochs"} if "training.steps" in self.choices else set())
+        self.cover = replace(cover, advised={k: v for k, v in cover.advised.items() if k not in kept})
+        if self.threat == "one-round":
+            self.choices.pop("training.weight_decay", None)  # its rate is worked out for none
         return self.cover.advised | cover.needed
 
     def _cover(self, attackers: int) -> Cover:
@@ -219,6 +267,15 @@ def _one_of(key: str, options: tuple[str, ...]) -> Callable[[str], Choices]:
 
 def _whole(key: str) -> Callable[[str], Choices]:
     return lambda answer: {key: _count(answer)}
+
+
+def _table_epochs(answer: str) -> Choices:
+    pace = (
+        {"training.steps": TABLE_TRAINING["steps"]}
+        if answer.lower() == AUTO
+        else {"training.epochs": _count(answer)}
+    )
+    return pace | {"training.weight_decay": TABLE_TRAINING["weight_decay"]}
 
 
 def _count(answer: str) -> int:

@@ -32,6 +32,7 @@ NOTES = {
     "training.batch_size": "examples in each step",
     "training.lr": "the clients' learning rate",
     "training.momentum": "of the clients' SGD",
+    "training.weight_decay": "the L2 penalty",
     "training.proximal_mu": "above 0 for FedProx",
     "watermark.enabled": "every copy that leaves carries its client's mark",
     "watermark.budget": "how much a mark may change the model's outputs",
@@ -47,6 +48,11 @@ NOTES = {
     "deployment.classes": 'their number, or their names: ["normal", "pneumonia"]',
     "deployment.round_timeout": "seconds to wait for a site's reply",
 }
+COLUMNS = """
+# Each is a "number", a "date", a list of categories, or "ignore". "category" takes the values that recur.
+# Categories and classes go to every site and into exports, so list no one's name or id.
+[data.columns]
+"""
 SIMULATION_ONLY = ("data.partition", "data.alpha", "clients.count", "simulation.")
 SETTING_WIDTH = 31  # the column at which the notes line up, past the usual settings
 
@@ -60,7 +66,7 @@ def as_tables(choices: Mapping[str, Any]) -> dict[str, Any]:
     return tables
 
 
-def starter_file(choices: Mapping[str, Any], deployed: bool) -> str:
+def starter_file(choices: Mapping[str, Any], deployed: bool, column_notes: Mapping[str, str]) -> str:
     """The text of a configuration with these choices, each a key of NOTES. Refuses any that do not fit."""
     in_effect = parse_settings(as_tables(choices)).model_dump()
     unused = SIMULATION_ONLY if deployed else ("deployment.",)
@@ -71,10 +77,17 @@ def starter_file(choices: Mapping[str, Any], deployed: bool) -> str:
             setting = f"{key} = {tomlkit.item(choices[dotted]).as_string()}"
         else:
             default = ((in_effect[table] if table else in_effect) or {}).get(key)
-            if not isinstance(default, str | int | float) or dotted.startswith(unused):
+            is_replaced = dotted == "training.epochs" and "training.steps" in choices
+            if not isinstance(default, str | int | float) or dotted.startswith(unused) or is_replaced:
                 continue
             setting = f"# {key} = {tomlkit.item(default).as_string()}"
         lines[table] = (
             lines.get(table, f"\n[{table}]\n" * bool(table)) + f"{setting:{SETTING_WIDTH}} # {note}\n"
         )
+    if columns := choices.get("data.columns"):
+        lines["data"] += COLUMNS
+        for name, kind in columns.items():
+            setting = f"{tomlkit.key(name).as_string()} = {tomlkit.item(kind).as_string()}"
+            note = column_notes.get(name, "")
+            lines["data"] += f"{setting:{SETTING_WIDTH}} # {note}\n" if note else f"{setting}\n"
     return HEADER + "".join(lines.values())

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from fedwitness.errors import InputError
-from fedwitness.reports.terminal import say
+from fedwitness.reports.terminal import say, say_table
 
 
 def _flag(metavar: str, meaning: str) -> Any:
@@ -30,6 +30,12 @@ def init(
     input_shape: Annotated[str | None, _flag("C,H,W", "For a deployment without --data.")] = None,
     classes: Annotated[str | None, _flag("N|NAME,NAME", "For a deployment without --data.")] = None,
     label: Annotated[str | None, _flag("COLUMN", "For a .csv or .tsv file: the column to predict.")] = None,
+    column: Annotated[
+        list[str] | None,
+        _flag(
+            "NAME=KIND", "Read a table's column as number, date or category, or ignore it. Repeat for more."
+        ),
+    ] = None,
     clients: Annotated[str | None, _flag("N", "How many take part.")] = None,
     model: Annotated[str | None, _flag("NAME|MODULE:FUNCTION", "A built-in model, or your own.")] = None,
     rounds: Annotated[str | None, _flag("N", "Rounds of training.")] = None,
@@ -60,13 +66,17 @@ def init(
         for name, answer in context.params.items()
         if name != "config" and isinstance(answer, str)
     }
-    wizard = Wizard(config.parent)
+    if stray := [each for each in column or () if "=" not in each]:
+        raise InputError(f"--column takes NAME=KIND, such as ward=category, and not {stray[0]!r:.60}.")
+    kinds = (each.rpartition("=") for each in column or ())
+    wizard = Wizard(config.parent, {name: kind.strip().lower() for name, _, kind in kinds})
     if flags or defaults:
         wizard.fill(flags)
     else:
         wizard.ask()
     try:
-        content = starter_file(wizard.choices, wizard.deployed).encode()
+        notes = wizard.columns.notes if wizard.columns else {}
+        content = starter_file(wizard.choices, wizard.deployed, notes).encode()
     except UnicodeEncodeError:
         raise InputError("A path is not UTF-8 text, which TOML requires. Rename it.") from None
     config.parent.mkdir(parents=True, exist_ok=True)
@@ -75,6 +85,9 @@ def init(
     command = (
         "provision {} --out fed --address HOST --site NAME" if wizard.deployed else "simulate {} --out run"
     )
+    if wizard.columns:
+        say_table(["column", "read as", "values that every site gets, or a note"], wizard.columns.rows)
+        say(f"To read a column in another way, edit [data.columns] in {config}.")
     if cover := wizard.cover:
         chosen = ", ".join(f"{key}={value}" for key, value in (cover.needed | cover.advised).items())
         for paragraph in (cover.covers, cover.cost, f"Set for this: {chosen}."):
