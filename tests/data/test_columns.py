@@ -213,7 +213,7 @@ def test_the_defaults_learn_a_small_table(save, tmp_path):
 
 @pytest.mark.parametrize(
     ("training", "pace"),
-    [({}, (100, 0.03)), ({"proximal_mu": 1}, (100, 0.03)), ({"epochs": 2}, (None, 0.01))],
+    [({}, (50, 0.03)), ({"proximal_mu": 1}, (50, 0.03)), ({"epochs": 2}, (None, 0.01))],
 )
 def test_the_defaults_for_tables_yield_to_a_chosen_pace(training, pace):
     found = table_settings("table.csv", training=training).training

@@ -10,7 +10,7 @@ from fedwitness.settings.section import LocalPath, Section
 
 MAX_GROUPS = 1000
 # An epoch of a few dozen rows is one step, and ten such rounds learn nothing. Tuned on public tables.
-TABLE_TRAINING = {"steps": 100, "lr": 0.03, "weight_decay": 0.001}
+TABLE_TRAINING = {"steps": 50, "lr": 0.03, "weight_decay": 0.005}
 
 ColumnKind = Literal["number", "date", "category", "ignore"]
 COLUMN_KINDS = get_args(ColumnKind)
