@@ -1,5 +1,7 @@
 """The trial copy before round 1."""
 
+import os
+
 import bitsandbytes
 import pytest
 import torch
@@ -53,7 +55,7 @@ def test_a_mark_that_damages_the_answers_on_real_inputs_is_refused(tmp_path):
         """Inputs beyond those that the mark is fitted to go through a difference of equal layers."""
 
         def forward(self, x):
-            return self[0](x) + 1e3 * (self[1](far := (x - 5).relu()) - self[2](far))
+            return 30 * self[0](x) + 3e4 * (self[1](far := (x - 5).relu()) - self[2](far))
 
     torch.manual_seed(0)
     model = Gated(network(), nn.Linear(40, 3), nn.Linear(40, 3))
@@ -61,6 +63,15 @@ def test_a_mark_that_damages_the_answers_on_real_inputs_is_refused(tmp_path):
     start(tmp_path / "near", model, torch.rand(8, 40)).run.close()
     with pytest.raises(InputError, match="would damage this model"):
         start(tmp_path / "far", model, 6 + torch.rand(8, 40))
+
+
+def test_the_smallest_models_start_whatever_their_keys(tmp_path, monkeypatch):
+    """A glance at one of their layers often falls short, and the whole trace has to decide."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    for at in range(20):
+        model = nn.Sequential(nn.Linear(40, 6), nn.ReLU(), nn.Linear(6, 3))
+        with start(tmp_path / str(at), model).run as run:
+            assert run.amplitudes[0]
 
 
 @pytest.mark.parametrize("way", ["message", "classic", "groups"])

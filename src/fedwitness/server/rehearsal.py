@@ -23,10 +23,11 @@ from fedwitness.tensors import State
 from fedwitness.verification.loading import LowRank, load_suspect
 from fedwitness.verification.references import References
 from fedwitness.verification.statistics.residual import as_blocks, read_layer
-from fedwitness.verification.statistics.scoring import LayerReading, threshold, view_scores, views_of
+from fedwitness.verification.statistics.scoring import LayerReading, Reading, threshold, view_scores, views_of
 from fedwitness.verification.verdict import DEFAULT_ERROR_BOUND
 from fedwitness.verification.whitebox.adapters import AdapterReader
 from fedwitness.verification.whitebox.matrices import Matrices, plain_state
+from fedwitness.verification.whitebox.search import READERS, WhiteBoxSearch
 from fedwitness.watermark.code.calibration import LEAST_SCORE_SPREAD, centred, rms
 
 GLANCE = 4096  # values of a layer to read first. They score over 50, so the rest is seldom needed.
@@ -63,7 +64,7 @@ def _check_trace(issuer: Issuer, entry: Copy, saved: Path) -> None:
     try:
         suspect = load_suspect(saved, plain_state(layout, whole))
         label = next(iter(suspect.states))
-        for reading in _readings(issuer, suspect.states[label], suspect.adapters[label]):
+        for reading in filter(None, _readings(issuer, suspect.states[label], suspect.adapters[label])):
             if (best := max(best, float(view_scores(run.keys, [entry], reading).max()))) >= needed:
                 return
     except InputError as error:
@@ -80,36 +81,33 @@ def _check_trace(issuer: Issuer, entry: Copy, saved: Path) -> None:
 
 def _readings(
     issuer: Issuer, state: Mapping[str, Tensor], changes: Mapping[str, LowRank]
-) -> Iterator[dict[str, LayerReading]]:
-    """A glance at one layer, and then more and more of what a trace reads. The units are still in order."""
+) -> Iterator[Reading]:
+    """A glance, and then all that a trace reads. That costs many copies, and only a refusal needs it."""
+    yield _glance(issuer, state, changes)
+    search = WhiteBoxSearch(issuer.run, None)
+    located = search.locate(state, changes)
+    yield from (search.read(located, issuer.run.latest.model, reader) for reader in READERS)
+
+
+def _glance(issuer: Issuer, state: Mapping[str, Tensor], changes: Mapping[str, LowRank]) -> Reading:
+    """The first rows of one layer, if possible one without the triggers' edit."""
     run, layout, number = issuer.run, issuer.run.marked_layout, issuer.run.latest.model
-    windows = {layer: nested[0] for layer, nested in run.patchwork.regions.items()}
-
-    def read(layer: str, region: Region, despike: bool) -> dict[str, LayerReading]:
-        is_adapter, matrices = layer in layout.adapters, Matrices(layout, state, despike=despike)
-        if is_adapter:
-            found = AdapterReader(run, References(run), [number], [layer]).read(changes, {}, {}, {})
-            theirs = found[layer][number] if found else None
-        else:
-            theirs = matrices.get(layer)
-        if theirs is None:
-            return {}
-        theirs, ours = (
-            region.of(as_blocks(t)).float() for t in (theirs, layout.carrier(layer, issuer.reference))
-        )
-        vector, _ = read_layer(theirs, ours, run.amplitudes[number][layer], not is_adapter)
-        return {layer: LayerReading.of(region, vector, run.carrier_shapes[layer])}
-
-    # The triggers' edit has to be taken out of its whole layer first.
     sizes = {layer: shape.numel() for layer, shape in run.carrier_shapes.items()}
-    first = min(windows, key=lambda n: (n == layout.feature_layer, -min(sizes[n], GLANCE), sizes[n]))
-    rows = windows[first].rows[: math.ceil(GLANCE / math.prod(run.carrier_shapes[first][1:]))]
-    if glance := read(first, Region(rows, windows[first].columns), despike=False):
-        yield glance
-    reading: dict[str, LayerReading] = {}
-    for layer, window in windows.items():
-        if reading := reading | read(layer, window, despike=True):
-            yield reading
+    layer = min(sizes, key=lambda n: (n == layout.feature_layer, -min(sizes[n], GLANCE), sizes[n]))
+    shape, window = run.carrier_shapes[layer], run.patchwork.regions[layer][0]
+    if is_adapter := layer in layout.adapters:
+        found = AdapterReader(run, References(run), [number], [layer]).read(changes, {}, {}, {})
+        weight = found[layer][number] if found else None
+    else:
+        weight = Matrices(layout, state).get(layer)
+    if weight is None:
+        return {}
+    region = Region(window.rows[: math.ceil(GLANCE / math.prod(shape[1:]))], window.columns)
+    theirs, ours = (
+        region.of(as_blocks(t)).float() for t in (weight, layout.carrier(layer, issuer.reference))
+    )
+    vector, _ = read_layer(theirs, ours, run.amplitudes[number][layer], not is_adapter)
+    return {layer: LayerReading.of(region, vector, shape)}
 
 
 def _check_outputs(issuer: Issuer, copy: State, inputs: Batch) -> None:
@@ -123,6 +121,7 @@ def _check_outputs(issuer: Issuer, copy: State, inputs: Batch) -> None:
         return [centred(each.float()) if interface.classes else each.float() for each in found]
 
     plain, most = outputs(reference), max(DAMAGE, DAMAGE_IN_BUDGETS * issuer.run.settings.watermark.budget)
+    # Scores that hardly spread are an untrained classifier's, which has no accuracy to lose.
     least_spread = LEAST_SCORE_SPREAD if interface.classes else 0.0
     if (change := _change(outputs(copy), plain, least_spread)) <= most:
         return
@@ -146,6 +145,6 @@ def _change(theirs: list[Tensor], ours: list[Tensor], least_spread: float) -> fl
     for marked, plain in zip(theirs, ours, strict=False):
         if marked.shape == plain.shape and (finite := plain.isfinite()).any():
             values, distances = plain[finite], (marked - plain)[finite].abs().nan_to_num(math.inf, math.inf)
-            if scale := max(least_spread, rms(values)):
-                changes.append(float(distances.median()) / scale)
+            change, size = float(distances.median()), rms(values)
+            changes.append(change / size if size > least_spread else change if change == math.inf else 0.0)
     return min(changes, default=0.0)

@@ -44,6 +44,8 @@ class Lost:
     """Stands for a value that a resumed run could not get back. The app may replace it, but not use it."""
 
     __slots__ = ("kind", "where")
+    kind: str
+    where: str
 
     def __init__(self, where: str, kind: str) -> None:
         object.__setattr__(self, "where", where)
@@ -202,21 +204,19 @@ def _fields(record: Any) -> dict[str, Any]:
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})  # type: ignore[call-overload]
 
 
-@cache
 def _is_record(kind: type) -> bool:
     """Whether its fields are all that there is to it. A library's object may hold files, threads or data."""
     if kind is SimpleNamespace or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return True
-    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    bases = [each for each in kind.__mro__ if each not in (object, ABC, Generic)]
+    return bool(bases) and all(is_dataclass(each) or _is_the_apps(each.__module__) for each in bases)
 
-    def is_own(base: type) -> bool:
-        file = getattr(sys.modules.get(base.__module__), "__file__", None)
-        is_installed = not file or any(Path(file).is_relative_to(each) for each in libraries)
-        return is_dataclass(base) or base.__module__ == "__main__" or not is_installed
 
-    return kind is not object and all(
-        is_own(each) for each in kind.__mro__ if each not in (object, ABC, Generic)
-    )
+@cache
+def _is_the_apps(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    libraries = map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
+    return module == "__main__" or bool(file and not any(map(Path(file).is_relative_to, libraries)))
 
 
 def _kind_of(value: Any) -> str:
