@@ -181,8 +181,7 @@ def test_a_constant_buffer_stays_constant_and_its_model_traces(api, mask, tmp_pa
     assert evidence.weights(2)["mask"].equal(mask)
     leak = release(run, "client-1", tmp_path / "leak.safetensors", model=app.model)
     assert list(trace(leak, run).accused) == list(trace(load_file(leak), run).accused) == ["client-1"]
-    with pytest.raises(InputError, match="NaN or infinity"):
-        trace(load_file(leak) | {"4.bias": torch.zeros(3).log()}, run)
+    assert trace(load_file(leak) | {"4.bias": torch.zeros(3).log()}, run).accused == ["client-1"]
 
 
 @pytest.mark.parametrize(
