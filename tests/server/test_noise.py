@@ -127,6 +127,13 @@ def test_the_noise_is_fixed_before_a_round_and_falls_with_the_updates(start):
     assert second.noise < first.noise / 4 and AMPLE_MU / 2.1 < max(second.mu.values()) <= 1.05 * AMPLE_MU
 
 
+def test_long_updates_can_double_a_classifiers_noise_and_no_more(start):
+    issuer = start({"watermark": {"budget": 0.005}}, norms=False, update_clip="off", model_clip="off")
+    cancelling = [*changes(1, 0.1), *changes(1, -0.1)]
+    first, *later = (play(issuer, cancelling)[1].noise for _ in range(4))
+    assert [each / first for each in later] == pytest.approx([2, 2, 2], rel=0.25)
+
+
 @pytest.mark.parametrize("trick", ["claim", "long update", "joining late"])
 def test_one_round_of_a_trick_hardly_raises_a_clients_mu(start, trick):
     def mu(cheats):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fedwitness.certify.defences.weighing import weigh
 from fedwitness.certify.recorded_rules import bounds_of
-from fedwitness.evidence.entries import Checkpoint
+from fedwitness.evidence.entries import Checkpoint, Relay
 from fedwitness.evidence.reading import Evidence
 from fedwitness.verification.statistics.outlook import margins
 from fedwitness.watermark.coverage import coverage_warning
@@ -104,4 +104,6 @@ def margin_notice(run: Evidence, checkpoint: Checkpoint) -> dict[Topic, str]:
         "that this model can bear. Raise watermark.budget or aggregation.noise, train fewer steps a round "
         "or at a lower rate, or train more weights. Released copies are not affected."
     )
+    if any(each.passed is None for each in run.of_kind(Relay).where(round=checkpoint.round)):
+        text += " The strategy also makes the model its own way, so all that a client reports counts too."
     return {("margin", ""): text}

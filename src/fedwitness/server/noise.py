@@ -28,7 +28,10 @@ NOISE_OVER_CODE_WITHOUT_MARGIN = 0.5
 MOST_RELATIVE_NOISE = 0.4
 # Below this mu, the threshold decides a verdict, and more noise would outgrow the updates that repair it.
 AMPLE_MU = 4.0
-LEVEL_BITS = 4  # the noise is halved up to 15 times for that reason, which tells of the round before
+# Where mu would take over this share of what a trained model scores, as in small models, the noise may be a
+# few times larger. A regression's error then rises by about 2%, and its sites' checkpoints trace.
+MOST_OF_SCORE, MOST_RAISED, MOST_RAISED_WITHOUT_MARGIN = 0.4, 2, 3
+MOST_HALVINGS, LEVEL_BITS = 13, 4  # so the noise has one of 16 levels, which tells of the round before
 STATISTICS_SHARE = 0.5  # of the parameters' effect on the outputs: that of the noise on all buffers together
 LEAST_VARIANCE = 1e-5  # BatchNorm adds as much before it divides
 GRID = 2**20  # steps to one deviation
@@ -38,21 +41,25 @@ Influence = Callable[[str], float]
 BufferInfluence = Iterable[tuple[Sequence[str], State]]  # some clients, and what they add to each buffer
 
 
-def harmless_noise(run: Evidence, sensitivity: float) -> float:
-    """The largest deviation that leaves the model's outputs nearly alone, as `Calibration` measures them."""
-    starting_size = bounds_of(run).noise / AUTO_NOISE
-    share = NOISE_OVER_CODE if run.interface.classes else NOISE_OVER_CODE_WITHOUT_MARGIN
+def calibrated_noise(run: Evidence, sensitivity: float, gain: float = 1.0) -> float:
+    """The next round's deviation, for a model of that `Calibration.sensitivity` and a rule of that gain.
+
+    It is the largest that leaves the outputs nearly alone, unless the last round needed less, or more.
+    """
+    is_classifier, cap = bool(run.interface.classes), MOST_RELATIVE_NOISE * bounds_of(run).noise / AUTO_NOISE
+    share = NOISE_OVER_CODE if is_classifier else NOISE_OVER_CODE_WITHOUT_MARGIN
     allowed = share * run.settings.watermark.budget
-    return min(MOST_RELATIVE_NOISE * starting_size, allowed / sensitivity if sensitivity > 0 else math.inf)
-
-
-def needed_noise(run: Evidence, harmless: float) -> float:
-    """`harmless`, halved for as long as the last round's largest influence would keep a mu of `AMPLE_MU`."""
+    harmless = min(cap, allowed / sensitivity if sensitivity > 0 else math.inf) / gain
     last = next((each for each in reversed(run.of_kind(Disclosure)) if any(each.mu.values())), None)
     if last is None or not last.noise:
         return harmless
-    halvings = math.floor(math.log2(harmless * AMPLE_MU / (max(last.mu.values()) * last.noise)))
-    return harmless / 2 ** min(max(halvings, 0), 2**LEVEL_BITS - 1)
+    mus = {client: mu * last.noise / harmless for client, mu in last.mu.items()}
+    if (halvings := math.floor(math.log2(AMPLE_MU / max(mus.values())))) > 0:
+        return harmless / 2 ** min(halvings, MOST_HALVINGS)
+    parts = (part for each in run.checkpoints.where(round=last.round) for part in each.contributions)
+    excess = (mus.get(p.client, 0) / max(AMPLE_MU, MOST_OF_SCORE * p.score) for p in parts if p.score)
+    times = min(math.ceil(max([1, *excess])), MOST_RAISED if is_classifier else MOST_RAISED_WITHOUT_MARGIN)
+    return min(cap / gain, times * harmless)
 
 
 class Noise:

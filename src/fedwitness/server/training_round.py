@@ -20,7 +20,7 @@ from fedwitness.server.budget import check_rule
 from fedwitness.server.changes import Changes
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.limits import Applied, Limits
-from fedwitness.server.noise import LEVEL_BITS, Noise, harmless_noise, needed_noise
+from fedwitness.server.noise import LEVEL_BITS, Noise, calibrated_noise
 from fedwitness.server.rounds import Round
 from fedwitness.server.rules.base import Rule, Step, Update
 from fedwitness.server.rules.topagg import TopAgg
@@ -76,7 +76,7 @@ class TrainingRound(Round):
     def _sigma(self) -> float:
         if not self._bounds.noise_calibrated:
             return self._bounds.noise
-        return needed_noise(self._run, harmless_noise(self._run, self.issuer.sensitivity()) / self._gain)
+        return calibrated_noise(self._run, self.issuer.sensitivity(), self._gain)
 
     def accept(
         self, client: str, reply: Mapping[str, Tensor], examples: object, counted: bool = True

@@ -43,6 +43,8 @@ class Relays:
     def record(self, round: int) -> None:
         """Put what was heard in the ledger, before the app can act on it."""
         heard, self._heard = self._heard, {}
+        if self._run.settings.privacy:  # a reply's length tells of its client's data, with no noise
+            heard = dict.fromkeys(heard)
         if heard and self._run.layout:
             self._run.record(Relay(round=round, heard=heard))
 

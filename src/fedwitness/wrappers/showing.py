@@ -28,7 +28,7 @@ from fedwitness.wrappers.natures import Nature
 from fedwitness.wrappers.relays import Relays
 from fedwitness.wrappers.spool import Spool
 
-# Two float32 means of the same models differ by less than this share of the model's norm.
+# Two float32 means of k models differ by less than this share of the model's norm, times the root of k.
 SAME_MEAN = 1e-6
 NOT_ADDED = (
     "The replies do not hold the weights that were sent: they look like differences or gradients. {} does "
@@ -111,7 +111,8 @@ class Showing:
     def conclude(self, model: Callable[[], State], is_its_own: bool) -> None:
         """Fix the round's step, given the strategy's model. Unless `is_its_own`, that is the engine's too."""
         round, nature = self._round, self._nature
-        if not (is_its_own or self._noises_each) or not self._shows:
+        if not (is_its_own and self._shows):
+            round.rule = Decided(round.rule.name, self._covered) if self._covered else round.rule
             return
         result, ours = model(), self._covered or round.rule.finish() or Step({}, {})
         changes, buffers = self._changes_in(result), ours.buffers
@@ -129,7 +130,7 @@ class Showing:
         elif round.covered and not self._pools:
             self._relays.own_model(round.number)
             theirs = theirs if self._noises_each else replace(theirs, influence=lambda client: math.inf)
-        round.rule = Decided(nature.name if is_its_own else round.rule.name, theirs)
+        round.rule = Decided(nature.name, theirs)
 
     def _changes_in(self, result: State) -> State:
         """What the strategy did to the tensors that learn, and to any other frozen one that it moved."""
@@ -210,4 +211,7 @@ class Showing:
             return False
         size = norm(self._reference[name] for name in ours) + norm(ours.values())
         coarsest = max(torch.finfo(self._reference[name].dtype).eps for name in ours)
-        return norm(theirs[name] - ours[name] for name in ours) <= max(SAME_MEAN, coarsest) * size
+        return (
+            norm(theirs[name] - ours[name] for name in ours)
+            <= max(SAME_MEAN * math.sqrt(len(self._weights)), coarsest) * size
+        )

@@ -246,8 +246,6 @@ class Witness:
             }
         counts = {client: math.ceil(n) for client, n in claims.items() if _is_positive(n)}
         cut = {client: n for client, n in round.metric_weights(counts).items() if n != counts[client]}
-        if self.training_open and self._run.takes_plain_mean:  # its mean must be the engine's
-            cut |= {client: int(n) for client in claims if (n := self._showing.weight(client))}
         return {client: (arrays.get(client), cut.get(client, n)) for client, n in claims.items()}
 
     def finish_training(
