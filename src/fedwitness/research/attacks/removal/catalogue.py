@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from fedwitness.errors import InputError
-from fedwitness.research.attacks.removal import combining, degrading, editing, retraining
+from fedwitness.research.attacks.removal import combining, degrading, editing, projecting, retraining
 from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.research.attacks.removal.overwriting import overwrite
 from fedwitness.tensors import State
@@ -72,7 +72,7 @@ ATTACKS = {
     ),
     "project": Attack(
         "keep each layer's action on the leaker's data",
-        degrading.project,
+        projecting.project,
         _share("share of energy kept", 0.99),
     ),
     "permute": Attack("reorder the units of every layer", editing.permute),

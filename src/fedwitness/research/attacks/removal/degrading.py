@@ -5,14 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fedwitness.models.watching import input_of, patches
 from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.tensors import State
 from fedwitness.watermark.layout import weight_name
-
-# Round sample sizes for a layer's inputs, which keep its SVD quick.
-PROJECTION_INPUTS = 1024
-PROJECTION_PATCHES = 4096
 
 
 def prune(leaker: Leaker, state: State, share: float) -> State:
@@ -52,30 +47,6 @@ def low_rank(leaker: Leaker, state: State, share: float) -> State:
     changed = {}
     for name in map(weight_name, leaker.layers[:-1]):
         changed[name] = truncated(state[name], max(1, round(share * min(state[name].flatten(1).shape))))
-    return state | changed
-
-
-def project(leaker: Leaker, state: State, energy: float) -> State:
-    """Keep only what each layer does along the main directions of its inputs on the leaker's data.
-
-    This aims at marks that hide where the data does not look. `energy` is the share of the inputs' second
-    moment that the directions hold.
-    """
-    model, inputs = leaker.holding(state), leaker.inputs(PROJECTION_INPUTS)
-    weights, generator, changed = model.state_dict(), leaker.generator(), {}
-    batches = inputs.split(64)
-    for layer in leaker.layers:
-        samples = []
-        for batch in batches:
-            rows = patches(model.get_submodule(layer), input_of(layer, model, weights, batch)).flatten(0, 1)
-            samples.append(
-                rows[torch.randperm(len(rows), generator=generator)[: PROJECTION_PATCHES // len(batches)]]
-            )
-        _, values, directions = torch.linalg.svd(torch.cat(samples), full_matrices=False)
-        held = values.square().cumsum(0)
-        kept = directions[: int((held < energy * held[-1]).sum()) + 1].cpu()
-        weight = state[weight_name(layer)]
-        changed[weight_name(layer)] = (weight.flatten(1) @ kept.T @ kept).view(weight.shape)
     return state | changed
 
 

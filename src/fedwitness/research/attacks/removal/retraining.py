@@ -31,13 +31,19 @@ def knockoff(leaker: Leaker, state: State) -> State:
 
 def distil(leaker: Leaker, state: State) -> State:
     """Teach a fresh network the copy's class probabilities."""
-    teacher, student = leaker.holding(state).requires_grad_(False), leaker.holding(state_of(leaker.model))
+    student = leaker.holding(state_of(leaker.model))
     _reset(leaker, student.modules())
+    return imitate(leaker, state_of(student), state)
+
+
+def imitate(leaker: Leaker, state: State, copy: State) -> State:
+    """Train `state` towards the copy's class probabilities, which keeps what the leaker's labels lack."""
+    teacher = leaker.holding(copy).requires_grad_(False)
 
     def relabel(inputs: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         return inputs, teacher(inputs).softmax(1)
 
-    return _train(leaker, student, relabel)
+    return _train(leaker, leaker.holding(state), relabel)
 
 
 def reinitialise(leaker: Leaker, state: State, layers: float) -> State:
