@@ -22,6 +22,7 @@ from fedwitness.verification.statistics.scoring import LayerReading, Reading, Sc
 from fedwitness.verification.verdict import Findings
 from fedwitness.verification.whitebox.adapters import AdapterReader
 from fedwitness.verification.whitebox.alignment import CERTAIN, LayerAlignment, align, balanced
+from fedwitness.verification.whitebox.blending import BLEND_READINGS, Blend
 from fedwitness.verification.whitebox.identity import identical_copies
 from fedwitness.verification.whitebox.matrices import Matrices, plain_state
 from fedwitness.verification.whitebox.nearness import rank_models
@@ -60,7 +61,13 @@ class Located:
 
 def tests_of(evidence: Evidence) -> int:
     """All that a search of one suspect's weights could make."""
-    return len(evidence.copies) * views_of(len(evidence.marked_layout.carriers)) * len(READERS)
+    readings = len(READERS) + BLEND_READINGS * _is_blended(evidence)
+    return len(evidence.copies) * views_of(len(evidence.marked_layout.carriers)) * readings
+
+
+def _is_blended(evidence: Evidence) -> bool:
+    """Whether a `Blend` may read the run. A measured allowance knows only the plain readings."""
+    return evidence.start.bounds.covers and not evidence.marked_layout.adapters
 
 
 class WhiteBoxSearch:
@@ -90,6 +97,8 @@ class WhiteBoxSearch:
         may_descend = located.related or located.adapted
         if may_descend and not any(score.z >= CLEAR_CASE * threshold for score in scores):
             scores += scan(read_layer_span, until_found=False)[0]
+        if located.related and _is_blended(self.evidence) and not any(s.z >= threshold for s in scores):
+            scores += self._scan_blend(located, exact)
         if left and not exact:
             notes.append(
                 f"the {left} rounds least like the suspect were not searched; --all-rounds does that"
@@ -212,6 +221,19 @@ class WhiteBoxSearch:
             scores, found = scores + new, found | named
             work, models_left = work + (len(marked) + COPIES_PER_READING) * values, models_left - 1
         return scores, len(waiting)
+
+    def _scan_blend(self, located: Located, exact: list[int]) -> list[Score]:
+        """The scores of the newest rounds that have a part in the suspect, which need not be the nearest."""
+        nearest = located.ranked[0]
+        if not (blend := Blend.fit(self.evidence, self.references, located.direct, nearest)):
+            return []
+        return [
+            score
+            for number in blend.newest
+            if number in self._coded and (copies := self._copies_of(number))
+            for reading in blend.readings(number)
+            for score in self.exposure.score(copies, reading, nearest, exact)
+        ]
 
     def _nearness(self, located: Located) -> Callable[[int], float | None]:
         """How like each model the suspect is, judged by the part that all of them still have."""
