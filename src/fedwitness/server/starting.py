@@ -4,7 +4,7 @@ import logging
 import math
 import secrets
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwitness.certify.defences.clipping import Bounds
+from fedwitness.certify.recorded_rules import is_convex
 from fedwitness.data import load_images
 from fedwitness.data.labels import spread
 from fedwitness.data.npz import read_inputs
@@ -33,7 +34,7 @@ from fedwitness.watermark.code.distillation import LEAST_INPUTS
 from fedwitness.watermark.images import Shape, jigsaw
 from fedwitness.watermark.keys import SECRET_BYTES, Keys
 from fedwitness.watermark.layout import Layout, weight_name
-from fedwitness.watermark.placing import find_layout
+from fedwitness.watermark.placing import as_told, find_layout
 from fedwitness.watermark.recipe import CURRENT
 from fedwitness.watermark.triggers.encoders import train_encoder
 
@@ -61,7 +62,8 @@ def start_run(
     that messages hold, if not all. `test_inputs` are the server's own, if it has any.
     """
     refuse_if_taken(folder)
-    keys, found = Keys(secret_bytes(SECRET_BYTES)), found or discover(model, input_shape)
+    keys = Keys(secret_bytes(SECRET_BYTES))
+    found = as_told(found, settings.watermark) if found else discover(model, input_shape)
     interface, state, base = split_state(model, found.interface, shared or list(model.state_dict()))
     trainable = [name for name in trainable_names(model) if name in state]
     if not trainable or not all(state[name].isfinite().all() for name in trainable):
@@ -87,6 +89,9 @@ def start_run(
         # A digest tells neighbouring data sets apart. The ledger gets only this file's hash, which is salted.
         files[paths.TRAINING_DIGEST] = f"{training_data} {secrets.token_hex(SECRET_BYTES)}\n".encode()
     bounds = Bounds.resolve(settings.aggregation, {name: state[name] for name in trainable}, private)
+    bounds = bounds.with_defences(settings, is_convex(settings, layout, wrapped=bool(applied)))
+    if layout and bounds.covers:  # the noise hides what the veils were there to hide
+        layout = replace(layout, veils=())
     return create_run(
         folder,
         keys,
@@ -96,7 +101,7 @@ def start_run(
         input_shape=input_shape,
         classes=classes,
         trainable=trainable,
-        bounds=asdict(bounds.with_defences(settings)),
+        bounds=asdict(bounds),
         layout=layout and asdict(layout),
         interface=asdict(interface),
         recipe=CURRENT.model_dump(mode="json"),
