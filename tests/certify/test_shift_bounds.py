@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from fedwitness.certify.defences.weighing import weigh
 from fedwitness.certify.mathematics import coupling_bound, crfl_radius
 from fedwitness.certify.mathematics.clipped_shift import Weights, largest_shifts
 from fedwitness.certify.mathematics.majority import majority
+from fedwitness.defences.weighing import weigh
 
 norm = np.linalg.norm
 seeds = st.integers(0, 2**32 - 1)

@@ -15,7 +15,7 @@ from fedwitness.server.issuer import Issuer
 from fedwitness.server.rules.table import rule_for
 from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import parse_settings
-from fedwitness.verification.statistics.accounts import Accounts
+from fedwitness.theorem.accounts import Accounts
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -18,8 +18,8 @@ from fedwitness.evidence.entries import Disclosure, Relay
 from fedwitness.evidence.reading import Evidence
 from fedwitness.simulation import run_apps
 from fedwitness.tensors import norm, state_of
+from fedwitness.theorem.accounts import Accounts
 from fedwitness.verification.spills import SPILLED
-from fedwitness.verification.statistics.accounts import Accounts
 from fedwitness.verification.statistics.scoring import view_scores
 from fedwitness.verification.whitebox.search import WhiteBoxSearch
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from fedwitness.certify.notices import run_notices
-from fedwitness.certify.recorded_rules import (
+from fedwitness.defences.notices import run_notices
+from fedwitness.defences.recorded_rules import (
     bounds_of,
 )
 from fedwitness.errors import InputError

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedwitness.certify.notices import run_notices
+from fedwitness.defences.notices import run_notices
 from fedwitness.evidence.entries import Disclosure
 from fedwitness.randomness import _seeded
 from fedwitness.server.noise import AMPLE_MU

@@ -12,15 +12,16 @@ from runs import small_settings
 from torch import nn
 
 from fedwitness import Verifier, release, simulate
-from fedwitness.certify.notices import NO_NOISE
+from fedwitness.defences.notices import NO_NOISE
 from fedwitness.evidence.origins import id_of
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
 from fedwitness.server.engine import Engine
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.training_round import TrainingRound
+from fedwitness.theorem.threshold import threshold
 from fedwitness.verification.statistics.exposure import Exposure
-from fedwitness.verification.statistics.scoring import LayerReading, threshold
+from fedwitness.verification.statistics.scoring import LayerReading
 from fedwitness.verification.verdict import WITHHELD
 from fedwitness.watermark.keys import CopyId, Keys
 

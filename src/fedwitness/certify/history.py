@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fedwitness.certify.linear_head import LinearHead
-from fedwitness.certify.recorded_rules import may_thaw
 from fedwitness.certify.request import Threat
+from fedwitness.defences.recorded_rules import may_thaw
 from fedwitness.evidence.entries import Checkpoint, Contribution
 from fedwitness.evidence.reading import Evidence
 from fedwitness.settings.task import TrainingSettings

@@ -8,13 +8,13 @@ import math
 import numpy as np
 
 from fedwitness.certify import history
-from fedwitness.certify.defences.clipping import typical_norm, typical_norm_range
 from fedwitness.certify.mathematics import coupling_bound
-from fedwitness.certify.recorded_rules import (
+from fedwitness.defences.clipping import typical_norm, typical_norm_range
+from fedwitness.defences.recorded_rules import (
     bounds_of,
     norm_votes,
 )
-from fedwitness.certify.standings import Standings, least_multiple, most_widening
+from fedwitness.defences.standings import Standings, least_multiple, most_widening
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.reading import Evidence
 

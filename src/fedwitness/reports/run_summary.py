@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from fedwitness.certify.mean_scores import mean_scores
-from fedwitness.certify.notices import run_notices
+from fedwitness.defences.mean_scores import mean_scores
+from fedwitness.defences.notices import run_notices
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Drop

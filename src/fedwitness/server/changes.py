@@ -14,7 +14,7 @@ import torch
 from pydantic import JsonValue
 from torch import Tensor
 
-from fedwitness.certify.recorded_rules import bounds_of, may_thaw
+from fedwitness.defences.recorded_rules import bounds_of, may_thaw
 from fedwitness.models.running import widened
 from fedwitness.models.sharing import HALF
 from fedwitness.server.issuer import CHUNK, Issuer

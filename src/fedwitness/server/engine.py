@@ -9,9 +9,9 @@ from functools import cached_property
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, Metadata, RecordDict
 
-from fedwitness.certify.mean_scores import mean_scores
-from fedwitness.certify.notices import NO_NOISE
-from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.defences.mean_scores import mean_scores
+from fedwitness.defences.notices import NO_NOISE
+from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Stage
 from fedwitness.evidence.evaluations import Evaluation, record_evaluation

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from fedwitness.certify.standings import Standings
+from fedwitness.defences.standings import Standings
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence.anchors import anchors_of, ordinary_inputs
 from fedwitness.evidence.entries import Copy, Stage, Strength

@@ -4,9 +4,9 @@ import heapq
 import statistics
 from dataclasses import dataclass
 
-from fedwitness.certify.defences.clipping import AUTO_MODEL_CLIP, VOTE_BITS, typical_norm
-from fedwitness.certify.recorded_rules import bounds_of, norm_votes
-from fedwitness.certify.standings import Standings
+from fedwitness.defences.clipping import AUTO_MODEL_CLIP, VOTE_BITS, typical_norm
+from fedwitness.defences.recorded_rules import bounds_of, norm_votes
+from fedwitness.defences.standings import Standings
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State, norm
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from fedwitness.certify.defences.clipping import AUTO_NOISE
-from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.defences.clipping import AUTO_NOISE
+from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.evidence.entries import Disclosure
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedwitness.certify.recorded_rules import bounds_of, is_convex
+from fedwitness.defences.recorded_rules import bounds_of, is_convex
 from fedwitness.encoding import ENCODING, Encoding
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths

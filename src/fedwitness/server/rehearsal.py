@@ -20,11 +20,11 @@ from fedwitness.models.running import probing, runnable
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.release import write_copy
 from fedwitness.tensors import State
+from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND, threshold, views_of
 from fedwitness.verification.loading import LowRank, load_suspect
 from fedwitness.verification.references import References
 from fedwitness.verification.statistics.residual import as_blocks, read_layer
-from fedwitness.verification.statistics.scoring import LayerReading, Reading, threshold, view_scores, views_of
-from fedwitness.verification.verdict import DEFAULT_ERROR_BOUND
+from fedwitness.verification.statistics.scoring import LayerReading, Reading, view_scores
 from fedwitness.verification.whitebox.adapters import AdapterReader
 from fedwitness.verification.whitebox.matrices import Matrices, plain_state
 from fedwitness.verification.whitebox.search import READERS, WhiteBoxSearch

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Collection, Mapping
 
-from fedwitness.certify.notices import Topic, cut_claim
-from fedwitness.certify.recorded_rules import metric_weights
+from fedwitness.defences.notices import Topic, cut_claim
+from fedwitness.defences.recorded_rules import metric_weights
 from fedwitness.evidence.entries import Drop, Stage
 from fedwitness.evidence.evaluations import Scores
 from fedwitness.server.costs import Costs

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedwitness.certify.defences.clipping import Bounds
-from fedwitness.certify.recorded_rules import is_convex
 from fedwitness.data import load_images
 from fedwitness.data.labels import spread
 from fedwitness.data.npz import read_inputs
+from fedwitness.defences.clipping import Bounds
+from fedwitness.defences.recorded_rules import is_convex
 from fedwitness.encoding import ENCODING, Encoding
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths

@@ -8,9 +8,9 @@ from functools import cached_property
 
 from torch import Tensor
 
-from fedwitness.certify.defences.clipping import clip
-from fedwitness.certify.notices import margin_notice, notices_of
-from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.defences.clipping import clip
+from fedwitness.defences.notices import margin_notice, notices_of
+from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Contribution, Disclosure
 from fedwitness.privacy import ballots
@@ -26,7 +26,7 @@ from fedwitness.server.rules.base import Rule, Step, Update
 from fedwitness.server.rules.topagg import TopAgg
 from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.tensors import State, norm, size_in_bytes, tied_names
-from fedwitness.verification.statistics.outlook import expected_score
+from fedwitness.theorem.outlook import expected_score
 
 # Whether the reply was taken, and which of two stand-ins its influence was measured from.
 REPLY_BITS = 2

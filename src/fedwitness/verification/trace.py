@@ -11,18 +11,11 @@ from fedwitness.evidence.groups import run_folders
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models.running import widened_model
 from fedwitness.tensors import pick_device
+from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND, threshold
 from fedwitness.verification.bundles.making import Written, write_bundles
 from fedwitness.verification.loading import Suspect, load_suspect, suspect_from_tensors
 from fedwitness.verification.spills import without_spills
-from fedwitness.verification.statistics.scoring import threshold
-from fedwitness.verification.verdict import (
-    DEFAULT_ERROR_BOUND,
-    Findings,
-    SuspectInfo,
-    Verdict,
-    check_error_bound,
-    decide,
-)
+from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict, check_error_bound, decide
 from fedwitness.verification.whitebox.search import WhiteBoxSearch
 
 Paths = str | Path | Sequence[str | Path]

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.reading import Evidence
-from fedwitness.verification.statistics.scoring import Assumption, Basis, Score, threshold
+from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND, threshold
+from fedwitness.verification.statistics.scoring import Assumption, Basis, Score
 
-DEFAULT_ERROR_BOUND = 1e-6
 LOOSEST_ERROR_BOUND = 0.05
 # It names nobody: the client may be the one being framed.
 WITHHELD = (

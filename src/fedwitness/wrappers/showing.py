@@ -16,7 +16,7 @@ from functools import cache, partial
 import torch
 from flwr.app import ArrayRecord
 
-from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.errors import InputError
 from fedwitness.models.running import widened
 from fedwitness.server.changes import holds_differences

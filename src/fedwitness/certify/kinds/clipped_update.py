@@ -8,9 +8,9 @@ from fedwitness.certify import history, moving_bounds
 from fedwitness.certify.certificate import Certificate, Level
 from fedwitness.certify.mathematics.clipped_shift import Weights, largest_shifts
 from fedwitness.certify.recorded_attack import attacked_rounds, too_many_attackers
-from fedwitness.certify.recorded_rules import bounds_of, may_thaw
-from fedwitness.certify.standings import Standings
 from fedwitness.certify.subject import Subject
+from fedwitness.defences.recorded_rules import bounds_of, may_thaw
+from fedwitness.defences.standings import Standings
 from fedwitness.evidence.reading import Evidence
 
 

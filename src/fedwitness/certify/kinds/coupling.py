@@ -16,12 +16,12 @@ from fedwitness.certify.recorded_attack import (
     beyond_one_poisoned_round,
     trigger_norm,
 )
-from fedwitness.certify.recorded_rules import (
-    bounds_of,
-)
 from fedwitness.certify.subject import Subject
 from fedwitness.data import as_inputs
 from fedwitness.data.backdoor_triggers import make_trigger
+from fedwitness.defences.recorded_rules import (
+    bounds_of,
+)
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Drop
 from fedwitness.evidence.reading import Evidence

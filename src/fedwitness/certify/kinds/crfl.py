@@ -8,10 +8,10 @@ from fedwitness.certify import history
 from fedwitness.certify.certificate import POISON_RATIOS, Certificate, Level
 from fedwitness.certify.mathematics import crfl_radius
 from fedwitness.certify.recorded_attack import beyond_one_poisoned_round, trigger_norm
-from fedwitness.certify.recorded_rules import (
+from fedwitness.certify.subject import Subject
+from fedwitness.defences.recorded_rules import (
     bounds_of,
 )
-from fedwitness.certify.subject import Subject
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.reading import Evidence

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedwitness.certify.defences.clipping import typical_norm_range
+from fedwitness.defences.clipping import typical_norm_range
 
 
 def largest_shifts(

@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import Field
 
-from fedwitness.certify.mean_scores import mean_scores
-from fedwitness.certify.notices import run_notices
+from fedwitness.defences.mean_scores import mean_scores
+from fedwitness.defences.notices import run_notices
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Drop, Receipt, Revocation, Withheld
 from fedwitness.evidence.evaluations import Evaluation, evaluations_of
@@ -22,7 +22,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import is_locked
 from fedwitness.evidence.spending import privacy_statement
 from fedwitness.stored import StoredFile
-from fedwitness.verification.statistics.outlook import margins
+from fedwitness.theorem.outlook import margins
 
 LOOK_SECONDS, REWRITE_SECONDS, STALE_SECONDS = 0.5, 5.0, 20.0
 MARGIN_ROUNDS = 20  # a site that has not trained for longer shows no margin, which keeps `status` quick

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedwitness.certify.defences.clipping import AUTO_UPDATE_MULTIPLE
+from fedwitness.defences.clipping import AUTO_UPDATE_MULTIPLE
 from fedwitness.server.rules.base import Update, groups_of
 from fedwitness.tensors import State
 

@@ -1,6 +1,6 @@
 """RFA: the geometric median of the round's updates."""
 
-from fedwitness.certify.defences.geometric_median import geometric_median
+from fedwitness.defences.geometric_median import geometric_median
 from fedwitness.server.rules.base import Step, Update
 from fedwitness.server.rules.holding import Holding
 

@@ -2,7 +2,7 @@
 
 from flwr.serverapp.strategy import FedMedian, FedTrimmedAvg, MultiKrum
 
-from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rules.base import Rule
 from fedwitness.server.rules.flower import FlowerRule

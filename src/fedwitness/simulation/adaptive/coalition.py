@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedwitness.certify.defences.clipping import typical_norm
-from fedwitness.certify.recorded_rules import bounds_of, norm_votes
-from fedwitness.certify.standings import Standings
 from fedwitness.data import Dataset
 from fedwitness.data.backdoor_triggers import Patch
+from fedwitness.defences.clipping import typical_norm
+from fedwitness.defences.recorded_rules import bounds_of, norm_votes
+from fedwitness.defences.standings import Standings
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Drop
 from fedwitness.server.budget import expected_clients

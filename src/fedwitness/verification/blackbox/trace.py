@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedwitness.data.labels import spread
 from fedwitness.errors import InputError
 from fedwitness.evidence.reading import Evidence
+from fedwitness.theorem.threshold import threshold, views_of
 from fedwitness.verification.blackbox.answers import Predict, Questioner, are_labels, likeness
 from fedwitness.verification.blackbox.endpoint import Endpoint
 from fedwitness.verification.blackbox.local import predictor_of
@@ -23,7 +24,7 @@ from fedwitness.verification.blackbox.students import TAUGHT, read_students_code
 from fedwitness.verification.loading import load_suspect
 from fedwitness.verification.references import References
 from fedwitness.verification.statistics.exposure import Exposure
-from fedwitness.verification.statistics.scoring import Score, threshold, views_of
+from fedwitness.verification.statistics.scoring import Score
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict
 from fedwitness.watermark.triggers.common_mark import common_triggers

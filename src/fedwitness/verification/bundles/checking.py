@@ -12,11 +12,12 @@ from fedwitness.evidence.origins import origin_of
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.timestamps import Roots, load_roots
 from fedwitness.tensors import digest
+from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND
 from fedwitness.verification.bundles.limits import is_readable
 from fedwitness.verification.bundles.scoring import Examination, Scored, template_of
 from fedwitness.verification.loading import load_suspect
 from fedwitness.verification.statistics.scoring import Assumption, Basis
-from fedwitness.verification.verdict import DEFAULT_ERROR_BOUND, check_error_bound
+from fedwitness.verification.verdict import check_error_bound
 from fedwitness.watermark.keys import CopyKey
 
 # What a signed but senseless ledger, or such a tensor, can raise on its way through the arithmetic.

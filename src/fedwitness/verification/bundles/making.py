@@ -15,13 +15,14 @@ from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.origins import UNTIED, id_of
 from fedwitness.evidence.outputs import check_new_folder, write_folder
 from fedwitness.evidence.patches import Excerpt
+from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND
 from fedwitness.verification.bundles.checking import described, unfinished
 from fedwitness.verification.bundles.limits import MOST_SHARE, is_readable, shows_too_much
 from fedwitness.verification.bundles.scoring import Examination, Scored, template_of
 from fedwitness.verification.bundles.wording import readme, revealed
 from fedwitness.verification.loading import load_suspect
 from fedwitness.verification.statistics.scoring import view_scores
-from fedwitness.verification.verdict import DEFAULT_ERROR_BOUND, ClientResult, Verdict
+from fedwitness.verification.verdict import ClientResult, Verdict
 from fedwitness.verification.whitebox.search import READERS, Located, WhiteBoxSearch
 
 LAYERS_TRIED = 3  # alone, the clearest first; then ever more of them together

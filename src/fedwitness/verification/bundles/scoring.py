@@ -22,6 +22,7 @@ from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.patches import Excerpt, Patch
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State
+from fedwitness.theorem.threshold import tests_of
 from fedwitness.verification.loading import LowRank, Suspect
 from fedwitness.verification.references import References, Regions
 from fedwitness.verification.statistics.exposure import Exposure
@@ -31,7 +32,6 @@ from fedwitness.verification.whitebox.adapters import AdapterReader
 from fedwitness.verification.whitebox.alignment import Match, align, matched_columns
 from fedwitness.verification.whitebox.identity import identical_copies
 from fedwitness.verification.whitebox.matrices import Matrices, plain_state
-from fedwitness.verification.whitebox.search import tests_of
 from fedwitness.watermark.keys import CopyKey
 
 # A maker can try keys and ledgers until a code happens to fit. This many tries are beyond any operator.

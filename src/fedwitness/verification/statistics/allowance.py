@@ -24,8 +24,8 @@ from torch import Tensor
 from fedwitness.errors import EvidenceError
 from fedwitness.evidence.entries import Checkpoint, Contribution, Copy
 from fedwitness.evidence.reading import Evidence
+from fedwitness.theorem.accounts import hides_relays
 from fedwitness.verification.references import References
-from fedwitness.verification.statistics.accounts import hides_relays
 from fedwitness.verification.statistics.echo import FILTER_MARGIN, Echo
 from fedwitness.verification.statistics.scoring import Codes, Reading, by_view, lengths, products
 

@@ -11,8 +11,8 @@ from fedwitness.errors import EvidenceError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.reading import Evidence
+from fedwitness.theorem.accounts import UNBOUNDED, Account, Accounts
 from fedwitness.verification.references import References, Regions, overlap
-from fedwitness.verification.statistics.accounts import UNBOUNDED, Account, Accounts
 from fedwitness.verification.statistics.allowance import Allowance
 from fedwitness.verification.statistics.echo import BEYOND_MU, FILTER_MARGIN, Echo
 from fedwitness.verification.statistics.scoring import (

@@ -72,20 +72,10 @@ class Score:
         return self.proved if self.proved and not self.proved.z < threshold <= self.z else self
 
 
-def threshold(tests: int, error_bound: float) -> float:
-    """The score that chance reaches in any of `tests` tests with a probability of at most `error_bound`."""
-    return math.sqrt(2 * (math.log(tests) - math.log(error_bound)))
-
-
 def marked_copies(evidence: Evidence, model: int) -> list[Copy]:
     """A copy that was sent again has the same code, so only its first entry is scored."""
     copies = evidence.copies.where(model=model)
     return list({(c.client, c.round, c.stage): c for c in reversed(copies) if c.marked}.values())
-
-
-def views_of(layers: int) -> int:
-    """The tests made on one copy: each layer alone, since the others may be replaced, and all together."""
-    return layers + (layers > 1)
 
 
 def by_view(layers: Tensor) -> Tensor:

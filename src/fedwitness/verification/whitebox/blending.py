@@ -16,7 +16,6 @@ from fedwitness.verification.references import CACHED_BYTES, References
 from fedwitness.verification.statistics.residual import read_layer, read_layer_span, unscaled
 from fedwitness.verification.statistics.scoring import LayerReading, Reading
 
-BLEND_READINGS = 2  # that `Blend.readings` gives, each a further test of every copy
 FEWEST_MODELS, MOST_MODELS = 2, 256  # the latest that the cache holds, within these limits
 SAMPLED_VALUES = 1 << 16  # many times the models, so that each one's weight is found to about a thousandth
 RIDGE = 1e-9  # of the models' mean square change: a round that moved nothing makes two of them equal

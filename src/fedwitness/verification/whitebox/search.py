@@ -14,15 +14,16 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.models.running import runnable
 from fedwitness.models.watching import input_of
 from fedwitness.tensors import State
+from fedwitness.theorem.threshold import is_blended, tests_of
 from fedwitness.verification.loading import LowRank
 from fedwitness.verification.references import References, Regions, overlap
 from fedwitness.verification.statistics.exposure import Exposure
 from fedwitness.verification.statistics.residual import read_layer, read_layer_span
-from fedwitness.verification.statistics.scoring import LayerReading, Reading, Score, marked_copies, views_of
+from fedwitness.verification.statistics.scoring import LayerReading, Reading, Score, marked_copies
 from fedwitness.verification.verdict import Findings
 from fedwitness.verification.whitebox.adapters import AdapterReader
 from fedwitness.verification.whitebox.alignment import CERTAIN, LayerAlignment, align, balanced
-from fedwitness.verification.whitebox.blending import BLEND_READINGS, Blend
+from fedwitness.verification.whitebox.blending import Blend
 from fedwitness.verification.whitebox.identity import identical_copies
 from fedwitness.verification.whitebox.matrices import Matrices, plain_state
 from fedwitness.verification.whitebox.nearness import rank_models
@@ -59,17 +60,6 @@ class Located:
         return self.direct | {layer: each[number] for layer, each in self.adapted.items()}
 
 
-def tests_of(evidence: Evidence) -> int:
-    """All that a search of one suspect's weights could make."""
-    readings = len(READERS) + BLEND_READINGS * _is_blended(evidence)
-    return len(evidence.copies) * views_of(len(evidence.marked_layout.carriers)) * readings
-
-
-def _is_blended(evidence: Evidence) -> bool:
-    """Whether a `Blend` may read the run. A measured allowance knows only the plain readings."""
-    return evidence.start.bounds.covers and not evidence.marked_layout.adapters
-
-
 class WhiteBoxSearch:
     def __init__(self, evidence: Evidence, model: nn.Module | None, others: Sequence[Evidence] = ()) -> None:
         """`others` are the further runs that are searched, in which the same clients may have trained on."""
@@ -97,7 +87,7 @@ class WhiteBoxSearch:
         may_descend = located.related or located.adapted
         if may_descend and not any(score.z >= CLEAR_CASE * threshold for score in scores):
             scores += scan(read_layer_span, until_found=False)[0]
-        if located.related and _is_blended(self.evidence) and not any(s.z >= threshold for s in scores):
+        if located.related and is_blended(self.evidence) and not any(s.z >= threshold for s in scores):
             scores += self._scan_blend(located, exact)
         if left and not exact:
             notes.append(

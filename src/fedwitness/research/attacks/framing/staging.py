@@ -9,9 +9,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fedwitness.certify.defences.clipping import clip
 from fedwitness.client.site import Site
 from fedwitness.data import Dataset, partition
+from fedwitness.defences.clipping import clip
 from fedwitness.errors import InputError
 from fedwitness.research.attacks.framing.arithmetic import averaged, minus, plus, scaled
 from fedwitness.research.attacks.framing.rehearsal import Rehearsal

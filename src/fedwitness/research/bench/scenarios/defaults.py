@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from fedwitness.certify.defences.clipping import Bounds
 from fedwitness.data import as_inputs, load_dataset
+from fedwitness.defences.clipping import Bounds
 from fedwitness.evidence.reading import Evidence
 from fedwitness.research.bench import tasks
 from fedwitness.research.bench.harness import Bench

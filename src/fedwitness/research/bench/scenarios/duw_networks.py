@@ -2,8 +2,8 @@
 
 from statistics import fmean
 
-from fedwitness.certify.defences.clipping import Bounds
 from fedwitness.data import load_dataset
+from fedwitness.defences.clipping import Bounds
 from fedwitness.models import build_model
 from fedwitness.research.bench import tasks
 from fedwitness.research.bench.comparison import COLUMNS, measured, survey_all

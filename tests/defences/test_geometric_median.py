@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize
 
-from fedwitness.certify.defences.geometric_median import geometric_median
+from fedwitness.defences.geometric_median import geometric_median
 
 seeds = st.integers(0, 2**31)
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from fedwitness.certify.defences.clipping import Bounds
-from fedwitness.certify.defences.weighing import weigh
-from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.defences.clipping import Bounds
+from fedwitness.defences.recorded_rules import bounds_of
+from fedwitness.defences.weighing import weigh
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.reading import Evidence
 

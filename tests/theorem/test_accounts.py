@@ -16,8 +16,8 @@ from fedwitness.evidence.export import export
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder, serialised
 from fedwitness.server.issuer import Issuer
+from fedwitness.theorem.accounts import UNBOUNDED, Account, Accounts
 from fedwitness.verification.explanation import BASES
-from fedwitness.verification.statistics.accounts import UNBOUNDED, Account, Accounts
 
 
 @given(st.floats(0, 500), st.integers(0, 5000), st.floats(0, 1000))

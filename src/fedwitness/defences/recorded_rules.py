@@ -4,8 +4,8 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from operator import attrgetter
 
-from fedwitness.certify.defences.clipping import VOTING_ROUNDS, Bounds
-from fedwitness.certify.defences.weighing import weigh
+from fedwitness.defences.clipping import VOTING_ROUNDS, Bounds
+from fedwitness.defences.weighing import weigh
 from fedwitness.evidence.entries import Checkpoint, Upgrade
 from fedwitness.evidence.reading import Evidence
 from fedwitness.settings import Settings

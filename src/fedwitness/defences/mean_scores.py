@@ -1,6 +1,6 @@
 """The clients' evaluations as one figure for each metric, in which no claim of size can own the mean."""
 
-from fedwitness.certify.recorded_rules import metric_weights
+from fedwitness.defences.recorded_rules import metric_weights
 from fedwitness.evidence.evaluations import EXAMPLES, Evaluation, Scores
 from fedwitness.evidence.reading import Evidence
 

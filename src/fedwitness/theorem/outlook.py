@@ -5,10 +5,8 @@ from collections.abc import Mapping
 
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.reading import Evidence
-from fedwitness.verification.statistics.accounts import Accounts
-from fedwitness.verification.statistics.scoring import threshold
-from fedwitness.verification.verdict import DEFAULT_ERROR_BOUND
-from fedwitness.verification.whitebox.search import tests_of
+from fedwitness.theorem.accounts import Accounts
+from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND, tests_of, threshold
 
 CAUTION = 0.8  # the code keeps out of some directions, and an untouched copy scores about this share
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from fedwitness.certify.defences.weighing import weigh
-from fedwitness.certify.recorded_rules import bounds_of
+from fedwitness.defences.recorded_rules import bounds_of
+from fedwitness.defences.weighing import weigh
 from fedwitness.evidence.entries import Checkpoint, Relay
 from fedwitness.evidence.reading import Evidence
-from fedwitness.verification.statistics.outlook import margins
+from fedwitness.theorem.outlook import margins
 from fedwitness.watermark.coverage import coverage_warning
 
 NAMES_SHOWN = 5

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwitness.certify.defences.clipping import Bounds, clip, typical_norm, typical_norm_range
+from fedwitness.defences.clipping import Bounds, clip, typical_norm, typical_norm_range
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.tensors import norm
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedwitness.certify.defences.weighing import weigh
+from fedwitness.defences.weighing import weigh
 
 MOST = 10**7
 counts = st.integers(1, 30) | st.integers(1, MOST)

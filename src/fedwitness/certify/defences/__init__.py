@@ -1,1 +1,0 @@
-"""What the server does to the updates: clipping, capping their weights, the geometric median."""

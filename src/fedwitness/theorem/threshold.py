@@ -1,0 +1,30 @@
+"""The score that accuses, and the number of tests that it pays for."""
+
+import math
+
+from fedwitness.evidence.reading import Evidence
+
+DEFAULT_ERROR_BOUND = 1e-6
+# Each way in which a search reads a suspect is a further test of every copy, and must be counted here.
+PLAIN_READINGS, BLEND_READINGS = 2, 2
+
+
+def threshold(tests: int, error_bound: float) -> float:
+    """The score that chance reaches in any of `tests` tests with a probability of at most `error_bound`."""
+    return math.sqrt(2 * (math.log(tests) - math.log(error_bound)))
+
+
+def views_of(layers: int) -> int:
+    """Count the tests of one copy: each layer alone, since the others may be replaced, and all together."""
+    return layers + (layers > 1)
+
+
+def tests_of(evidence: Evidence) -> int:
+    """Count all the tests that a search of one suspect's weights could make."""
+    readings = PLAIN_READINGS + BLEND_READINGS * is_blended(evidence)
+    return len(evidence.copies) * views_of(len(evidence.marked_layout.carriers)) * readings
+
+
+def is_blended(evidence: Evidence) -> bool:
+    """Whether a `Blend` may read the run. A measured allowance knows only the plain readings."""
+    return evidence.start.bounds.covers and not evidence.marked_layout.adapters
