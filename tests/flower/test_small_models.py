@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from fedwitness import Verifier
+from fedwitness.evidence.reading import Evidence
 from fedwitness.research.bench.own_apps import OwnApp, federate_app
 
 
@@ -20,6 +21,24 @@ def lone_head():
     x = 0.6 * torch.randn(10, 32)[y] + torch.randn(len(y), 32)
     model = nn.Sequential(nn.Linear(32, 128).requires_grad_(False), nn.Tanh(), nn.Linear(128, 10))
     return model, x, y, 3e-3, nn.functional.cross_entropy
+
+
+@pytest.mark.parametrize("is_classifier", [True, False])
+def test_training_shows_whether_a_row_of_outputs_bears_a_classifiers_noise(is_classifier, tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(14, 128), nn.ReLU(), nn.Linear(128, 2)), torch.randn(300, 14)
+    y, loss = (
+        (x[:, :2].argmax(1), nn.functional.cross_entropy)
+        if is_classifier
+        else (x[:, :2], nn.functional.mse_loss)
+    )
+    app = OwnApp(model, (x, y), (x, y), torch.arange(300).chunk(3), lambda p: torch.optim.SGD(p, 0.05), loss)
+    noises = {}
+    for said in (None, True, False):
+        federate_app(app, 1, 0, run=tmp_path / str(said), input_shape=(14,), classifier=said)
+        noises[said] = Evidence.open(tmp_path / str(said)).latest.noise
+    assert noises[True] > 3 * noises[False]
+    assert (noises[None] > 2 * noises[False]) == is_classifier
 
 
 @pytest.mark.parametrize("task", [table, lone_head])

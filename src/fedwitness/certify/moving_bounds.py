@@ -74,6 +74,10 @@ def noise_shifts(run: Evidence, attacked: int | None, counts: np.ndarray) -> np.
 def noise_obstacles(run: Evidence, attacked: int | None) -> list[str]:
     """Noise that covers the codes is the same in both twins only while nothing that it follows has moved."""
     rounds = [c for c in history.since(run, attacked) if c.finishes_round]
+    if any("softmax" in c.facts for c in rounds):
+        return [
+            "That round's updates chose its noise. Give the wrapper `classifier`, or ask about a later one."
+        ]
     if any(c.facts.get("unmoved") for c in rounds):
         return ["Some trained tensors got no noise, as no client moved them. An attacker could change that."]
     if bounds_of(run, run.latest).noise_calibrated and any(c.covered for c in rounds[1:]):

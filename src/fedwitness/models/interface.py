@@ -39,6 +39,7 @@ class Interface:
     aliases: dict[str, str] = field(default_factory=dict)  # for each further name of a tensor, its first
     narrow: dict[str, str] = field(default_factory=dict)  # the type of each shared half-precision tensor
     unknown_range: bool = False  # whether nobody said what range a classifier's inputs have
+    unconfirmed: bool = False  # whether `classes` was inferred from shapes alone
 
     @classmethod
     def of_classifier(cls, input_shape: Sequence[int], classes: int) -> Self:

@@ -56,7 +56,7 @@ class Engine:
         if not hasattr(self, "training") and (layout := self.run.layout):
             # Printed, since a log's INFO lines are usually off.
             if not self.run.settings.clients.group:  # the groups' layouts are all alike
-                print(f"fedwitness: {coverage(layout, self.run.wrapped)}", file=sys.stderr)
+                print(f"fedwitness: {coverage(layout, self.run.interface)}", file=sys.stderr)
             if warning := coverage_warning(layout):
                 logger.warning("%s", warning)
             if self.run.settings.watermark.has_code and not bounds_of(self.run).covers:

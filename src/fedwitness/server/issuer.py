@@ -108,10 +108,10 @@ class Issuer:
         """Whether the copies of that stage carry a mark."""
         return self._settings.enabled and (stage == "release" or round >= self._settings.start_round)
 
-    def sensitivity(self) -> float:
+    def sensitivity(self, is_classifier: bool) -> float:
         """How far noise on the latest model's weights moves its outputs, as `Calibration` has it."""
         with _finite_activations():
-            return self._current_marker().sensitivity
+            return self._current_marker().sensitivity(is_classifier)
 
     def thaw(self, names: list[str]) -> None:
         """From now on these frozen tensors get noise too, and so count in the sensitivity."""

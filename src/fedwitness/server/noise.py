@@ -41,12 +41,12 @@ Influence = Callable[[str], float]
 BufferInfluence = Iterable[tuple[Sequence[str], State]]  # some clients, and what they add to each buffer
 
 
-def calibrated_noise(run: Evidence, sensitivity: float, gain: float = 1.0) -> float:
+def calibrated_noise(run: Evidence, sensitivity: float, is_classifier: bool, gain: float) -> float:
     """The next round's deviation, for a model of that `Calibration.sensitivity` and a rule of that gain.
 
     It is the largest that leaves the outputs nearly alone, unless the last round needed less, or more.
     """
-    is_classifier, cap = bool(run.interface.classes), MOST_RELATIVE_NOISE * bounds_of(run).noise / AUTO_NOISE
+    cap = MOST_RELATIVE_NOISE * bounds_of(run).noise / AUTO_NOISE
     share = NOISE_OVER_CODE if is_classifier else NOISE_OVER_CODE_WITHOUT_MARGIN
     allowed = share * run.settings.watermark.budget
     harmless = min(cap, allowed / sensitivity if sensitivity > 0 else math.inf) / gain
@@ -63,11 +63,11 @@ def calibrated_noise(run: Evidence, sensitivity: float, gain: float = 1.0) -> fl
 
 
 class Noise:
-    """One round's noise, of a deviation that was fixed before the round."""
+    """One round's noise, of deviation `sigma`. Its `effect` on the outputs sets the buffers' noise."""
 
-    def __init__(self, run: Recorder, round: int, reference: State, sigma: float, sensitivity: float) -> None:
+    def __init__(self, run: Recorder, round: int, reference: State, sigma: float, effect: float) -> None:
         self.sigma, self._run, self._round, self._reference = sigma, run, round, reference
-        self._effect = sigma * sensitivity or STATISTICS_SHARE * run.settings.watermark.budget
+        self.effect = effect
         self._squares, self._bits = defaultdict[str, float](float), defaultdict[str, float](float)
         self.unmoved: set[str] = set()  # parameters that no reply changed, and so got no noise
 
@@ -89,7 +89,9 @@ class Noise:
         moved = self._moved({n: t for n, t in step.items() if n not in counters}, clients)
         if not moved:
             return step | counters
-        sigma = STATISTICS_SHARE * self._effect / math.sqrt(len(moved))
+        sigma = (
+            STATISTICS_SHARE * (self.effect or self._run.settings.watermark.budget) / math.sqrt(len(moved))
+        )
         before = {name: self._reference[name].double() for name in step}
         values = {name: before[name] + change for name, change in moved.items()}
         # A mean's unit is the deviation beside it, so the variances come first.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from pydantic import JsonValue
 from torch import Tensor
 
 from fedwitness.certify.defences.clipping import clip
@@ -21,6 +22,7 @@ from fedwitness.server.changes import Changes
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.limits import Applied, Limits
 from fedwitness.server.noise import LEVEL_BITS, Noise, calibrated_noise
+from fedwitness.server.output_kind import FACT, holds_class_scores, shows_softmax
 from fedwitness.server.rounds import Round
 from fedwitness.server.rules.base import Rule, Step, Update
 from fedwitness.server.rules.topagg import TopAgg
@@ -58,6 +60,7 @@ class TrainingRound(Round):
         self.piecemeal = False  # some updates were clipped and weighed before others had arrived
         self.covered = self._bounds.covers and issuer.marks(number, "train")
         self._flushed, self._widest = False, 0.0
+        self._is_classifier, self._facts = holds_class_scores(self._run), dict[str, JsonValue]()
         self.accepted: dict[str, Contribution] = {}
         self._limits = Limits(self._run, number, issuer.standings.before())
         self._backlog = Backlog(self._run.folder)
@@ -68,15 +71,24 @@ class TrainingRound(Round):
         """What hides the clients' codes. None without it, and in a private run, whose rule adds its own."""
         if not self.covered or self._run.settings.privacy:
             return None
-        gain = self._gain if self._bounds.noise_calibrated else 1
-        return Noise(
-            self._run, self.number, self.issuer.reference, self._sigma(), self.issuer.sensitivity() * gain
-        )
+        return Noise(self._run, self.number, self.issuer.reference, *self._level())
 
-    def _sigma(self) -> float:
+    def _level(self) -> tuple[float, float]:
+        """The noise's deviation, and its effect on the outputs."""
+        is_classifier = bool(self._is_classifier)
+        sensitivity = self.issuer.sensitivity(is_classifier)
         if not self._bounds.noise_calibrated:
-            return self._bounds.noise
-        return calibrated_noise(self._run, self.issuer.sensitivity(), self._gain)
+            return self._bounds.noise, self._bounds.noise * sensitivity
+        sigma = calibrated_noise(self._run, sensitivity, is_classifier, self._gain)
+        return sigma, sigma * sensitivity * self._gain
+
+    def _observe_outputs(self, step: Step) -> None:
+        """Let a run's first step show whether its outputs are class scores, and set the noise by that."""
+        if self.noise and self._bounds.noise_calibrated and self._is_classifier is None:
+            self._is_classifier = self._facts[FACT] = shows_softmax(self._run, step.parameters)
+            self.noise.sigma, self.noise.effect = self._level()
+            for client in self.accepted:
+                self.noise.charge(client, 1)
 
     def accept(
         self, client: str, reply: Mapping[str, Tensor], examples: object, counted: bool = True
@@ -137,7 +149,7 @@ class TrainingRound(Round):
         """Every update has waited until now, so none has had noise yet."""
         self.changes.decide()
         if self.noise:
-            self.noise.sigma = self._sigma()  # tensors that thaw may bear less of it
+            self.noise.sigma, self.noise.effect = self._level()  # tensors that thaw may bear less of it
             for client in self.accepted:
                 self.noise.charge(client, self.changes.bits)
 
@@ -168,6 +180,7 @@ class TrainingRound(Round):
         noise, parameters, buffers = self.noise, step.parameters, step.buffers
         assert noise is not None
         if step.influence:
+            self._observe_outputs(step)
             parameters = noise.cover(parameters, self.accepted, step.influence)
         if step.buffer_influence:
             buffers = noise.cover_buffers(buffers, self.accepted, step.buffer_influence())
@@ -183,7 +196,7 @@ class TrainingRound(Round):
         self.refuse_if_all_misfit()
         with self.costs.spent("aggregating"):
             applied = self.flush()
-            sigma = self.noise.sigma if self.noise else 0.0 if last else applied.noise
+            sigma = 0.0 if last else applied.noise
             step = self.rule.finish()
             if step is None:
                 return None
@@ -208,10 +221,10 @@ class TrainingRound(Round):
             contributions=[self._completed(part, step, applied) for part in self.accepted.values()],
             update_clip=applied.update_clip,
             model_clip=applied.model_clip,
-            noise=sigma,
+            noise=self.noise.sigma if self.noise else sigma,
             model_norm=model_norm,
             typical_norm=applied.typical_norm,
-            facts=step.facts | self.changes.facts | unmoved,
+            facts=step.facts | self.changes.facts | self._facts | unmoved,
             accuracy=accuracy,
             seconds=round(self.costs.seconds, 3),
             covered=self.covered,

@@ -1,23 +1,28 @@
 """How much of a model carries the mark, in words for its operator."""
 
+from fedwitness.models.interface import Interface
 from fedwitness.watermark.layout import Layout
 
 # Below half, a leaker can draw the marked layers afresh and still keep most of what was learnt.
 SMALL_SHARE = 0.5
 
 
-def coverage(layout: Layout, wrapped: bool) -> str:
+def coverage(layout: Layout, interface: Interface) -> str:
     text = (
         f"{layout.marked_share:.1%} of the trained weights carry the mark, in {len(layout.carriers)} layers."
     )
     if layout.feature_layer is None:
         text += " There are no triggers, and so no WSR: they need a classifier with a trained feature layer."
-        if wrapped and layout.classes:
+        if interface.unknown_range or interface.unconfirmed:
             text += " For one, give classifier=True, and an example or watermark.input_range."
     if not layout.classes:
         text += " Certificates and tracing through predictions are for classifiers too."
-    elif wrapped:
-        text += f" The {layout.classes} outputs are taken for class scores. If not, give classifier=False."
+    elif interface.unconfirmed:
+        text += (
+            f" Give classifier=True or False to say whether the {layout.classes} outputs are class "
+            "scores. Until training shows that they are, rounds get less noise, and a washed copy escapes "
+            "sooner."
+        )
     return text
 
 

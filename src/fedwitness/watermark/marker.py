@@ -53,16 +53,18 @@ class Marker:
         self._paper_solver, self._against_distillation = paper_solver, against_distillation
         self._weights = {name: widened(tensor.to(device_of(model))) for name, tensor in reference.items()}
         self.amplitudes: dict[str, float] = {}
-        self.sensitivity = 0.0  # as `Calibration` has it, for the tensors `trained`
         if paper_solver and not code:
             return
         self._calibration = calibration or calibrate(scheme, model, self._weights, anchors, budget, trained)
-        self.sensitivity = self._calibration.sensitivity
         if code:
             self.amplitudes = self._calibration.amplitudes
         # One for training copies and one for the others, each built when it is first needed.
         shared = scheme, model, self._weights, self._calibration, anchors, previous or reference
         self._closed_form = cache(partial(ClosedFormSolver, *shared))
+
+    def sensitivity(self, is_classifier: bool) -> float:
+        """How far noise on the tensors `trained` moves the outputs, as `Calibration` has it."""
+        return self._calibration.sensitivity(is_classifier)
 
     @torch.no_grad()
     def mark(self, copy: CopyId, index: int, clients: int) -> State:

@@ -36,9 +36,12 @@ def as_told(found: Discovery, settings: WatermarkSettings) -> Discovery:
     is_asked = (
         settings.solver == "paper" or not settings.has_code or settings.common_mark or settings.feature_layer
     )
+    if interface.classes:
+        is_said = found.said_classifier or is_asked or settings.against_distillation
+        interface = replace(interface, unknown_range=not knows_range, unconfirmed=not is_said)
     return replace(
         found,
-        interface=replace(interface, unknown_range=bool(interface.classes) and not knows_range),
+        interface=interface,
         takes_triggers=bool(is_asked) or (found.said_classifier and knows_range),
     )
 

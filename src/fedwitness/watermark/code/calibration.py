@@ -1,7 +1,7 @@
 """The work that all copies of one model share: each layer's metric, and how strong its code may be."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -29,8 +29,16 @@ class Calibration:
     amplitudes: dict[str, float]
     allowed_change: float  # in the outputs, as a root mean square
     features_fed: Tensor | None  # the feature layer's inputs on the anchors, one a row
-    # The change in the outputs, over their spread, from white noise of deviation 1 on every trained weight.
-    sensitivity: float = 0.0
+    # For each way of running the model: how far white noise of deviation 1 on every trained weight moves the
+    # outputs, and their spread.
+    responses: Sequence[tuple[float, float]] = ()
+
+    def sensitivity(self, is_classifier: bool) -> float:
+        """The largest effect of that noise on the outputs, over their spread."""
+        least = LEAST_SCORE_SPREAD if is_classifier else 0.0
+        return max(
+            (slope / max(spread, least) for slope, spread in self.responses if spread or least), default=0.0
+        )
 
 
 def centred(scores: Tensor) -> Tensor:
@@ -96,16 +104,17 @@ def calibrate(
         size = weight[0].numel() ** -0.5 if head_only or starts_empty else rms(weight)
         ceiling = (recipe.most_veil if layer in layout.veils else recipe.most_amplitude) * size
         amplitudes[layer] = min(ceiling, share / effect) if effect > 0 and share > 0 else ceiling
-    excess, sensitivity = 1.0, _relative(scheme, slope, spread)
+    excess, responses = 1.0, [(slope, spread)]
     for trial in () if head_only else _trials(scheme, model, weights, few):
-        change, of_noise = _change_in(trial, scheme, model, metrics, amplitudes, trained)
-        excess, sensitivity = max(excess, change / (trial.allowance * budget)), max(sensitivity, of_noise)
+        change, response = _change_in(trial, scheme, model, metrics, amplitudes, trained)
+        excess = max(excess, change / (trial.allowance * budget))
+        responses.append(response)
     for layer in layout.changed:
         amplitudes[layer] /= excess
         if dtype := interface.narrow.get(layout.coded(layer)):  # a fainter code would be rounded away
             least = torch.finfo(getattr(torch, dtype)).eps * rms(layout.carrier(layer, weights))
             amplitudes[layer] = max(amplitudes[layer], least)
-    return Calibration(metrics, amplitudes, allowed, samples.get(layout.feature_layer or ""), sensitivity)
+    return Calibration(metrics, amplitudes, allowed, samples.get(layout.feature_layer or ""), responses)
 
 
 @dataclass(frozen=True)
@@ -144,8 +153,8 @@ def _change_in(
     metrics: dict[str, Metric],
     amplitudes: dict[str, float],
     trained: Collection[str],
-) -> tuple[float, float]:
-    """The effects of the code and of unit noise in that trial, over the outputs' spread."""
+) -> tuple[float, tuple[float, float]]:
+    """The code's effect in that trial over the outputs' spread, and its entry of `Calibration.responses`."""
     effects = []
 
     def note_effect(layer: str, gradient: Tensor) -> None:
@@ -157,12 +166,7 @@ def _change_in(
         )
     # A model that overflows on such inputs is not given them.
     is_usable = spread > 0 and math.isfinite(spread + slope)
-    return (math.hypot(*effects) / spread, _relative(scheme, slope, spread)) if is_usable else (0.0, 0.0)
-
-
-def _relative(scheme: Scheme, slope: float, spread: float) -> float:
-    spread = max(spread, LEAST_SCORE_SPREAD) if scheme.interface.classes else spread
-    return slope / spread if spread else 0.0
+    return (math.hypot(*effects) / spread, (slope, spread)) if is_usable else (0.0, (0.0, 0.0))
 
 
 @torch.enable_grad()
