@@ -29,8 +29,8 @@ MOST_RELATIVE_NOISE = 0.4
 # Below this mu, the threshold decides a verdict, and more noise would outgrow the updates that repair it.
 AMPLE_MU = 4.0
 # Where mu would take over this share of what a trained model scores, as in small models, the noise may be a
-# few times larger. A regression's error then rises by about 2%, and its sites' checkpoints trace.
-MOST_OF_SCORE, MOST_RAISED, MOST_RAISED_WITHOUT_MARGIN = 0.4, 2, 3
+# few times larger. Its sites' checkpoints then trace, for a few per cent more of a regression's error.
+MOST_OF_SCORE, MOST_RAISED, MOST_RAISED_WITHOUT_MARGIN = 0.6, 2, 3
 MOST_HALVINGS, LEVEL_BITS = 13, 4  # so the noise has one of 16 levels, which tells of the round before
 STATISTICS_SHARE = 0.5  # of the parameters' effect on the outputs: that of the noise on all buffers together
 LEAST_VARIANCE = 1e-5  # BatchNorm adds as much before it divides
