@@ -73,7 +73,7 @@ def test_evidence_does_not_grow_with_clients_times_model_size(run):
 
     before = size()
     with Recorder(run) as recorder:
-        issuer = Issuer(recorder, recorder.architecture(), "cpu")
+        issuer = Issuer(recorder, recorder.architecture.build(), "cpu")
         for number in range(20):
             issuer.issue(f"new-{number}", 4, "train")
     assert size() - before < 20 * 1500 < (run / "global.safetensors").stat().st_size
@@ -99,10 +99,10 @@ def test_resuming_rebuilds_what_follows_the_ledger(run, shared_run):
 def test_only_the_recorded_model_code_runs(own_run):
     (own_run / "model/widths").mkdir()
     (own_run / "model/widths/__init__.py").write_text("HIDDEN = 5")  # a package would win over the module
-    assert Evidence.open(own_run).architecture()[1].out_features == 32
+    assert Evidence.open(own_run).architecture.build()[1].out_features == 32
     (own_run / "model/widths.py").write_text("HIDDEN = 5")
     with pytest.raises(EvidenceError, match=r"widths\.py"):
-        Evidence.open(own_run).architecture()
+        Evidence.open(own_run).architecture.build()
 
 
 def test_an_export_holds_what_tracing_needs_and_no_more(own_run, cli, tmp_path):

@@ -68,7 +68,10 @@ def test_a_stored_run_resumes(stored, cli):
 
 def test_a_resumed_format_1_run_keeps_its_bounds_and_weights(tmp_path):
     with Recorder(shutil.copytree(FIXTURES / "format-1" / "run", tmp_path / "run")) as run:
-        issuer, bounds = Issuer(run, run.architecture(), "cpu"), json.loads(run.entries.line(0))["bounds"]
+        issuer, bounds = (
+            Issuer(run, run.architecture.build(), "cpu"),
+            json.loads(run.entries.line(0))["bounds"],
+        )
         round = TrainingRound(issuer, 2, rule_for(issuer))
         for number, claim in enumerate([9800, 100, 100]):
             round.accept(f"client-{number}", round.copy_for(f"client-{number}"), claim)

@@ -183,7 +183,7 @@ def test_only_a_receipt_for_the_line_under_a_sites_own_key_binds_it(run, cli, ma
         recorder.record(
             Enrolment(client="site", row=4, public_key=as_hex(key.public_key()), key_made_by=maker)
         )
-        Issuer(recorder, recorder.architecture()).issue("site", 3, "release")
+        Issuer(recorder, recorder.architecture.build()).issue("site", 3, "release")
         signatures, copy = Signatures(recorder), recorder.copies[-1]
         head = SignedHead.model_validate_json(signatures.ask("site")["head"])
         assert signatures.collect(

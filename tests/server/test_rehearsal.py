@@ -15,6 +15,7 @@ from fedwitness import InputError, WitnessStrategy, simulate
 from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.entries import Checkpoint, Start, Strength
 from fedwitness.server.opening import open_run
+from fedwitness.server.starting import KnownData
 from fedwitness.settings import parse_settings
 from fedwitness.tensors import norm
 from fedwitness.watermark.metric import Metric
@@ -22,7 +23,8 @@ from fedwitness.watermark.metric import Metric
 
 def start(folder, model, test_inputs=None, **watermark):
     settings = parse_settings({"device": "cpu", "watermark": watermark})
-    return open_run(folder, settings, model, (40,), 3, built_from_settings=False, test_inputs=test_inputs)
+    data = KnownData(test_inputs=test_inputs)
+    return open_run(folder, settings, model, (40,), 3, built_from_settings=False, data=data)
 
 
 def network():

@@ -83,7 +83,7 @@ def test_a_model_that_cannot_be_marked_is_refused_before_round_one(tmp_path):
 
 def test_the_run_rebuilds_a_model_whose_class_needs_no_arguments(tmp_path):
     WitnessStrategy(FedAvg(), Net(), SHAPE, tmp_path).close()
-    assert repr(Evidence.open(tmp_path).architecture()) == repr(Net())
+    assert repr(Evidence.open(tmp_path).architecture.build()) == repr(Net())
 
 
 def test_a_model_changed_after_construction_is_not_taken_for_its_class(tmp_path, caplog):

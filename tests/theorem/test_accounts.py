@@ -58,7 +58,7 @@ def test_a_built_in_client_is_charged_its_own_round_and_a_release_all_that_follo
 
 def test_an_export_that_ends_in_mid_round_names_only_an_exact_copy(run, tmp_path):
     with Recorder(run) as recorder:
-        sent = Issuer(recorder, recorder.architecture()).issue("client-2", 4, "train")
+        sent = Issuer(recorder, recorder.architecture.build()).issue("client-2", 4, "train")
     export(run, tmp_path / "export")
     rounded, auditor = (
         {name: t.half() for name, t in sent.items()},

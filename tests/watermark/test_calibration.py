@@ -37,5 +37,5 @@ def test_a_code_stays_faint_in_training_while_batch_norms_statistics_lag(tmp_pat
 def test_every_kind_of_anchor_is_among_a_convolutions_samples(shared_run):
     run, kinds = Evidence.open(shared_run), torch.arange(384) % 16 + 1.0
     anchors = kinds.view(-1, 1, 1, 1).expand(-1, *run.start.input_shape)
-    samples = _sample_inputs(run.scheme, run.architecture(), run.weights(0), anchors)
+    samples = _sample_inputs(run.scheme, run.architecture.build(), run.weights(0), anchors)
     assert set(samples["conv1"].amax(1).tolist()) == set(kinds.tolist())

@@ -51,7 +51,7 @@ def test_an_update_of_zero_changes_nothing():
 @pytest.mark.parametrize("alike", [True, False])
 def test_all_triggers_are_solved_for_only_where_a_few_do_not_serve(shared_run, alike):
     run, keys, encoded = Evidence.open(shared_run), Keys(bytes(32)), []
-    shape, model = run.start.input_shape, run.architecture()
+    shape, model = run.start.input_shape, run.architecture.build()
 
     def encoder(images, key):
         encoded.append(len(images))
@@ -78,7 +78,7 @@ def test_all_triggers_are_solved_for_only_where_a_few_do_not_serve(shared_run, a
 @pytest.mark.parametrize("secret", range(3))
 def test_other_keys_lean_to_the_copys_row_and_so_miss_their_own(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
-    model, number = run.architecture(), run.latest.model
+    model, number = run.architecture.build(), run.latest.model
     scheme = replace(run.scheme, keys=keys)
     anchors = make_anchors(keys, 128, run.start.input_shape, run.recipe.anchors)
     marker = Marker(
@@ -94,7 +94,7 @@ def test_a_copy_for_training_does_not_multiply_gradients(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
     scheme = replace(run.scheme, keys=keys)
     anchors, reference = make_anchors(keys, 128, run.start.input_shape, run.recipe.anchors), run.weights(0)
-    marker = Marker(scheme, run.architecture(), reference, [anchors], budget=1.0, code=False)
+    marker = Marker(scheme, run.architecture.build(), reference, [anchors], budget=1.0, code=False)
     name = f"{scheme.layout.feature_layer}.weight"
 
     def gain_of_edit(stage):
@@ -108,7 +108,7 @@ def test_a_copy_for_training_does_not_multiply_gradients(shared_run, secret):
 def test_a_release_takes_a_smaller_edit_where_the_quietest_would_upset_fine_tuning(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
     scheme = replace(run.scheme, keys=keys)
-    model, reference = run.architecture(), run.weights(run.latest.model)
+    model, reference = run.architecture.build(), run.weights(run.latest.model)
     anchors, name = (
         [make_anchors(keys, 128, run.start.input_shape, run.recipe.anchors)],
         f"{scheme.layout.feature_layer}.weight",
@@ -129,7 +129,11 @@ def test_a_release_takes_a_smaller_edit_where_the_quietest_would_upset_fine_tuni
 def test_a_shift_is_spent_on_the_units_that_pass_it_on(shared_run, secret):
     run, keys = Evidence.open(shared_run), Keys(bytes([secret]) * 32)
     scheme = replace(run.scheme, keys=keys)
-    model, weights, layer = run.architecture(), run.weights(run.latest.model), scheme.layout.feature_layer
+    model, weights, layer = (
+        run.architecture.build(),
+        run.weights(run.latest.model),
+        scheme.layout.feature_layer,
+    )
     # No push of the typical size wakes a unit this far below zero.
     weights = weights | {f"{layer}.bias": weights[f"{layer}.bias"].index_fill(0, torch.arange(16), -100)}
     decoys = scheme.as_inputs(scheme.assorted_triggers("decoy", 16), model)
@@ -142,7 +146,7 @@ def test_a_shift_is_spent_on_the_units_that_pass_it_on(shared_run, secret):
 
 def test_triggers_that_would_not_last_wait_for_the_warm_up(shared_run):
     run = Evidence.open(shared_run)
-    scheme, model, reference = run.scheme, run.architecture(), run.weights(3)
+    scheme, model, reference = run.scheme, run.architecture.build(), run.weights(3)
     scheme = replace(scheme, recipe=Recipe(triggers={"training_gain": 0.05}))
     marker = Marker(
         scheme,

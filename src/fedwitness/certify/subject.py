@@ -101,7 +101,7 @@ class Subject:
 
     def model(self, run: Evidence) -> nn.Module:
         """The run's latest model, in which exactly the trained tensors require gradients."""
-        model = run.architecture() if self.architecture is None else copy.deepcopy(self.architecture)
+        model = run.architecture.build() if self.architecture is None else copy.deepcopy(self.architecture)
         try:
             model.load_state_dict(self.weights(run))
         except RuntimeError as error:

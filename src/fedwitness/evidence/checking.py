@@ -11,7 +11,8 @@ from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Copy, Enrolment
 from fedwitness.evidence.origins import id_of, origin_of
 from fedwitness.evidence.patches import root_of
-from fedwitness.evidence.reading import Evidence, load_public_keys
+from fedwitness.evidence.public_keys import load_public_keys
+from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.receipts import check_receipts
 from fedwitness.evidence.recording import load_signing_key
 from fedwitness.evidence.stored_files import lines_of

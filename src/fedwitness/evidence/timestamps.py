@@ -15,7 +15,8 @@ from cryptography import x509
 
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
-from fedwitness.evidence.reading import MAX_KEY_FILE_BYTES, Evidence
+from fedwitness.evidence.public_keys import MAX_KEY_FILE_BYTES
+from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.stored_files import read_bytes
 from fedwitness.files import reading, write_atomically
 

@@ -80,10 +80,10 @@ def _check_client(run: Recorder, client: str, is_new: bool) -> None:
 
 def _issuer(run: Recorder, model: nn.Module | None) -> Issuer:
     if model is not None:
-        return Issuer(run, run.fitted(model))
+        return Issuer(run, run.architecture.fitted(model))
     if run.layout and set(run.layout.carriers) <= set(run.layout.adapters) and run.amplitudes:
         return _AdapterIssuer(run, nn.Module())
-    return Issuer(run, run.architecture())
+    return Issuer(run, run.architecture.build())
 
 
 class _AdapterIssuer(Issuer):

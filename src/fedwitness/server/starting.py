@@ -4,7 +4,7 @@ import logging
 import math
 import secrets
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,35 +43,49 @@ MOST_ORDINARY_VALUES = 1 << 27  # all are stored with the run, and held as float
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class KnownData:
+    """What the server knows of the federation's data."""
+
+    training_digest: str | None = None  # only a simulation has one
+    encoding: Encoding | None = None
+    test_inputs: Tensor | None = None  # the server's own
+
+
+@dataclass(frozen=True)
+class WrappedApp:
+    """What a wrapper knows of the app around it."""
+
+    applied: dict[str, Any]  # the settings that the wrapper applies: only they are recorded and compared
+    found: Discovery | None = None  # how the model is called, if the app told
+    shared: Sequence[str] = ()  # the tensors that messages hold, if not all
+
+
+NO_DATA = KnownData()
+
+
 def start_run(
     folder: Path,
     settings: Settings,
     model: nn.Module,
     input_shape: Shape,
     classes: int,
-    training_data: str | None = None,
-    applied: dict[str, Any] | None = None,
-    found: Discovery | None = None,
-    shared: Sequence[str] = (),
-    encoding: Encoding | None = None,
-    test_inputs: Tensor | None = None,
+    data: KnownData = NO_DATA,
+    app: WrappedApp | None = None,
 ) -> Recorder:
-    """Start a run from the model's present weights. A model that cannot be marked leaves nothing behind.
-
-    `applied` names the settings to record, where the run does not apply them all. `shared` names the tensors
-    that messages hold, if not all. `test_inputs` are the server's own, if it has any.
-    """
+    """Start a run from the model's present weights. A model that cannot be marked leaves nothing behind."""
     refuse_if_taken(folder)
     keys = Keys(secret_bytes(SECRET_BYTES))
-    found = as_told(found, settings.watermark) if found else discover(model, input_shape)
-    interface, state, base = split_state(model, found.interface, shared or list(model.state_dict()))
+    found = as_told(app.found, settings.watermark) if app and app.found else discover(model, input_shape)
+    shared = app.shared if app and app.shared else list(model.state_dict())
+    interface, state, base = split_state(model, found.interface, shared)
     trainable = [name for name in trainable_names(model) if name in state]
     if not trainable or not all(state[name].isfinite().all() for name in trainable):
         raise InputError("The model must have trainable parameters, all finite, and messages must hold them.")
     layout = _layout(settings.watermark, model, found, trainable) if settings.watermark.enabled else None
     files = model_code(settings.model)
-    if encoding:
-        files[ENCODING] = encoding.as_bytes()
+    if data.encoding:
+        files[ENCODING] = data.encoding.as_bytes()
     if base:
         files[paths.BASE] = serialised(base)
     if config := adapters.config_of(model):
@@ -81,17 +95,18 @@ def start_run(
     anchors = _anchors(settings.watermark.anchors, found) if layout else {}
     if layout and settings.watermark.against_distillation:
         _check_head(model, layout, found, trainable)
-        anchors[ORDINARY] = _ordinary_inputs(settings.watermark.anchors, found, test_inputs)
+        anchors[ORDINARY] = _ordinary_inputs(settings.watermark.anchors, found, data.test_inputs)
     if anchors:
         files[paths.ANCHORS] = serialised(anchors)
     private = settings.privacy is not None
-    if private and training_data:
+    if private and data.training_digest:
         # A digest tells neighbouring data sets apart. The ledger gets only this file's hash, which is salted.
-        files[paths.TRAINING_DIGEST] = f"{training_data} {secrets.token_hex(SECRET_BYTES)}\n".encode()
+        files[paths.TRAINING_DIGEST] = f"{data.training_digest} {secrets.token_hex(SECRET_BYTES)}\n".encode()
     bounds = Bounds.resolve(settings.aggregation, {name: state[name] for name in trainable}, private)
-    bounds = bounds.with_defences(settings, is_convex(settings, layout, wrapped=bool(applied)))
+    bounds = bounds.with_defences(settings, is_convex(settings, layout, wrapped=bool(app)))
     if layout and bounds.covers:  # the noise hides what the veils were there to hide
         layout = replace(layout, veils=())
+    applied = app.applied if app else None
     return create_run(
         folder,
         keys,
@@ -105,7 +120,7 @@ def start_run(
         layout=layout and asdict(layout),
         interface=asdict(interface),
         recipe=CURRENT.model_dump(mode="json"),
-        training_data=None if private else training_data,
+        training_data=None if private else data.training_digest,
     )
 
 

@@ -11,6 +11,7 @@ from fedwitness.models import build_model
 from fedwitness.server.federation import Federation
 from fedwitness.server.opening import open_run
 from fedwitness.server.started import as_started
+from fedwitness.server.starting import KnownData
 from fedwitness.settings import Settings
 from fedwitness.simulation.adaptive.coalition import Coalition, check_knowledge
 from fedwitness.simulation.adaptive.federation import WatchedFederation
@@ -48,17 +49,8 @@ def simulate(
     backdoor = Backdoor(settings.attack, data, client_name) if settings.attack else None
     check_knowledge(settings)
     model = build_model(settings.model, data.input_shape, data.classes, settings.seed)
-    issuer = open_run(
-        Path(out),
-        settings,
-        model,
-        data.input_shape,
-        data.classes,
-        resume,
-        training_data=data.training_digest,
-        encoding=data.encoding,
-        test_inputs=data.x_test,
-    )
+    known = KnownData(data.training_digest, data.encoding, data.x_test)
+    issuer = open_run(Path(out), settings, model, data.input_shape, data.classes, resume, data=known)
 
     def serve(grid: Grid, names: Mapping[int, str]) -> None:
         window = 2 * getattr(grid, "workers", 1)  # keeps every worker busy while the next copy is marked

@@ -45,7 +45,7 @@ class Verifier:
     ) -> None:
         self.error_bound = check_error_bound(error_bound)
         self.runs = _open_runs(_as_list(run), _as_list(public_key or []))
-        fitting = [each for each in self.runs if model is not None and each.is_architecture(model)]
+        fitting = [each for each in self.runs if model is not None and each.architecture.matches(model)]
         if model is not None and not fitting:
             raise InputError("The model that you gave does not have the tensors of the run's model.")
         trusted = not public_key or trust_model_code
@@ -149,7 +149,7 @@ def _architecture(
     if given is None and evidence.settings.model.factory and not trusted:
         return None, "it needs the model's code, which runs only with --trust-model-code" * has_triggers
     try:
-        model = evidence.architecture() if given is None else evidence.fitted(given)
+        model = evidence.architecture.build() if given is None else evidence.architecture.fitted(given)
     except InputError:
         if given is not None:
             raise

@@ -19,6 +19,7 @@ from fedwitness.models.sharing import shared_in, usually_shared
 from fedwitness.server.host import current_host
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import discard, open_run
+from fedwitness.server.starting import WrappedApp
 from fedwitness.settings import Settings, load_settings, parse_settings
 from fedwitness.tensors import State
 
@@ -107,9 +108,7 @@ class WrappedRun:
             self._found.interface.classes,
             resume,
             built_from_settings=False,
-            applied=_applied(self._settings),
-            found=self._found,
-            shared=self._shared,
+            app=WrappedApp(_applied(self._settings), self._found, self._shared),
         )
 
     def discard_if_unused(self) -> bool:

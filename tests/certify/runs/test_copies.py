@@ -29,7 +29,7 @@ def images():
 
 
 def answers(run, copy, images):
-    model = Evidence.open(run).architecture()
+    model = Evidence.open(run).architecture.build()
     model.load_state_dict(safetensors.torch.load_file(copy))
     return model(as_inputs(images)).argmax(1)
 

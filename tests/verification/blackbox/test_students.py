@@ -104,7 +104,7 @@ def test_clients_cannot_turn_their_own_codes_against_another(verifier, copies, d
 def test_only_a_release_that_training_never_saw_is_read(data, tmp_path):
     run = simulate(SETTINGS.model_copy(update={"rounds": 1}), tmp_path / "run", dataset=first(data, 64))
     with Recorder(run) as recorder:
-        issuer = Issuer(recorder, recorder.architecture())
+        issuer = Issuer(recorder, recorder.architecture.build())
         released, round = issuer.issue("client-0", 1, "release"), TrainingRound(issuer, 2, rule_for(issuer))
         training = round.copy_for("client-0")
         head, amplitude = issuer.reference["head.weight"], recorder.amplitudes[1]["head"]

@@ -15,7 +15,7 @@ def leak(shared_run, tmp_path_factory):
     leaker = list(Verifier(run).runs[0].clients)[1]
     path = release(run, leaker, folder / "clean.safetensors")
     verifier = Verifier(run)
-    model = verifier.runs[0].architecture()
+    model = verifier.runs[0].architecture.build()
     model.load_state_dict(safetensors.torch.load_file(path))
     return verifier, model, ("traced", [leaker], verifier.trace(path).round)
 

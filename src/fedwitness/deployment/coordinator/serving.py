@@ -33,6 +33,7 @@ from fedwitness.models.secret_start import secret_weights
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
 from fedwitness.server.started import as_started
+from fedwitness.server.starting import KnownData
 from fedwitness.settings import Settings
 from fedwitness.tensors import size_in_bytes, trainable_names
 
@@ -145,16 +146,8 @@ def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:
                 known[0],
             )
     tests = task.test_data.x_test if task.test_data else None
-    return open_run(
-        out,
-        settings,
-        model,
-        task.input_shape,
-        task.classes,
-        resume=True,
-        encoding=task.encoding,
-        test_inputs=tests,
-    )
+    data = KnownData(encoding=task.encoding, test_inputs=tests)
+    return open_run(out, settings, model, task.input_shape, task.classes, resume=True, data=data)
 
 
 def listen_address(members: LiveRoster, listen: str | None) -> Address:

@@ -46,7 +46,7 @@ def survey(settings: Settings, leakers: int, stages: Sequence[str] = ("delivered
         count = settings.clients.count
         chosen = sorted({place * count // leakers for place in range(leakers)})
         with Recorder(folder) as run:
-            issuer = Issuer(run, run.architecture(), settings.device)
+            issuer = Issuer(run, run.architecture.build(), settings.device)
             delivered = _release(issuer, chosen)
             # Before the further round, which would count against the released copies too.
             verdicts = {"delivered": _verdicts(folder, delivered)} if settings.watermark.has_code else {}

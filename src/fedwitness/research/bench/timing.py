@@ -49,7 +49,7 @@ def marking(settings: Settings, clients: int) -> list[float]:
     with TemporaryDirectory() as temporary:
         run = Evidence.open(simulate(settings, Path(temporary) / "run"))
         scheme, state, before = run.scheme, run.weights(1), run.weights(0)
-        model = run.architecture().to(pick_device(settings.device))
+        model = run.architecture.build().to(pick_device(settings.device))
     made = make_anchors(scheme.keys, run.recipe.anchors.count, run.start.input_shape, run.recipe.anchors)
     anchors, settled = [scheme.as_inputs(made, model)], run.recipe.triggers.warm_up_rounds + 1
     copies = [CopyId(client_name(index), settled, "train") for index in range(clients)]
@@ -151,6 +151,8 @@ def _leak(settings: Settings, folder: Path) -> tuple[Path, Path]:
             listed = {copy.client for copy in real}
             like = real[0].model_dump(include={"round", "stage", "model", "digest", "marked", "mark_norm"})
             run.record_all(Copy(client=name, **like) for name in names if name not in listed)
-        copy = Issuer(run, run.architecture(), settings.device).issue(names[0], settings.rounds, "release")
+        copy = Issuer(run, run.architecture.build(), settings.device).issue(
+            names[0], settings.rounds, "release"
+        )
         suspect.write_bytes(serialised(copy))
     return suspect, folder

@@ -33,6 +33,7 @@ from fedwitness.research.bench import strikes
 from fedwitness.research.bench.strikes import Aim, Plan
 from fedwitness.server.opening import open_run
 from fedwitness.server.release import release
+from fedwitness.server.starting import KnownData
 from fedwitness.settings import Settings
 from fedwitness.simulation.nodes import client_name
 from fedwitness.simulation.simulate import simulate
@@ -162,7 +163,7 @@ class OneRoundTwins(Twins):
         settings, data = self._settings, self._data
         model = build_model(settings.model, data.input_shape, data.classes, settings.seed)
         digest = data.training_digest
-        open_run(folder, settings, model, data.input_shape, data.classes, training_data=digest).run.close()
+        open_run(folder, settings, model, data.input_shape, data.classes, data=KnownData(digest)).run.close()
         self._noise_seed = randomness.secret_bytes(16).hex()
         for round in self._rounds():
             self._train(folder, {}, stop_before=round)

@@ -22,6 +22,7 @@ from fedwitness.research.attacks.removal.leaker import Leaker
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
 from fedwitness.server.rules.table import rule_for
+from fedwitness.server.starting import KnownData, WrappedApp
 from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import Settings
 from fedwitness.simulation.sites import client_name, data_settings
@@ -119,8 +120,8 @@ def stage(
         data.classes,
         built_from_settings=built_from_settings,
         # Nobody can know that an app's clients are stateless, so these runs are an app's.
-        applied=dict.fromkeys(APPLIED, True) if plot.victim else None,
-        test_inputs=data.x_test,
+        app=WrappedApp(dict.fromkeys(APPLIED, True)) if plot.victim else None,
+        data=KnownData(test_inputs=data.x_test),
     )
     if plot.victim:
         victims = [VICTIMS[plot.victim](**_fields_of(site), issuer=issuer) for site in victims]

@@ -63,6 +63,8 @@ def open_workshop(
     if model is None:
         unloaded = settings.model.model_copy(update={"weights": None})
         model = (
-            source.architecture() if isinstance(source, Evidence) else build_model(unloaded, shape, classes)
+            source.architecture.build()
+            if isinstance(source, Evidence)
+            else build_model(unloaded, shape, classes)
         )
     return Workshop(Leaker(model.to(pick_device()), x, y, settings.training, seed), dataset)

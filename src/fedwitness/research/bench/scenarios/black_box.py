@@ -241,7 +241,7 @@ def _scene(bench: Bench, part: Part, seed: int, out: Path) -> Aftermath:
     numbers = {client_name(number): number for number in range(settings.clients.count)}
     with Recorder(loot.run) as run:
         last = [copy.client for copy in run.copies.where(round=settings.rounds)]
-        issuer = Issuer(run, run.architecture(), settings.device)
+        issuer = Issuer(run, run.architecture.build(), settings.device)
         released = [issuer.issue(client, settings.rounds, "release") for client in last]
         for client in sorted(numbers.keys() - set(last)) if part.ordinary else ():
             issuer.issue(client, settings.rounds, "release")

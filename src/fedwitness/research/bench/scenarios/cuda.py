@@ -61,7 +61,9 @@ def _crossing(settings: Settings) -> list[list[Any]]:
         for marked_on in DEVICES:
             client = f"marked on {marked_on}"
             with Recorder(folder) as run:
-                copy = Issuer(run, run.architecture(), marked_on).issue(client, settings.rounds, "release")
+                copy = Issuer(run, run.architecture.build(), marked_on).issue(
+                    client, settings.rounds, "release"
+                )
             for traced_on in DEVICES:
                 verdict = Verifier(folder, device=traced_on).trace(copy)
                 own = next(each for each in verdict.clients if each.name == client)

@@ -227,7 +227,7 @@ def _scene(bench: Bench, name: str, seed: int, out: Path) -> Scene:
     served, rest = tasks.split_test(load_dataset(data_settings(settings)))
     simulate(settings, out, dataset=served)
     with Recorder(out) as recorder:
-        issuer = Issuer(recorder, recorder.architecture(), settings.device)
+        issuer = Issuer(recorder, recorder.architecture.build(), settings.device)
         copies = [
             issuer.issue(client_name(n), settings.rounds, "release") for n in range(settings.clients.count)
         ]

@@ -49,7 +49,7 @@ def _measure(bench: Bench, name: str, groups: int, seed: int) -> dict[str, Any]:
         folder = tasks.train_unscored(settings, Path(scratch, "run"))
         if groups == 1:
             run = Evidence.open(folder)
-            model = run.architecture()
+            model = run.architecture.build()
             model.load_state_dict(run.weights(run.latest.model))
             return {"one model": {"accuracy": accuracy(model.to(pick_device()), data.x_test, data.y_test)}}
         result = certify_run(folder, Threat(attackers=ATTACKERS[groups]), data=(data.x_test, data.y_test))

@@ -79,7 +79,7 @@ def _measure(settings: Settings) -> dict[str, Any]:
         folder = simulate(settings, Path(temporary) / "run", dataset=data)
         last = json.loads((folder / paths.METRICS).read_text(encoding="utf-8").splitlines()[-1])
         with Recorder(folder) as run:
-            issuer = Issuer(run, run.architecture(), settings.device)
+            issuer = Issuer(run, run.architecture.build(), settings.device)
             copies = {
                 name: issuer.issue(name, run.latest.round, "release") for name in list(run.clients)[:LEAKERS]
             }

@@ -49,7 +49,7 @@ def _compare(bench: Bench, seed: int) -> dict[str, dict[str, float]]:
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
         trained = Evidence.open(simulate(settings, folder / "trained", dataset=data))
-        model = trained.architecture()
+        model = trained.architecture.build()
         model.load_state_dict(trained.weights(trained.latest.model))
         files: list[Path | None] = [None]
         for epsilon in (1, 10):
