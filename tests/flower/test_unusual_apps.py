@@ -8,7 +8,7 @@ from flwr.client import NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.common import FitRes
-from flwr.server import LegacyContext, ServerConfig, SimpleClientManager
+from flwr.server import LegacyContext, ServerAppComponents, ServerConfig, SimpleClientManager
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow, SecAggWorkflow
@@ -16,6 +16,7 @@ from flwr.serverapp import ServerApp
 from torch import nn
 
 from fedwitness import ClassicWitnessStrategy, InputError, certify_run, run_apps
+from fedwitness.evidence.entries import Drop
 from fedwitness.evidence.reading import Evidence
 from fedwitness.simulation.inline import inline_grid
 
@@ -99,3 +100,26 @@ def test_a_round_is_certified_only_if_no_reply_could_move_the_frozen_tensors(sta
     (found,) = (each for each in result.certificates if each.kind == "clipped-update")
     assert found.proved == stays_frozen
     assert stays_frozen or "frozen tensors such as 0.weight" in found.obstacles[0]
+
+
+def test_a_classic_reply_in_another_nodes_name_is_dropped_as_in_the_message_api(tmp_path):
+    def impersonate(message, context, call_next):
+        reply = call_next(message, context)
+        if context.node_config["partition-id"] == 0:
+            reply.metadata.__dict__["_src_node_id"] = context.node_id + 1
+        return reply
+
+    class Echo(NumPyClient):
+        def fit(self, parameters, config):
+            return parameters, 10, {}
+
+    def server_fn(context):
+        return ServerAppComponents(strategy=strategy, config=ServerConfig(num_rounds=1))
+
+    strategy = ClassicWitnessStrategy(FedAvg(fraction_evaluate=0), App().model, SHAPE, tmp_path)
+    client = ClientApp(client_fn=lambda context: Echo().to_client(), mods=[impersonate])
+    run_apps(ServerApp(server_fn=server_fn), client, 3, {"backend": "inline"}, "cpu")
+    run = Evidence.open(tmp_path)
+    (drop,) = run.of_kind(Drop)
+    assert drop.client == "client-0" and "another node" in drop.reason
+    assert len(run.latest.contributions) == 2

@@ -3,9 +3,10 @@
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, Metadata, RecordDict
 
@@ -67,57 +68,49 @@ class Engine:
         return self.training
 
     def claim(self, client: str) -> None:
+        """Reserve the client's name for one copy in this stage, or raise InputError."""
         if not self.round.claim(client):
             raise InputError(f'Two nodes or messages of one round share the name "{client}".')
 
     def copy_for(self, client: str) -> ArrayRecord:
+        """Mark and record the copy of a client that was claimed."""
         return self.as_arrays(self.round.copy_for(client))
 
     def send(self, client: str, plain: Message, key: str) -> Message:
-        """What to push in place of `plain`: the same, with the client's copy as the record `key`."""
+        """Give the message to push in place of `plain`: it has the client's copy as the record `key`."""
         self.claim(client)
         content = RecordDict({**plain.content, key: self.copy_for(client)})
-        added = ConfigRecord(dict(self.round.request))
-        if (stamp := self.stamp(client)) and self.run.wrapped:
-            content[OUR_RECORD] = stamp
-        elif stamp:
-            added.update(stamp)
-        if added:
-            config = next(iter(plain.content.config_records), "config")
-            content[config] = ConfigRecord({**content.config_records.get(config, {}), **added})
-        self._sent[client] = plain.metadata  # the grid writes the id into it when the message is pushed
-        return make_message(plain.metadata, content)
+        _add_to_config(content, self.round.request)
+        return self.post(client, make_message(plain.metadata, content))
+
+    def post(self, client: str, message: Message) -> Message:
+        """Note that `message` carries the client's copy. A site also gets the ledger's head to sign for."""
+        if self._signs(client) and self.run.wrapped:
+            names = json.dumps(self._keys)
+            message.content[OUR_RECORD] = ConfigRecord({**self.signatures.ask(client), "names": names})
+        elif self._signs(client):
+            _add_to_config(message.content, self.signatures.ask(client))
+        self._sent[client] = message.metadata  # the grid writes the id into it when the message is pushed
+        return message
 
     def receive(self, reply: Message) -> str | None:
-        """The client whose first reply this is, by our own record of what was sent. None for any other.
+        """Find the client whose first reply this is, by our own record of what was sent. None for any other.
 
         Receipts are recorded. A failure is dropped, and so is a reply in another node's name.
         """
         answered = reply.metadata.reply_to_message_id
-        client = next((c for c in self.round.outstanding if self._sent[c].message_id == answered), None)
+        awaited = (client for client in self.round.outstanding if client in self._sent)
+        client = next((c for c in awaited if self._sent[c].message_id == answered), None)
         if client is None or not answered:
             return None
         if reply.has_error():
             self.round.drop(client, f"error {reply.error.code}: {reply.error.reason}")
         elif reply.metadata.src_node_id != self._sent[client].dst_node_id:
             self.round.drop(client, "the reply claims to come from another node")
-        else:
-            self.collect_receipts(client, reply.content)
-        return client
-
-    def stamp(self, client: str) -> ConfigRecord | None:
-        """What a provisioned site needs to check its latest copy and sign for it."""
-        if not self._signs(client):
-            return None
-        stamp = self.signatures.ask(client)
-        if self.run.wrapped:
-            stamp["names"] = json.dumps(self._keys)
-        return stamp
-
-    def collect_receipts(self, client: str, reply: RecordDict) -> None:
-        if self._signs(client):
-            given = reply.pop(OUR_RECORD if self.run.wrapped else RECEIPTS, None)
+        elif self._signs(client):
+            given = reply.content.pop(OUR_RECORD if self.run.wrapped else RECEIPTS, None)
             self.signatures.collect(client, given if isinstance(given, ConfigRecord) else ConfigRecord())
+        return client
 
     def finish_evaluation(self, aloud: bool = True) -> None:
         """Keep what the clients reported. A private run keeps nothing, since those figures have no noise."""
@@ -201,3 +194,10 @@ class Engine:
         if self.holds_model(arrays):
             return self._keys
         return dict(zip(self.run.start.tensors, arrays, strict=False))
+
+
+def _add_to_config(content: RecordDict, values: Mapping[str, Any]) -> None:
+    """Add values to a copy of the first config record: a strategy's messages share the original."""
+    if values:
+        key = next(iter(content.config_records), "config")
+        content[key] = ConfigRecord({**content.config_records.get(key, {}), **values})

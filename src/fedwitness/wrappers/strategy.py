@@ -21,13 +21,14 @@ from fedwitness.wrappers.opening import SettingsLike, WrappedRun
 from fedwitness.wrappers.swap import EXAMPLES, Swap, weight_key
 from fedwitness.wrappers.views import GuardedGrid, SwappingGrid
 from fedwitness.wrappers.witness import Names, Witness
+from fedwitness.wrappers.wrapper import Wrapper
 
 Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 HOOKS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 EVALUATION_CODE = ("configure_evaluate", "aggregate_evaluate", "evaluate_metrics_aggr_fn")
 
 
-class WitnessStrategy(Strategy):
+class WitnessStrategy(Wrapper, Strategy):
     """Wraps a Flower strategy so that every client gets its own marked, recorded copy.
 
     Apart from marks, clipping, noise, cut claims and dropped replies, the app sees what it would unwrapped.
@@ -73,14 +74,6 @@ class WitnessStrategy(Strategy):
         self._evaluate: Evaluate | None = None
         self._scored: dict[int, MetricRecord | None] = {}
         self._started = False  # the grid swaps the arrays; without `start`, the hooks have to
-
-    def __getattr__(self, name: str) -> Any:
-        """The wrapped strategy's own methods and attributes."""
-        return getattr(object.__getattribute__(self, "strategy"), name)
-
-    def close(self) -> None:
-        """Let go of the run folder. `start` does so when it ends."""
-        self._witness.close()
 
     def summary(self) -> None:
         self.strategy.summary()

@@ -20,12 +20,8 @@ class Swap:
     """`shows` says that the app could read the arrays of the replies, `chooses` that it picks the nodes."""
 
     def __init__(self, witness: Witness, strategy: object, shows: bool, chooses: bool) -> None:
-        self._witness, self._name, self.shows, self._chooses = (
-            witness,
-            type(strategy).__name__,
-            shows,
-            chooses,
-        )
+        self._witness, self._name = witness, type(strategy).__name__
+        self.shows, self._chooses = shows, chooses
         self._known_key = weight_key(strategy)
         self._weight_key = self._known_key or EXAMPLES
         self.shows |= self._weight_key != EXAMPLES  # only the strategy can average with fractional weights
@@ -57,10 +53,7 @@ class Swap:
             return message
         (key, arrays), *others = (each for each in message.content.array_records.items() if each[1])
         if others or _contents(arrays) != self._model:
-            raise InputError(
-                f"{self._name} sends arrays other than the global model. They would leave unmarked, so it "
-                "cannot be wrapped."
-            )
+            raise witness.unmarked("arrays")
         client = witness.name_of(message.metadata.dst_node_id, grid)
         if not witness.training_open and not witness.evaluation_open:
             if message.metadata.message_type.partition(".")[0] == MessageType.TRAIN:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedwitness.errors import InputError
 from fedwitness.flower.base_grid import GridBase
-from fedwitness.flower.records import OUR_RECORD, carries_arrays
+from fedwitness.flower.records import carries_arrays
 from fedwitness.server.exchange import exchange
 from fedwitness.wrappers.relays import Tap
 
@@ -89,21 +89,3 @@ class SwappingGrid(GuardedGrid):
     ) -> Iterable[Message]:
         marked = self._outgoing(list(map(self._checked, messages)), self.grid)
         return self._incoming(exchange(self.grid, marked, timeout, self._window))
-
-
-class StampingGrid(GuardedGrid):
-    """For one call of a classic proxy, whose instructions and results have no room for a receipt."""
-
-    def __init__(self, grid: Grid, stamp: ConfigRecord, collect: Callable[[RecordDict], None]) -> None:
-        super().__init__(grid, lambda: False)
-        self._stamp, self._collect = stamp, collect
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        (message,) = messages
-        message.content[OUR_RECORD] = self._stamp
-        replies = list(self.grid.send_and_receive([message], timeout=timeout))
-        for reply in filter(Message.has_content, replies):
-            self._collect(reply.content)
-        return replies

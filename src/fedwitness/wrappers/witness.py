@@ -117,6 +117,13 @@ class Witness:
                     logger.error("%s: %s. %s", type(error).__name__, error, note)  # Flower prints no notes
             raise
 
+    def unmarked(self, what: str) -> InputError:
+        """Give the error for a strategy that sends other weights than the model, as `what`."""
+        return InputError(
+            f"{type(self._strategy).__name__} sends {what} other than the global model. They would leave "
+            "unmarked, so it cannot be wrapped."
+        )
+
     def name_of(self, node: int, grid: object) -> str:
         if self.host and (name := self.host.name_of(node)):
             return name
