@@ -59,6 +59,7 @@ def test_answers_and_flags_write_the_same_file(cli, type_in, tmp_path):
         "rfa",
         "8",
         "",
+        "",
     )
     outcome = cli("init", "asked.toml")
     for complaint in ("choose one of", "from 2 to 100,000", "whole number", "0.5", "cannot keep"):

@@ -6,6 +6,7 @@ import pytest
 from asn1crypto import parser, tsp
 from authority import authority, openssl
 from cryptography.hazmat.primitives.asymmetric import ec
+from receipts import first_receipt
 from runs import small_settings
 
 from fedwitness import release, simulate
@@ -186,9 +187,10 @@ def test_only_a_receipt_for_the_line_under_a_sites_own_key_binds_it(run, cli, ma
         Issuer(recorder, recorder.architecture.build()).issue("site", 3, "release")
         signatures, copy = Signatures(recorder), recorder.copies[-1]
         head = SignedHead.model_validate_json(signatures.ask("site")["head"])
-        assert signatures.collect(
-            "site", {str(copy.index): head.receipt(key) if covers else head.delivery.receipt(key)}
-        )
+        signature = head.receipt(key) if covers else first_receipt(head.delivery, key)
+        assert signatures.collect("site", {str(copy.index): signature}) == covers
+        if not covers:  # as a stored ledger holds it
+            recorder.record(Receipt(client="site", entry=copy.index, site_signature=signature))
         assert recorder.of_kind(Receipt)[0].covers_ledger == covers
         assert words in delivery(recorder, copy)
         assert (UNBOUND not in bindings(recorder, copy, [])) == bound

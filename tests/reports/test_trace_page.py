@@ -7,6 +7,7 @@ import shlex
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from receipts import first_receipt
 from reports.pages import read_page
 
 from fedwitness.evidence.entries import Drop, Enrolment, Receipt
@@ -66,7 +67,7 @@ def test_a_receipt_is_cited_and_triggers_are_shown_on_request(run, cli, page):
     release(run, HOSTILE, page.parent / "the same again")
     with Recorder(run) as recorder:
         copy = recorder.copies[-1]
-        signature = Delivery.of(recorder.start.public_key, copy).receipt(key)
+        signature = first_receipt(Delivery.of(recorder.start.public_key, copy), key)
         recorder.record(Receipt(client=HOSTILE, entry=copy.index, site_signature=signature))
     assert cli("trace", leak, "--run", run, "--report", page, "--show-triggers").code == 0
     text = read_page(page)

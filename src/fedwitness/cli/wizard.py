@@ -59,13 +59,10 @@ class Wizard:
     def ask(self) -> None:
         # Piped answers go by their order, which must not depend on what a table holds.
         for question in self._questions(about_columns=sys.stdin.isatty()):
-            refused = False
             while True:
                 try:
                     answer = typer.prompt(question.text, str(question.default), type=str, err=True)
                 except typer.Abort:
-                    if question.flag == "threat" and not (refused or sys.stdin.isatty()):
-                        return  # piped answers may end before this question
                     raise InputError(
                         "Nothing was written. Flags, or --defaults, skip the questions."
                     ) from None
@@ -74,7 +71,6 @@ class Wizard:
                     break
                 except InputError as error:
                     progress(str(error))
-                    refused = True
 
     def fill(self, flags: Mapping[str, str]) -> None:
         unused = ({"threat": "anything"} if "attackers" in flags else {}) | dict(flags)

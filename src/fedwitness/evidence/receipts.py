@@ -49,11 +49,12 @@ class Delivery(BaseModel):
         fields = [label, self.run, self.entry, self.client, self.round, self.stage, self.digest, *more]
         return json.dumps(fields, separators=(",", ":")).encode()
 
-    def receipt(self, site_key: ec.EllipticCurvePrivateKey, line_hash: str | None = None) -> str:
-        """With the hash of the copy's line, the receipt also binds the ledger up to there."""
+    def receipt(self, site_key: ec.EllipticCurvePrivateKey, line_hash: str) -> str:
+        """Sign for the copy and for the hash of its line, which binds the ledger up to there."""
         return site_key.sign(self._received(line_hash), ec.ECDSA(hashes.SHA256())).hex()
 
-    def has_receipt(self, signature: str, public_key: str, line_hash: str | None = None) -> bool:
+    def has_receipt(self, signature: str, public_key: str, line_hash: str | None) -> bool:
+        """Whether that key signed for the copy. A stored receipt may cover no `line_hash`."""
         try:
             key = serialization.load_der_public_key(bytes.fromhex(public_key))
             if not isinstance(key, ec.EllipticCurvePublicKey):
@@ -77,17 +78,17 @@ class SignedHead(BaseModel):
     delivery: Delivery
     line_hash: Hex32
     signature: str
-    to_cover: bool = False  # whether the receipt is to cover `line_hash`; a server of format 1 never asks
+    to_cover: bool = True  # tells a site to sign for `line_hash` too; only stored heads say False
 
     @classmethod
-    def signed(
-        cls, delivery: Delivery, line_hash: str, key: Ed25519PrivateKey, to_cover: bool = False
-    ) -> Self:
+    def signed(cls, delivery: Delivery, line_hash: str, key: Ed25519PrivateKey) -> Self:
+        """Sign the head with the ledger's key."""
         signature = key.sign(delivery.statement("fedwitness head 1", line_hash))
-        return cls(delivery=delivery, line_hash=line_hash, signature=signature.hex(), to_cover=to_cover)
+        return cls(delivery=delivery, line_hash=line_hash, signature=signature.hex())
 
     def receipt(self, site_key: ec.EllipticCurvePrivateKey) -> str:
-        return self.delivery.receipt(site_key, self.line_hash if self.to_cover else None)
+        """Sign for the delivery, as its site."""
+        return self.delivery.receipt(site_key, self.line_hash)
 
     def is_signed(self) -> bool:
         try:

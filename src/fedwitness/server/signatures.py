@@ -30,7 +30,7 @@ class Signatures:
         copy = next(each for each in reversed(self._run.copies) if each.client == client)
         self._owed[copy.client][copy.index], self._latest[copy.client] = copy, copy.index
         run, delivery = self._run, Delivery.of(self._run.start.public_key, copy)
-        head = SignedHead.signed(delivery, self._hash_of(copy.index), run.signing_key, run.start.format > 1)
+        head = SignedHead.signed(delivery, self._hash_of(copy.index), run.signing_key)
         return ConfigRecord({"head": head.model_dump_json(), "receipts-wanted": self._wanted(client)})
 
     def collect(self, client: str, given: ConfigRecord) -> bool:
@@ -39,15 +39,12 @@ class Signatures:
         key = self._run.clients[client].public_key or ""
         for index in self._wanted(client):
             signature, delivery = given.get(str(index)), Delivery.of(self._run.start.public_key, owed[index])
-            # A site on an older fedwitness signs for the copy alone.
-            for covered in (self._hash_of(index), None) if isinstance(signature, str) else ():
-                if delivery.has_receipt(str(signature), key, covered):
-                    plain = bytes.fromhex(str(signature)).hex()  # that reader skips any amount of white space
-                    self._run.record(
-                        Receipt(client=client, entry=index, site_signature=plain, covers_ledger=bool(covered))
-                    )
-                    del owed[index]
-                    break
+            if isinstance(signature, str) and delivery.has_receipt(signature, key, self._hash_of(index)):
+                plain = bytes.fromhex(signature).hex()  # that reader skips any amount of white space
+                self._run.record(
+                    Receipt(client=client, entry=index, site_signature=plain, covers_ledger=True)
+                )
+                del owed[index]
         copy = owed.get(self._latest[client])
         if copy:
             self._run.record(Withheld(client=client, entry=copy.index))
