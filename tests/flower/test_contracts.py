@@ -40,7 +40,6 @@ SIGNATURES = {
     "make_pull_object_fn_protobuf": "pull_object_protobuf node run_id",
     "parse_config_args": "config",
     "push_message": "client message context",
-    "verify_signature": "public_key message signature",
 }
 
 

@@ -58,7 +58,7 @@ def host(
             "no_proxy": control.host
         }
         arguments = ["--insecure", "--runtime-api-address", control]
-        executor = child.start("flower_superexec", arguments, home / "log", environment)
+        executor = child.start("flower-superexec", arguments, home / "log", environment)
         stack.callback(child.stop, executor)
         say(f"Listening on {address}. Now `flwr run {federation / APP}` on the SuperLink {control}.")
         executor.wait()

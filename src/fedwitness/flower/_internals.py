@@ -8,22 +8,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from flwr.app import Message
-from flwr.app.message.message import make_message, remove_content_from_message
+from flwr.app.message.message import make_message
 from flwr.common.constant import (
     HEARTBEAT_DEFAULT_INTERVAL,
-    NOOP_ACCOUNT_NAME,
     NOOP_FLWR_AID,
-    NUM_PARTITIONS_KEY,
-    PARTITION_ID_KEY,
     SUPERLINK_NODE_ID,
     SYSTEM_TIME_TOLERANCE,
     TIMESTAMP_TOLERANCE,
     ErrorCode,
-    SType,
     SubStatus,
 )
 from flwr.common.serde import context_from_proto, recorddict_from_proto, recorddict_to_proto
-from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest
+from flwr.proto.message_pb2 import ObjectTree
 from flwr.proto.node_pb2 import Node, NodeInfo
 from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 from flwr.supercore import telemetry
@@ -37,7 +33,6 @@ from flwr.supercore.inflatable.inflatable_object import (
     iterate_object_tree,
     no_object_id_recompute,
 )
-from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -47,12 +42,10 @@ from fedwitness.overrides import overridden
 ON_DEMAND = {
     "cli.build": "build_fab_from_files",
     "common.config": "flatten_dict parse_config_args",
-    "proto.fleet_pb2": "PushMessagesRequest",
     "proto.runtime_pb2": "AcquireTaskRequest PullAppMessagesRequest PullTaskInputRequest "
     "PushTaskOutputRequest SendTaskHeartbeatRequest",
     "server.superlink.linkstate": "LinkStateFactory",
     "server.superlink.linkstate.in_memory_linkstate": "InMemoryLinkState",
-    "supercore.cli": "flower_superexec",
     "supercore.error": "http_error_translator",
     "supercore.heartbeat": "HeartbeatSender",
     "supercore.inflatable.inflatable_protobuf_utils": "make_confirm_message_received_fn_protobuf "
@@ -62,14 +55,12 @@ ON_DEMAND = {
     "supercore.interceptors": "RuntimeTokenHttpInterceptor SuperExecAuthHttpInterceptor",
     "supercore.object_store": "NoObjectInStoreError ObjectStoreFactory",
     "supercore.object_store.in_memory_object_store": "InMemoryObjectStore",
-    "supercore.protobuf.client": "ProtobufClientInterceptor",
     "supercore.protobuf.translation": "PROTOBUF_REQUEST_TYPES ProtobufTranslationMiddleware",
     "supercore.runtime": "RuntimeHttpClient",
     "superlink.federation": "NoOpFederationManager",
     "superlink.main": "create_app",
     "superlink.routers.fleet.node_auth": "NodeAuthMiddleware",
     "superlink.routers.fleet.router": "router",
-    "supernode.cli": "flower_supernode",
     "supernode.runtime.run_clientapp": "push_message",
 }
 # The routes that a SuperNode calls, each with the type of its request.

@@ -9,10 +9,10 @@ import torch
 from flwr.app import Array, ArrayRecord, Message
 from numpy.lib import format as npy
 
-from fedwitness.flower._internals import SType
 from fedwitness.tensors import State
 
 HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+NUMPY = Array(np.empty(0)).stype  # how Flower labels an array in NumPy's file format
 RELEASE = "query.release"  # the type of the message with a site's final copy
 RECEIPTS = "receipts"  # a record of the built-in loop's replies
 # Between the server and a site, beside the records of a user's own app, which never sees it.
@@ -33,7 +33,7 @@ def to_record(state: State) -> ArrayRecord:
         header = BytesIO()
         npy.write_array_header_1_0(header, npy.header_data_from_array_1_0(values))
         data = header.getvalue() + values.reshape(-1).data
-        record[name] = Array(str(values.dtype), values.shape, SType.NUMPY, data)
+        record[name] = Array(str(values.dtype), values.shape, NUMPY, data)
     return record
 
 
@@ -62,7 +62,7 @@ def from_record(record: ArrayRecord) -> State:
 def _decode(array: Array) -> np.ndarray:
     stream = BytesIO(array.data)
     read_header = HEADER_READERS.get(npy.read_magic(stream))
-    if array.stype != SType.NUMPY or read_header is None:
+    if array.stype != NUMPY or read_header is None:
         raise ValueError("unknown format")
     shape, fortran_order, dtype = read_header(stream)
     if dtype.kind not in "biufc":

@@ -6,7 +6,7 @@ from uuid import uuid4
 from flwr.app import Context, Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 
-from fedwitness.flower._internals import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, ErrorCode, Run, set_message_id
+from fedwitness.flower._internals import ErrorCode, Run, set_message_id
 from fedwitness.flower.base_grid import GridBase
 
 
@@ -29,7 +29,7 @@ class SimulatedGrid(GridBase):
         self.names = {node: client_name(partition) for node, partition in self.partitions.items()}
         self._contexts = {
             node: Context(
-                run.run_id, node, {PARTITION_ID_KEY: partition, NUM_PARTITIONS_KEY: count}, RecordDict(), {}
+                run.run_id, node, {"partition-id": partition, "num-partitions": count}, RecordDict(), {}
             )
             for node, partition in self.partitions.items()
         }

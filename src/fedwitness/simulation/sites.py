@@ -13,7 +13,6 @@ from fedwitness.data import Dataset, partition
 from fedwitness.errors import InputError
 from fedwitness.evidence.model_code import model_code
 from fedwitness.evidence.paths import MODEL_CODE
-from fedwitness.flower._internals import PARTITION_ID_KEY
 from fedwitness.models import build_model
 from fedwitness.settings import Settings
 from fedwitness.settings.task import DataSettings
@@ -46,7 +45,7 @@ class SimulatedSites:
         self._model: nn.Module | None = None
 
     def __call__(self, context: Context) -> Site:
-        index = self.members[int(context.node_config[PARTITION_ID_KEY])]
+        index = self.members[int(context.node_config["partition-id"])]
         if self._model is None:
             self._model = self.new_model()
         device = pick_device(self.device)

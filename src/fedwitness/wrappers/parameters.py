@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord
 from flwr.common import Parameters
 
-from fedwitness.flower._internals import SType
+from fedwitness.flower.records import NUMPY
 from fedwitness.server.screening import Misfit
 
 FLOAT32_BYTES = 4
@@ -21,7 +21,7 @@ class Codec:
 
     def __init__(self, shapes: Callable[[], list[tuple[int, ...]]], raw: bool) -> None:
         self._shapes, self._raw = shapes, raw
-        self.tensor_type = "numpy.nda" if raw else SType.NUMPY
+        self.tensor_type = "numpy.nda" if raw else NUMPY
 
     def parameters(self, arrays: ArrayRecord) -> Parameters:
         return Parameters(list(_Waiting(arrays.values(), self._raw)), self.tensor_type)
@@ -48,7 +48,7 @@ class Codec:
     def _array(self, data: bytes, shape: tuple[int, ...] | None) -> Array:
         if self._raw and shape is not None and len(data) == FLOAT32_BYTES * math.prod(shape):
             return Array(np.frombuffer(data, np.float32).reshape(shape))
-        return Array("", (), SType.NUMPY, data)
+        return Array("", (), NUMPY, data)
 
 
 class OnDemand(Parameters):

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib.metadata import distribution
 from pathlib import Path
 
 from fedwitness.deployment.common.bundle import FLOWER_ENVIRONMENT
@@ -48,9 +49,7 @@ def _end_with_parent() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
     gc.disable()  # what is imported lives to the end, so searching it for garbage only delays start and exit
-    from fedwitness.flower import _internals
-
-    program = getattr(_internals, sys.argv.pop(1))
+    program = distribution("flwr").entry_points[sys.argv.pop(1)].load()
     gc.freeze()
     gc.enable()
     program()

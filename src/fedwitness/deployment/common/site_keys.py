@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
@@ -59,6 +59,14 @@ def as_pem(public_key: str) -> bytes:
     """The form by which Flower knows a node."""
     key = serialization.load_der_public_key(bytes.fromhex(public_key))
     return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+
+
+def verify(pem: bytes, message: bytes, signature: bytes) -> None:
+    """Raise InvalidSignature unless the node with that key signed the message."""
+    key = serialization.load_pem_public_key(pem)
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        raise InvalidSignature
+    key.verify(signature, message, ec.ECDSA(hashes.SHA256()))
 
 
 def _read(path: Path) -> bytes:

@@ -6,7 +6,9 @@ from base64 import b64decode
 from collections import defaultdict
 from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import Any
 
+from cryptography.exceptions import InvalidSignature
 from fastapi import FastAPI
 from google.protobuf.message import DecodeError
 from starlette.concurrency import run_in_threadpool
@@ -17,6 +19,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import Message, Receive, Scope, Send
 
+from fedwitness.deployment.common import site_keys
 from fedwitness.deployment.common.probe import FLOWER, HELLO, KEY_HEADER, SIGNATURE_HEADER, TIME_HEADER, Hello
 from fedwitness.deployment.coordinator.connections import Peer
 from fedwitness.deployment.coordinator.link import Link, node_id_of
@@ -31,12 +34,8 @@ from fedwitness.flower._internals import (
     TIMESTAMP_TOLERANCE,
     NodeAuthMiddleware,
     ProtobufTranslationMiddleware,
-    PushMessagesRequest,
-    PushObjectRequest,
-    bytes_to_public_key,
     http_error_translator,
     router,
-    verify_signature,
 )
 
 ROUTES = {HELLO, *FLEET_ROUTES}  # our own list: a route that Flower adds or renames stays closed
@@ -109,10 +108,9 @@ class Gate:
         try:
             key, signed_at = b64decode(request.headers[KEY_HEADER]), request.headers[TIME_HEADER]
             name, signature = names[key], b64decode(request.headers[SIGNATURE_HEADER])
-            if not verify_signature(bytes_to_public_key(key), signed_at.encode(), signature):
-                raise ValueError("a bad signature")
+            site_keys.verify(key, signed_at.encode(), signature)
             age = (datetime.now(UTC) - datetime.fromisoformat(signed_at)).total_seconds()
-        except (KeyError, ValueError, TypeError):
+        except (InvalidSignature, KeyError, ValueError, TypeError):
             raise HTTPException(401, "unknown") from None
         if roster.sites[name].revoked:
             raise HTTPException(401, "revoked")
@@ -130,13 +128,14 @@ class Gate:
         return b"".join(parts)
 
     async def _prepare(self, kind: str, request: Request, node: int, body: bytes) -> None:
+        request_type = PROTOBUF_REQUEST_TYPES["POST", request.scope["path"]]
         try:
             if kind == "PullMessagesRequest":
                 await self._hold(request, node)
             elif kind == "PushMessagesRequest":
-                self._count(node, self._check_reply(node, PushMessagesRequest.FromString(body)), len(body))
+                self._count(node, self._check_reply(node, request_type.FromString(body)), len(body))
             elif kind == "PushObjectRequest":
-                self._count(node, "object " + PushObjectRequest.FromString(body).object_id, len(body))
+                self._count(node, "object " + request_type.FromString(body).object_id, len(body))
         except DecodeError:
             raise HTTPException(400) from None
 
@@ -155,7 +154,7 @@ class Gate:
         if self._polls[node] != poll or await request.is_disconnected():
             raise HTTPException(503)  # whoever asked is gone, and must not take the message along
 
-    def _check_reply(self, node: int, request: PushMessagesRequest) -> str:
+    def _check_reply(self, node: int, request: Any) -> str:
         """Flower would let a node answer for another, or send as the server."""
         if len(request.messages_list) == len(request.message_object_trees) == 1:
             claim, tree = request.messages_list[0].metadata, request.message_object_trees[0]

@@ -17,7 +17,6 @@ from fedwitness.deployment.coordinator.transfers import Transfers
 from fedwitness.flower._internals import (
     FLWR_IN_MEMORY_DB_NAME,
     HEARTBEAT_DEFAULT_INTERVAL,
-    NOOP_ACCOUNT_NAME,
     NOOP_FEDERATION_ID,
     NOOP_FLWR_AID,
     Fab,
@@ -71,7 +70,6 @@ class Link(InMemoryLinkState):
                         public_key=key,
                         name=name,
                         owner_aid=NOOP_FLWR_AID,
-                        owner_name=NOOP_ACCOUNT_NAME,
                         status=NodeStatus.REGISTERED,
                         registered_at=datetime.now(UTC).isoformat(),
                         heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL,

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from flwr.app import Error, Message
+from flwr.app import Error, Message, RecordDict
 
 from fedwitness.deployment.coordinator.link import Link
 from fedwitness.deployment.coordinator.unpacking import reassemble
@@ -24,8 +24,8 @@ from fedwitness.flower._internals import (
     get_all_nested_objects,
     get_object_tree,
     iterate_object_tree,
+    make_message,
     no_object_id_recompute,
-    remove_content_from_message,
     set_identity,
     set_message_id,
 )
@@ -125,7 +125,7 @@ class LinkGrid(GridBase):
             for object_id, each in get_all_nested_objects(message).items():
                 if object_id in missing:
                     self._store.put(object_id, each.deflate())
-        envelope = remove_content_from_message(message)
+        envelope = make_message(message.metadata, RecordDict())
         with self._lock:
             for each_name, parcel in list(self._parcels.items()):
                 if _has_expired(parcel, grace=parcel.envelope.metadata.ttl):  # nobody will ask for it now

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import httpx
 from flwr.app import Context, Message
@@ -24,7 +25,6 @@ from fedwitness.flower._internals import (
     Node,
     ObjectPullError,
     ObjectPushError,
-    ProtobufClientInterceptor,
     PullAppMessagesRequest,
     PullTaskInputRequest,
     PushTaskOutputRequest,
@@ -52,7 +52,7 @@ class NodeLost(Exception):
 
 
 class LoopbackClient(RuntimeHttpClient):
-    def __init__(self, port: int, interceptors: Sequence[ProtobufClientInterceptor]) -> None:
+    def __init__(self, port: int, interceptors: Sequence[Any]) -> None:
         super().__init__(f"http://{LOOPBACK}:{port}", interceptors=interceptors, verify=False)
         # Without the environment's settings, so that no copy goes to a web proxy.
         replace_transport(self, httpx.Client(verify=False, trust_env=False, timeout=120))
@@ -79,7 +79,7 @@ class SuperNode:
             "--port": self._port,
         }
         arguments = [part for option in options.items() for part in option]
-        self.process = child.start("flower_supernode", arguments, log, {"FLWR_HOME": self._home.name})
+        self.process = child.start("flower-supernode", arguments, log, {"FLWR_HOME": self._home.name})
         guard = SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods=[ACQUIRE_TASK])
         self._tasks = LoopbackClient(self._port, [guard])
 
