@@ -2,10 +2,10 @@
 
 from fedwitness.defences.recorded_rules import metric_weights
 from fedwitness.evidence.evaluations import EXAMPLES, Evaluation, Scores
-from fedwitness.evidence.record import Record
+from fedwitness.evidence.run_record import RunRecord
 
 
-def mean_scores(run: Record, evaluation: Evaluation) -> Scores:
+def mean_scores(run: RunRecord, evaluation: Evaluation) -> Scores:
     claims = {name: max(1, int(scores.get(EXAMPLES, 1))) for name, scores in evaluation.clients.items()}
     weights, means = metric_weights(run, claims), {}
     for metric in evaluation.metrics:

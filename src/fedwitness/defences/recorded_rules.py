@@ -7,18 +7,18 @@ from operator import attrgetter
 from fedwitness.defences.clipping import VOTING_ROUNDS, Bounds
 from fedwitness.defences.weighing import weigh
 from fedwitness.evidence.entries import Checkpoint, Upgrade
-from fedwitness.evidence.record import Record
+from fedwitness.evidence.run_record import RunRecord
 from fedwitness.settings import Settings
 from fedwitness.watermark.layout import Layout
 
 
-def bounds_of(run: Record, checkpoint: Checkpoint | None = None) -> Bounds:
+def bounds_of(run: RunRecord, checkpoint: Checkpoint | None = None) -> Bounds:
     """The rules under which that checkpoint was made, or under which the next one will be."""
     upgrades = [each for each in run.of_kind(Upgrade) if checkpoint is None or each.index < checkpoint.index]
     return Bounds(**dict((upgrades[-1] if upgrades else run.start).bounds))
 
 
-def may_thaw(run: Record) -> bool:
+def may_thaw(run: RunRecord) -> bool:
     """Whether replies can move parameters that were frozen at the start. Formats 1 and 2 never let them.
 
     A private sum and a vote are over tensors that are fixed in advance.
@@ -28,7 +28,7 @@ def may_thaw(run: Record) -> bool:
     return run.wrapped and is_current and not is_fixed
 
 
-def norm_votes(run: Record, round: int) -> dict[str, float]:
+def norm_votes(run: RunRecord, round: int) -> dict[str, float]:
     """The norms whose lower median, as a `Bounds.vote`, is that round's typical norm M_t, by client."""
     first = bisect_right(run.checkpoints, round - VOTING_ROUNDS, key=attrgetter("round"))
     last = bisect_right(run.checkpoints, round, first, key=attrgetter("round"))
@@ -36,7 +36,7 @@ def norm_votes(run: Record, round: int) -> dict[str, float]:
     return {part.client: part.norm for part in parts if part.norm is not None}
 
 
-def metric_weights(run: Record, claims: Mapping[str, int]) -> dict[str, int]:
+def metric_weights(run: RunRecord, claims: Mapping[str, int]) -> dict[str, int]:
     """What each client's metrics weigh.
 
     Evaluation counts other examples than the declared sizes do. So those stand in only where a claim would be

@@ -13,7 +13,7 @@ from fedwitness.defences.clipping import Bounds
 from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.defences.weighing import weigh
 from fedwitness.evidence.entries import Checkpoint
-from fedwitness.evidence.record import Record
+from fedwitness.evidence.run_record import RunRecord
 
 RISE = 1.25  # from one of a client's rounds to its next: honest norms vary by less, and mu gains little
 NEWCOMER = 2  # times the heaviest client so far, for one that joins after the first round
@@ -39,7 +39,7 @@ class _Standing:
 
 
 class Standings:
-    def __init__(self, run: Record) -> None:
+    def __init__(self, run: RunRecord) -> None:
         self._run, self._bounds, self._settings = run, bounds_of(run), run.settings.aggregation
         self._latest: dict[str, _Standing] = {}
         self._read = self._heaviest = 0

@@ -14,8 +14,8 @@ from fedwitness.evidence import paths
 from fedwitness.evidence.appending import LedgerWriter
 from fedwitness.evidence.entries import Checkpoint, Start
 from fedwitness.evidence.patches import Patchwork, root_of
-from fedwitness.evidence.record import from_values
 from fedwitness.evidence.recording import Recorder, lock_folder, write_tensors
+from fedwitness.evidence.run_record import from_values
 from fedwitness.evidence.shapes import shapes_of
 from fedwitness.exclusions import keep_from_flower
 from fedwitness.files import sync_folder, write_atomically

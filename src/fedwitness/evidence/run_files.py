@@ -14,7 +14,7 @@ from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Pruning
 from fedwitness.evidence.ledger import read_chain
 from fedwitness.evidence.patches import Excerpt
-from fedwitness.evidence.record import Record
+from fedwitness.evidence.run_record import RunRecord
 from fedwitness.evidence.stored_files import MAX_KEY_BYTES, as_recorded, mapped_tensors, read_bytes
 from fedwitness.tensors import State, digest
 from fedwitness.watermark.keys import Keys
@@ -27,7 +27,7 @@ class _Digest(BaseModel):
     patches: str | None = None
 
 
-class RunFiles(Record):
+class RunFiles(RunRecord):
     """A run's ledger, with the models, keys and fixed files that it vouches for."""
 
     def weights(self, model: int) -> State:

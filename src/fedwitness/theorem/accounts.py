@@ -13,7 +13,7 @@ from itertools import takewhile
 from operator import attrgetter
 
 from fedwitness.evidence.entries import Copy, Disclosure, Relay, Start, Upgrade
-from fedwitness.evidence.record import Record
+from fedwitness.evidence.run_record import RunRecord
 
 Event = Disclosure | Relay
 
@@ -51,7 +51,7 @@ class Accounts:
     Entries up to the ledger index `since` are not read.
     """
 
-    def __init__(self, evidence: Record, others: Sequence[Record] = (), since: int = -1) -> None:
+    def __init__(self, evidence: RunRecord, others: Sequence[RunRecord] = (), since: int = -1) -> None:
         self._evidence, self._since = evidence, since
         others = [each for each in others if each is not evidence]
         # A run folder that was copied and resumed twice gives some codes out twice.
@@ -150,7 +150,7 @@ class Accounts:
         return next((copy.index for copy in reversed(self._evidence.copies) if copy.stage == "train"), -1)
 
 
-def hides_relays(evidence: Record, copy: Copy) -> bool:
+def hides_relays(evidence: RunRecord, copy: Copy) -> bool:
     """Whether an app may have passed on replies to the copy, in a format that keeps no record of that."""
     if evidence.start.format > 2 or any(each.index < copy.index for each in evidence.of_kind(Upgrade)):
         return False

@@ -2,7 +2,7 @@
 
 import math
 
-from fedwitness.evidence.record import Record
+from fedwitness.evidence.run_record import RunRecord
 
 DEFAULT_ERROR_BOUND = 1e-6
 # Each way in which a search reads a suspect is a further test of every copy, and must be counted here.
@@ -19,12 +19,12 @@ def views_of(layers: int) -> int:
     return layers + (layers > 1)
 
 
-def tests_of(evidence: Record) -> int:
+def tests_of(evidence: RunRecord) -> int:
     """Count all the tests that a search of one suspect's weights could make."""
     readings = PLAIN_READINGS + BLEND_READINGS * is_blended(evidence)
     return len(evidence.copies) * views_of(len(evidence.marked_layout.carriers)) * readings
 
 
-def is_blended(evidence: Record) -> bool:
+def is_blended(evidence: RunRecord) -> bool:
     """Whether a `Blend` may read the run. A measured allowance knows only the plain readings."""
     return evidence.start.bounds.covers and not evidence.marked_layout.adapters

@@ -28,7 +28,7 @@ def from_values(kind: type[Values], values: dict[str, Any]) -> Values:
         raise EvidenceError(f"The ledger's first entry has no valid {kind.__name__.lower()}.") from error
 
 
-class Record:
+class RunRecord:
     """A run as its ledger alone describes it."""
 
     def __init__(self, folder: Path, chain: Chain) -> None:
