@@ -19,16 +19,17 @@ DEPTHS = get_args(Depth)
 
 
 def tidied(name: str) -> str:
-    """The same name, as macOS, Windows and a careless typist would each have written it."""
+    """Normalise a name, which macOS, Windows and a careless typist would each write in their own way."""
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 def folded(name: str) -> str:
-    """Equal for names that differ only in letter case, spaces or Unicode form."""
+    """Give a key that is equal for names that differ only in letter case, spaces or Unicode form."""
     return tidied(unicodedata.normalize("NFKC", name).casefold())
 
 
 def listed(names: Sequence[str]) -> str:
+    """Join the first few names for a message, and count the rest."""
     shown = ", ".join(f"{name!r:.60}" for name in names[:NAMES_SHOWN])
     return shown + (f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else "")
 
@@ -61,6 +62,8 @@ Column = NumberColumn | DateColumn | TextColumn
 
 
 class Encoding(StoredFile):
+    """A federation's classes, and the features that its table's columns become."""
+
     # Under format 1, 16-bit image files use all their bits, and transparency is dropped.
     format: Literal[1, 2] = 2  # type: ignore[assignment]
     classes: tuple[str, ...] = ()  # in the order of the model's outputs; none where labels are numbers
@@ -71,7 +74,7 @@ class Encoding(StoredFile):
 
     @property
     def digest(self) -> str | None:
-        """Equal for two that give the same numbers for the same data."""
+        """A digest that is equal for two encodings that give the same numbers for the same data."""
         depth = [] if self.bits in (None, 16) else [self.bits]
         if not (self.classes or self.columns or depth):
             return None

@@ -12,13 +12,14 @@ from fedwitness.errors import InputError
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Replace the file durably, whole or not at all."""
     with replacing(path) as temporary:
         temporary.write_bytes(content)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to fill, which then replaces `path` durably. It is readable by its owner only."""
+    """Yield a file to fill, which then replaces `path` durably. It is readable by its owner only."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".partial")
     os.close(descriptor)
     temporary = Path(name)
@@ -34,6 +35,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def sync_folder(folder: Path) -> None:
+    """Flush a folder's list of names to the disk."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -52,12 +54,13 @@ def nameless_file(owner: object, folder: Path, in_memory: int = 1) -> "tempfile.
 
 
 def is_disk_full(error: BaseException) -> bool:
+    """Whether the error says that the disk or a quota is full."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """A file that is absent or closed to us is the user's to mend."""
+    """Raise InputError if the block finds the file absent or closed to us: that is the user's to mend."""
     try:
         yield
     except OSError as error:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def overridden(owner: object, **values: object) -> Iterator[None]:
+    """Set attributes for the length of the block."""
     before = {name: getattr(owner, name) for name in values}
     inherited = values.keys() - vars(owner).keys()
     try:

@@ -12,6 +12,8 @@ MAX_FILE_BYTES = 16 << 20
 
 
 class StoredFile(BaseModel):
+    """The base of JSON files that carry the version of their format."""
+
     format: Literal[1] = 1
 
     @classmethod

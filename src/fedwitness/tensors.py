@@ -32,6 +32,7 @@ def tied_names(model: nn.Module) -> dict[str, str]:
 
 
 def size_in_bytes(state: Mapping[str, Tensor]) -> int:
+    """Add up the bytes of a state's tensors."""
     return sum(tensor.nbytes for tensor in state.values())
 
 
@@ -58,6 +59,7 @@ def digest(state: Mapping[str, Tensor], read: Callable[[str], Tensor] | None = N
 
 
 def pick_device(name: str = "auto") -> torch.device:
+    """Give the device that a setting names. "auto" is CUDA where there is one."""
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if name.startswith("cuda") and not torch.cuda.is_available():

@@ -32,7 +32,7 @@ class Level:
         costs: np.ndarray,
         budgets: np.ndarray,
     ) -> Self:
-        """Each example tolerates the largest of the rising `sizes` that costs less than its budget."""
+        """Give each example the largest of the rising `sizes` that costs less than its budget."""
         affordable = np.searchsorted(np.maximum.accumulate(costs), np.nan_to_num(budgets), side="left")
         return cls(name, unit, np.where(affordable > 0, sizes[affordable - 1], np.nan), asked)
 
@@ -55,6 +55,8 @@ class Level:
 
 @dataclass(frozen=True)
 class Certificate:
+    """One kind's result: what it covers and assumes, what stands in its way, and each example's figures."""
+
     kind: str
     covers: str
     assumptions: list[str]

@@ -33,6 +33,8 @@ COPIES_DIFFER = (
 
 @dataclass(frozen=True)
 class Certification:
+    """The certificates of some runs against one threat."""
+
     runs: list[Evidence]
     threat: Threat
     certificates: list[Certificate]

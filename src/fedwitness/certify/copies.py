@@ -15,12 +15,14 @@ Copies = str | Path | Sequence[str | Path]
 
 @dataclass(frozen=True)
 class GivenCopy:
+    """A marked copy's weights, with its ledger entry."""
+
     entry: Copy
     weights: State
 
 
 def open_copies(files: Copies, runs: list[Evidence]) -> dict[Evidence, GivenCopy]:
-    """A copy for every run, or none. The files may come in any order: the ledgers say whose each is."""
+    """Load a copy for every run, or none. The files may come in any order: the ledgers say whose each is."""
     paths = [Path(files)] if isinstance(files, str | Path) else list(map(Path, files))
     if len(runs) > 1 and len(paths) == 1 and paths[0].is_dir():  # from `release --every-group`
         paths = sorted(paths[0].glob("*.safetensors")) or paths

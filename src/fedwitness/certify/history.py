@@ -26,6 +26,7 @@ def since(run: Evidence, round: int | None) -> list[Checkpoint]:
 
 
 def open_to_attack(run: Evidence, threat: Threat) -> list[Checkpoint]:
+    """List the rounds in which the threat may strike."""
     return [c for c in run.checkpoints if c.finishes_round and threat.round in (None, c.round)]
 
 
@@ -43,10 +44,12 @@ def is_itemised(rounds: Sequence[Checkpoint]) -> bool:
 
 
 def local_steps(training: TrainingSettings, part: Contribution) -> int:
+    """Count the steps that a client took in one round."""
     return training.steps or training.epochs * math.ceil((part.examples or 1) / training.batch_size)
 
 
 def longest_update(rounds: Sequence[Checkpoint]) -> float:
+    """Give the largest norm of an update in these rounds."""
     return max((part.norm or 0.0 for c in rounds for part in c.contributions), default=0.0)
 
 
@@ -61,6 +64,7 @@ def worst_first(
 
 
 def not_plain_averaging(run: Evidence, changes: Sequence[Checkpoint]) -> list[str]:
+    """Say why these changes of the model are not known to be plain averaging."""
     obstacles = []
     for rule in sorted({checkpoint.rule for checkpoint in changes} - {"fedavg"}):
         obstacles.append(
@@ -108,6 +112,7 @@ def marks_are_fixed(run: Evidence, head: LinearHead | None) -> bool:
 
 
 def describe_poisoning(threat: Threat, trigger_in: str, label_flips: bool) -> str:
+    """Describe a threat of one poisoned round, in words."""
     when = f"round {threat.round}" if threat.round else "any one round"
     labels = "any labels" if label_flips else "labels kept"
     scaling = f"scaled by 1 to {threat.scale:g}" if threat.scale > 1 else "not scaled"
@@ -119,6 +124,7 @@ def describe_poisoning(threat: Threat, trigger_in: str, label_flips: bool) -> st
 
 
 def describe_attackers(threat: Threat, named: bool = True) -> str:
+    """Describe a threat's attackers, in words. Its suspects are listed if `named`."""
     suspects = threat.suspects if named else ()
     count = threat.attackers - len(suspects)
     others = f"any {count} {'other ' * bool(suspects)}client{'s' * (count > 1)}"

@@ -17,12 +17,14 @@ PROBES = 16  # random inputs that show how the model is wired; any small batch w
 
 @dataclass(frozen=True)
 class LinearHead:
+    """A model's only trained layer, which is linear and gives its scores."""
+
     model: nn.Module
     name: str
 
     @classmethod
     def find(cls, model: nn.Module, input_shape: tuple[int, ...]) -> Self | None:
-        """Found by running the model, since its list of layers does not say how they are wired."""
+        """Find the head by running the model, since its list of layers does not say how they are wired."""
         trained = {id(p) for p in model.parameters() if p.requires_grad}
         for name, layer in model.named_modules():
             own = {id(p) for p in layer.parameters()}
@@ -43,7 +45,7 @@ class LinearHead:
         return torch.equal(self.features(probes), probes.flatten(1))
 
     def is_steady_in_training(self, input_shape: tuple[int, ...]) -> bool:
-        """False where dropout or batch statistics make the features differ in training."""
+        """Whether the features are the same in training. Dropout and batch statistics change them."""
         probes, twin = _probes(self.model, input_shape), type(self)(copy.deepcopy(self.model), self.name)
         twin.model.train()
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -55,7 +57,7 @@ class LinearHead:
             return self._run(as_inputs(inputs.to(device_of(self.model))))[0][0][0]
 
     def scores_and_norms(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """In float64. A norm is that of the features, with a 1 appended if the bias is trained."""
+        """Give scores and feature norms in float64. A 1 is appended to features if the bias is trained."""
         weight, bias = self.layer.weight.detach().double(), self.layer.bias
         constant = float(bias is not None and bias.requires_grad)
         scores, norms = [], []

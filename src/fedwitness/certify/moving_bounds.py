@@ -72,7 +72,7 @@ def noise_shifts(run: Evidence, attacked: int | None, counts: np.ndarray) -> np.
 
 
 def noise_obstacles(run: Evidence, attacked: int | None) -> list[str]:
-    """Noise that covers the codes is the same in both twins only while nothing that it follows has moved."""
+    """Say why the twins' noise may differ: it is the same only while nothing that it follows has moved."""
     rounds = [c for c in history.since(run, attacked) if c.finishes_round]
     if any("softmax" in c.facts for c in rounds):
         return [
@@ -89,7 +89,7 @@ def noise_obstacles(run: Evidence, attacked: int | None) -> list[str]:
 
 
 def model_clip_obstacles(run: Evidence, attacked: int | None) -> list[str]:
-    """An attack can lower a following model clip. That is harmless if the models fit its lowest value."""
+    """Say why an attack could matter by lowering the model clip. It cannot if the models fit its lowest."""
     bounds = bounds_of(run)
     if not bounds.model_clip_follows:
         return []

@@ -21,6 +21,8 @@ VOTES = {"majority": disjoint_groups.vote, "run-off": run_off.vote}
 
 @dataclass(frozen=True)
 class Prediction:
+    """The answer for one input, with how firm it is."""
+
     input: str  # a file's name, or a row's number
     label: int | None  # None where the smoothed model abstains
     share: float | None = None  # at least this share of all noisy models agrees
@@ -41,7 +43,7 @@ def predict(
     device: str = "auto",
     progress: Callable[[str], None] = lambda _: None,
 ) -> list[Prediction]:
-    """The answers that the certificates are about, one for each input.
+    """Give the answers that the certificates are about, one for each input.
 
     For one run, each is the smoothed model's answer or an abstention, and its label, share and reach are
     wrong with a chance of at most `sampling.alpha`. A linear head's label and reach are exact. For several

@@ -10,21 +10,25 @@ from fedwitness.settings.attack import AttackSettings
 
 
 def attack_of(run: Evidence) -> AttackSettings | None:
+    """Give the run's simulated attack, if it has begun."""
     attack = run.settings.attack
     return attack if attack and attack.round <= run.latest.round else None
 
 
 def attacked_rounds(run: Evidence) -> list[int]:
+    """List the rounds in which a simulated attacker struck."""
     attack, rounds = attack_of(run), range(1, run.latest.round + 1)
     return [each for each in rounds if attack and any(attack.strikes(at, each) for at in attack.attackers)]
 
 
 def attackers_of(run: Evidence) -> tuple[str, ...]:
+    """Name the run's simulated attackers."""
     attack = attack_of(run)
     return tuple(f"client-{index}" for index in attack.attackers) if attack else ()
 
 
 def resolve_threat(asked: Threat, runs: list[Evidence]) -> Threat:
+    """Check the threat that was asked for, and fill in the rest from the recorded attack."""
     run, given = runs[0], asked.model_dump(include=asked.model_fields_set)
     if asked.round and asked.round > run.latest.round:
         raise InputError(f"--round is {asked.round}, but {run.folder} ends with round {run.latest.round}.")
@@ -63,6 +67,7 @@ def trigger_norm(run: Evidence) -> float:
 
 
 def too_many_attackers(runs: list[Evidence], threat: Threat) -> list[str]:
+    """Give an obstacle if the ledgers record more attackers than the threat has."""
     count = len({name for run in runs for name in attackers_of(run)})
     return [f"The ledger records {count} attackers, more than the threat's."] * (count > threat.attackers)
 

@@ -10,6 +10,8 @@ from fedwitness.settings.section import Section
 
 
 class Options(Section):
+    """The base of settings that come from the command line."""
+
     @classmethod
     def given(cls, **values: Any) -> Self:
         """From command-line options of the same names. None is an option that was not given."""

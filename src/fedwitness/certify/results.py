@@ -30,16 +30,19 @@ SUMMARY_NOTE = (
 
 
 def rounded_down(value: float | None, digits: int = 3) -> str:
+    """Format a size, rounded down. None and NaN give an empty text."""
     if value is None or math.isnan(value):
         return ""
     return f"{float(Context(digits, ROUND_DOWN).create_decimal(repr(float(value)))):.{digits}g}"
 
 
 def percent_down(share: float) -> str:
+    """Format a share as a percentage, rounded down."""
     return f"{math.floor(share * 1000 + 1e-9) / 10:.1f}%"
 
 
 def summary_rows(result: Certification) -> list[list[str]]:
+    """Give one row of text for each certificate."""
     rows = []
     for certificate in result.certificates:
         correct, figures = certificate.correct(result.labels), [""] * 5
@@ -57,7 +60,7 @@ def summary_rows(result: Certification) -> list[list[str]]:
 
 
 def write_results(result: Certification, folder: Path) -> None:
-    """A row for each example and each certificate that has figures, and the summary beside it."""
+    """Write a row for each example and each certificate that has figures, and the summary beside it."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["kind", "proved", "example", "label", "prediction", "certified", *LEVEL_NAMES])

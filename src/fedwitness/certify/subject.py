@@ -34,7 +34,7 @@ ROUNDING_ERRORS = 16
 def open_runs(
     folders: Runs, public_keys: Sequence[str | Path] = (), run_code: bool = False
 ) -> list[Evidence]:
-    """Evidence that needs a public key is someone else's, so a model's code in it is not run unasked."""
+    """Open the runs. One that needs a public key is another's, so its model's code is not run unasked."""
     given = [folders] if isinstance(folders, str | Path) else folders
     found = [each for folder in given for each in run_folders(folder)]
     if not found:
@@ -66,7 +66,7 @@ def open_runs(
 
 
 def default_sigma(run: Evidence) -> float:
-    """As in CRFL, the training noise. Never taken from the trained weights, which an attack can move."""
+    """Give the training noise, as in CRFL. It is never taken from the weights, which an attack can move."""
     chosen = run.settings.aggregation.noise
     return chosen if isinstance(chosen, float) and chosen > 0 else CRFL_SIGMA
 

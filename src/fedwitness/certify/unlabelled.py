@@ -16,7 +16,7 @@ from fedwitness.errors import InputError
 def read_unlabelled(
     path: Path, shape: tuple[int, ...], encoding: Encoding
 ) -> tuple[Tensor, list[str] | None]:
-    """An image, a folder of images, a table or an .npz file, brought to `shape`. Images give their names."""
+    """Read an image, a folder of images, a table or an .npz file at `shape`. Images give their names."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if is_table(path) or encoding.columns:

@@ -14,10 +14,12 @@ FEWEST_EXAMPLES = 50  # a chosen floor, so that an accuracy still means somethin
 
 
 def default_samples(model: nn.Module, input_shape: tuple[int, ...]) -> int:
+    """Choose how many noisy models vote: fewer for a costly network."""
     return SAMPLES if _passes(model, input_shape) >= SAMPLES * FEWEST_EXAMPLES else FEW_SAMPLES
 
 
 def default_examples(model: nn.Module, input_shape: tuple[int, ...], samples: int) -> int:
+    """Choose how many examples to certify with that many noisy models."""
     return max(FEWEST_EXAMPLES, _passes(model, input_shape) // samples)
 
 

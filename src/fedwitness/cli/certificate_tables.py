@@ -10,6 +10,7 @@ WIDTH = 100  # columns, as for verdicts
 
 
 def show_certificates(result: Certification) -> None:
+    """Print a certification as tables and text."""
     say_table(SUMMARY_HEADER, summary_rows(result))
     used = f"{len(result.rows)} of {result.available}" if len(result.rows) < result.available else "all the"
     say("\n" + textwrap.fill(f"On {used} test examples. {SUMMARY_NOTE}", WIDTH))

@@ -14,6 +14,8 @@ MOST_NUMBERS = 200  # columns of numbers that are named one by one: a gene panel
 
 @dataclass
 class ColumnChoices:
+    """How each of a table's columns is to be read."""
+
     label: Reading
     readings: list[Reading]
 

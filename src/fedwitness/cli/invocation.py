@@ -6,7 +6,7 @@ import typer
 
 
 def command_words(context: typer.Context, without: Collection[str] = ()) -> list[str]:
-    """Options at their defaults are left out, and so are the parameters named in `without`."""
+    """Spell out the running command, less options at their defaults and the parameters in `without`."""
     arguments, options = [], []
     for parameter in context.command.params:
         value = context.params[str(parameter.name)]

@@ -34,6 +34,7 @@ TimestampCa = Annotated[
 
 
 def model_from(factory: str | None) -> "nn.Module | None":
+    """Build the model that `--model` names, if it is given."""
     if factory is None:
         return None
     if not (found := re.fullmatch(r"(?:([^:]+\.py)|[\w.]+):(\w+)", factory)):

@@ -37,6 +37,7 @@ OutputName = Annotated[str | None, _option(metavar="NAME", help="Which of the en
 
 
 def black_and_white(text: str | None) -> tuple[float, float] | None:
+    """Parse `--input-range` into its two ends."""
     if text is None:
         return None
     try:

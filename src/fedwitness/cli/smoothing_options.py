@@ -10,11 +10,15 @@ PANEL = "Smoothing"
 
 
 class BoundName(StrEnum):
+    """The confidence bounds that can be chosen."""
+
     clopper_pearson = "clopper-pearson"
     hoeffding = "hoeffding"
 
 
 class DeviceName(StrEnum):
+    """The choices of `--device`."""
+
     auto = "auto"
     cpu = "cpu"
     cuda = "cuda"

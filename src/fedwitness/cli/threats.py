@@ -25,6 +25,8 @@ STEPS = 10
 
 @dataclass(frozen=True)
 class Cover:
+    """The settings that a threat needs or is helped by, with what they cover and cost in words."""
+
     needed: dict[str, Any]  # by the proof
     advised: dict[str, Any]  # where the user has not chosen
     covers: str
@@ -32,6 +34,7 @@ class Cover:
 
 
 def anything(settings: Settings, attackers: int) -> Cover:
+    """Choose groups whose vote holds against any behaviour of that many attackers."""
     clients, fewest = settings.clients.count, 2 * attackers + 1
     if clients < fewest:
         raise ValueError(f"to outvote {attackers} needs at least {fewest} clients, and there are {clients}")
@@ -63,7 +66,10 @@ def anything(settings: Settings, attackers: int) -> Cover:
 
 
 def one_round(settings: Settings, attackers: int, input_norm: float, weights: int) -> Cover:
-    """`input_norm` bounds every input, with a 1 appended. A linear model on them has so many `weights`."""
+    """Choose settings under which a linear model is certified against one poisoned round.
+
+    `input_norm` bounds every input, with a 1 appended. A linear model on them has so many `weights`.
+    """
     from fedwitness.certify.mathematics.coupling_bound import largest_safe_rate
     from fedwitness.watermark.placing import MIN_CODE_WEIGHTS  # brings in torch
 

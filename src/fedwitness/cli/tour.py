@@ -50,6 +50,7 @@ lr = 0.02
 
 
 def tour(out: Path) -> None:
+    """Run the demo into the folder `out`, and tell each step."""
     out.mkdir(parents=True, exist_ok=True)
     (out / "demo.toml").write_text(CONFIGURATION, encoding="utf-8")
     settings = load_settings(out / "demo.toml")

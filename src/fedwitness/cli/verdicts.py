@@ -11,6 +11,7 @@ SHOWN_INNOCENTS = 5  # enough to show the gap below the accused
 
 
 def show_verdict(verdict: Verdict) -> None:
+    """Print a verdict, with its reasons and the clients' scores."""
     say(f"Suspect: {one_line(verdict.suspect.name)}")
     for paragraph in (headline(verdict), *reasons(verdict)):
         say(textwrap.fill(one_line(paragraph), 100, break_on_hyphens=False) + "\n")
@@ -25,7 +26,7 @@ def show_verdict(verdict: Verdict) -> None:
 
 
 def joint_document(verdicts: list[Verdict], unusable: list[dict[str, str]]) -> dict[str, Any]:
-    """The keys of one suspect's document, for all together, and each suspect's own under `suspects`."""
+    """Give the JSON for several suspects: one suspect's keys for all together, and each under `suspects`."""
     clients = sorted((c for verdict in verdicts for c in verdict.clients), key=lambda c: -c.score)
     strongest: dict[str, dict[str, Any]] = {}
     for client in clients:

@@ -38,6 +38,8 @@ Choices = dict[str, Any]
 
 @dataclass(frozen=True)
 class Question:
+    """One question, with the flag that answers it and the reader of its answer."""
+
     flag: str
     text: str
     default: object
@@ -46,6 +48,8 @@ class Question:
 
 @dataclass
 class Wizard:
+    """Gathers a configuration's choices from flags or typed answers."""
+
     folder: Path  # of the configuration
     given_columns: Mapping[str, str] = field(default_factory=dict)  # by --column
     choices: Choices = field(default_factory=dict)

@@ -14,7 +14,7 @@ __all__ = ["Site", "make_client_app"]
 
 
 def make_client_app(site_of: Callable[[Context], Site]) -> ClientApp:
-    """`site_of` is called for every message, so it should keep whatever is slow to load."""
+    """Build the ClientApp. `site_of` is called for every message, so it should keep what is slow to load."""
     app = ClientApp()
 
     @app.train()

@@ -10,6 +10,7 @@ from fedwitness.tensors import State, trainable_names
 
 
 def as_requested(trained: State, received: State, model: nn.Module, config: Mapping[str, Any]) -> State:
+    """Give the trained weights, or a ballot on their changes if the server asked for one."""
     if ballots.TOP_K not in config:
         return trained
     update = {name: trained[name] - received[name] for name in trainable_names(model)}

@@ -95,7 +95,7 @@ class Bounds:
 
     @classmethod
     def resolve(cls, settings: AggregationSettings, start: State, private: bool = False) -> Self:
-        """`start` holds the trainable tensors of the model before round 1."""
+        """Fix a new run's bounds. `start` holds the trainable tensors of the model before round 1."""
         # An update's norm would leak from a private run, as it gets no noise. A TopAgg ballot has no norm.
         may_follow = not private and settings.rule != "topagg"
         update_follows, model_follows, noise_follows = (
@@ -177,7 +177,7 @@ class Bounds:
 
 
 def typical_norm(votes: Iterable[float]) -> float:
-    """The lower median, which even half of the voters cannot raise. Without a vote, 0."""
+    """Give the lower median of the norms, which even half of the voters cannot raise. Without a vote, 0."""
     return statistics.median_low(list(votes) or [0.0])
 
 

@@ -6,6 +6,7 @@ from fedwitness.evidence.run_record import RunRecord
 
 
 def mean_scores(run: RunRecord, evaluation: Evaluation) -> Scores:
+    """Average each metric over the clients that report it, with their claims cut as for weights."""
     claims = {name: max(1, int(scores.get(EXAMPLES, 1))) for name, scores in evaluation.clients.items()}
     weights, means = metric_weights(run, claims), {}
     for metric in evaluation.metrics:

@@ -20,6 +20,7 @@ Topic = tuple[str, str]  # a kind of notice, and the client that it is about, if
 
 
 def notices_of(run: Evidence, checkpoint: Checkpoint) -> dict[Topic, str]:
+    """Say, by topic, where a round's clips, noise or weights overruled its clients."""
     parts, settings = checkpoint.contributions, run.settings.aggregation
     claims = {part.client: part.examples for part in parts if part.examples}
     weights = {part.client: part.counted for part in parts if part.counted}
@@ -30,7 +31,7 @@ def notices_of(run: Evidence, checkpoint: Checkpoint) -> dict[Topic, str]:
 
 
 def run_notices(run: Evidence) -> list[str]:
-    """Each topic once, as it last came up."""
+    """List a run's notices, with each topic once, as it last came up."""
     latest: dict[Topic, str] = {}
     rounds = Counter[Topic]()
     for checkpoint in run.checkpoints:
@@ -44,6 +45,7 @@ def run_notices(run: Evidence) -> list[str]:
 
 
 def cut_claim(client: str, claim: int, weight: int) -> str:
+    """Say that a client counts for fewer examples than it claimed."""
     return f"{client} claimed {claim:,} examples, and counts for {weight:,}"
 
 

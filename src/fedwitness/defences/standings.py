@@ -20,7 +20,7 @@ NEWCOMER = 2  # times the heaviest client so far, for one that joins after the f
 
 
 def most_widening(bounds: Bounds, heaviness: float) -> float:
-    """More examples mean more steps, and an update grows at least with the root of their number."""
+    """Give the most by which a heavy client's clip may widen: updates grow with the root of the steps."""
     return math.sqrt(min(max(heaviness, 1), bounds.believed or 1))
 
 
@@ -39,6 +39,8 @@ class _Standing:
 
 
 class Standings:
+    """Follows each client's weight and update size from round to round."""
+
     def __init__(self, run: RunRecord) -> None:
         self._run, self._bounds, self._settings = run, bounds_of(run), run.settings.aggregation
         self._latest: dict[str, _Standing] = {}

@@ -18,6 +18,7 @@ client_app = ClientApp()
 
 @server_app.main()
 def coordinate(grid: Grid, context: Context) -> None:
+    """Run the federation's rounds, as its ServerApp."""
     # Each side imports only its own half: a site has no use for the code that handles secrets.
     from fedwitness.deployment.common.task import Task
     from fedwitness.deployment.coordinator.final_copies import require_delivered
@@ -42,6 +43,7 @@ def coordinate(grid: Grid, context: Context) -> None:
 @client_app.evaluate()
 @client_app.query("release")
 def participate(message: Message, context: Context) -> Message:
+    """Answer a message as the site whose kit and data the node's config names."""
     from fedwitness.deployment.common.kit import RECEIVED, Kit
     from fedwitness.deployment.site.participant import Participant
 

@@ -35,7 +35,7 @@ def host(
     control_port: int,
     say: Callable[[str], None],
 ) -> None:
-    """Serves until it is interrupted."""
+    """Run a SuperLink for `flwr run`, until it is interrupted."""
     (settings, started), members = as_started(load_settings(config), out), LiveRoster(federation)
     task, control = Task.of_server(settings, started), Address("127.0.0.1", control_port)
     address, limit = (

@@ -18,6 +18,8 @@ from fedwitness.files import write_atomically
 
 
 class LedgerWriter:
+    """Links, signs and appends a ledger's entries."""
+
     def __init__(self, path: Path, key: Ed25519PrivateKey, chain: Chain, length: int) -> None:
         self._path, self._key, self.chain, self._length = path, key, chain, length
 
@@ -28,7 +30,10 @@ class LedgerWriter:
 
     @classmethod
     def resume(cls, path: Path, key: Ed25519PrivateKey) -> Self:
-        """Drops a torn last line, or restores it from the head file. A ledger that fails is left as it is."""
+        """Open a ledger to extend it. A torn last line is dropped, or restored from the head file.
+
+        A ledger that fails its check is left as it is.
+        """
         head, chain = read_head(path, key.public_key()), read_lines(path, key.public_key())
         lost = chain.torn and head.entries == len(chain.lines) + 1 and line_hash(head.spare) == head.hash
         restored = [head.spare] if lost else []
@@ -49,7 +54,7 @@ class LedgerWriter:
         return self.chain.lines[-1]
 
     def append(self, entries: Iterable[AnyEntry]) -> list[AnyEntry]:
-        """Returns once the entries are on the disk, for one sync. A failed write adds none of them."""
+        """Write the entries to the disk, with one sync. A failed write adds none of them."""
         time, previous = datetime.now(UTC).isoformat(timespec="seconds"), self.chain.head
         linked, lines = [], []
         for index, entry in enumerate(entries, start=self.count):

@@ -21,11 +21,12 @@ _MAKERS = {
 
 
 def key_maker(site: Enrolment) -> str:
+    """Say who made the site's key."""
     return _MAKERS[site.key_made_by].format(fingerprint(site.public_key or ""))
 
 
 def bindings(run: Evidence, copy: Copy, roots: Roots) -> list[str]:
-    """A paragraph each. Raises EvidenceError if a record that is cited does not hold."""
+    """Describe each record that binds the copy's entry. Raises EvidenceError if one does not hold."""
     stamps = [each for each in timestamps_of(run, roots) if each.line > copy.index]
     receipts = _first_receipts(run, copy)
     independent = [each for each in receipts if run.clients[each.client].key_made_by == "site"]
@@ -35,6 +36,7 @@ def bindings(run: Evidence, copy: Copy, roots: Roots) -> list[str]:
 
 
 def delivery(run: Evidence, copy: Copy) -> str:
+    """Say whether a receipt shows that the copy reached its client."""
     _, receipt = signed_sending(run, copy)
     if receipt is None:
         return f"The ledger has no receipt. That the copy reached {copy.client} is the operator's word."

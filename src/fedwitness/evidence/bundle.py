@@ -39,6 +39,8 @@ class Placement(BaseModel):
 
 
 class Claim(StoredFile):
+    """What a bundle's maker asserts: the accused copy, its key, and how the suspect was read."""
+
     accused: str
     entry: NonNegativeInt  # of the copy, in the ledger
     copy_key: Hex32
@@ -63,7 +65,7 @@ class _LedgerAlone(Evidence):
 
 @dataclass(frozen=True)
 class Bundle:
-    """Only `evidence` is checked here, as any ledger is. The rest is the maker's word."""
+    """A bundle's contents. Only `evidence` is checked here, as any ledger is: the rest is its maker's."""
 
     evidence: Evidence
     claim: Claim
@@ -97,12 +99,12 @@ class Bundle:
 
 
 def sums_of(files: dict[str, bytes]) -> bytes:
-    """As `sha256sum` writes them."""
+    """List the files' digests, as `sha256sum` writes them."""
     return "".join(f"{hashlib.sha256(files[name]).hexdigest()}  {name}\n" for name in sorted(files)).encode()
 
 
 def bundles_in(folder: Path) -> list[Path]:
-    """A verdict that names several clients has a bundle for each, since each holds one's key."""
+    """Find the bundles in a folder. A verdict has one for each client that it names, with that one's key."""
     if any((folder / name).exists() for name in (CLAIM, SUMS)):
         return [folder]
     if found := sorted(folder.glob("accused-*")):

@@ -24,6 +24,8 @@ MAX_PROBLEMS_LISTED = 20
 
 @dataclass(frozen=True)
 class Checked:
+    """What a thorough check of one run found."""
+
     folder: str
     entries: int
     rounds: int
@@ -39,7 +41,7 @@ class Checked:
 
 
 def check_everything(run: Evidence, roots: Roots | None = None) -> Checked:
-    """Raises an EvidenceError that names each thing that is wrong."""
+    """Check every signature and stored file, and raise an EvidenceError that names each fault."""
     problems = []
     for check in _checks(run, roots or []):
         try:

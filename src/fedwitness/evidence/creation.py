@@ -26,11 +26,12 @@ from fedwitness.watermark.recipe import recorded_recipe
 
 
 def is_run(folder: Path) -> bool:
+    """Whether the folder holds a run whose set-up was finished."""
     return (folder / paths.LEDGER).exists() and not (folder / paths.UNFINISHED).exists()
 
 
 def create_run(folder: Path, keys: Keys, state: State, files: dict[str, bytes], **fields: Any) -> Recorder:
-    """A run from the unmarked `state`. Its first entry has `fields`, and commits to `keys` and `files`."""
+    """Create a run from the unmarked `state`. Its first entry has `fields`, and commits to keys and files."""
     signing_key = Ed25519PrivateKey.generate()
     fields |= {
         "public_key": signing_key.public_key().public_bytes_raw().hex(),
@@ -83,6 +84,7 @@ def _frozen(layout: Layout, whole: State) -> dict[str, str]:
 
 
 def refuse_if_taken(folder: Path) -> None:
+    """Raise InputError unless a new run can go in the folder."""
     if is_run(folder):
         raise InputError(f"{folder} already holds a run. Resume it, or choose another folder.")
     if not folder.exists() or (folder / paths.UNFINISHED).exists():

@@ -11,11 +11,13 @@ Shapes = dict[str, tuple[str, tuple[NonNegativeInt, ...]]]  # each tensor's dtyp
 
 
 class Record(BaseModel):
+    """The base of all values in the ledger."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class Linked(Record):
-    """The ledger fills these in."""
+    """The base of entries, with the fields that the ledger fills in."""
 
     index: int = -1
     previous: str = ""
@@ -66,7 +68,7 @@ class Start(Linked):
 
 
 class Upgrade(Linked):
-    """A run of an earlier format goes on under the rules of this one."""
+    """Records that a run of an earlier format goes on under the rules of this one."""
 
     kind: Literal["upgrade"] = "upgrade"
     format: int = FORMAT
@@ -75,6 +77,8 @@ class Upgrade(Linked):
 
 
 class Enrolment(Linked):
+    """A client's joining, with its key if it is a site."""
+
     kind: Literal["enrolment"] = "enrolment"
     client: str
     row: NonNegativeInt  # of the decoder
@@ -83,6 +87,8 @@ class Enrolment(Linked):
 
 
 class Contribution(Record):
+    """One client's part in a round."""
+
     client: str
     examples: int | None  # as claimed; a private run keeps nothing here but the client's name
     norm: float | None  # before clipping
@@ -150,7 +156,7 @@ class Strength(Linked):
 
 
 class Copy(Linked):
-    """Written before the copy leaves."""
+    """A copy for one client. It is written before the copy leaves."""
 
     kind: Literal["copy"] = "copy"
     client: str
@@ -165,6 +171,8 @@ class Copy(Linked):
 
 
 class Drop(Linked):
+    """A reply that was refused or never came, with the reason."""
+
     kind: Literal["drop"] = "drop"
     client: str
     round: NonNegativeInt
@@ -183,7 +191,7 @@ class Receipt(Linked):
 
 
 class Withheld(Linked):
-    """A site answered the copy recorded at index `entry`, but gave no valid receipt for it."""
+    """Records that a site answered the copy at index `entry`, but gave no valid receipt for it."""
 
     kind: Literal["withheld"] = "withheld"
     client: str
@@ -191,6 +199,8 @@ class Withheld(Linked):
 
 
 class Revocation(Linked):
+    """The end of a site's membership."""
+
     kind: Literal["revocation"] = "revocation"
     client: str
 
@@ -208,7 +218,7 @@ class Spend(Linked):
 
 
 class Pruning(Linked):
-    """Written before these models are deleted. Of each, one patch of each marked layer is kept."""
+    """Models that are about to be deleted. Of each, one patch of each marked layer is kept."""
 
     kind: Literal["pruning"] = "pruning"
     models: list[NonNegativeInt]

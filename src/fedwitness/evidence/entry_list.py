@@ -14,6 +14,7 @@ AnyEntry = TypeVar("AnyEntry", bound=Entry)
 
 
 def parse_entry(line: bytes) -> Entry:
+    """Parse one line of a ledger, or raise EvidenceError."""
     try:
         return ENTRY.validate_json(line)
     except ValidationError as error:
@@ -25,6 +26,8 @@ def parse_entry(line: bytes) -> Entry:
 
 
 class EntryList(Sequence[AnyEntry]):
+    """A sequence of ledger entries, each parsed on first use."""
+
     def __init__(self, lines: list[bytes]) -> None:
         self._lines = lines  # shared with the chain, which appends to it
         # Only a few are kept: each checkpoint lists all of its round's clients.

@@ -29,12 +29,14 @@ logger = logging.getLogger(__name__)
 
 
 class Evaluation(BaseModel):
+    """The scores that clients reported after one round."""
+
     round: NonNegativeInt
     clients: dict[str, dict[str, int | FiniteFloat]]  # each one's metrics, with its count of examples
 
     @property
     def metrics(self) -> list[str]:
-        """Those that the most clients report, first."""
+        """The metrics' names, with those that the most clients report first."""
         counts = Counter(name for scores in self.clients.values() for name in scores if name != EXAMPLES)
         return [name for name, _ in counts.most_common(MOST_METRICS)]
 
@@ -72,7 +74,7 @@ def _warn_once(names: str) -> None:
 
 
 def record_evaluation(run: Evidence, evaluation: Evaluation) -> None:
-    """Appends it durably. A last line that a crash tore is ended first, so that it spoils no other."""
+    """Append an evaluation durably. A last line that a crash tore is ended first, so it spoils no other."""
     with (run.folder / paths.EVALUATIONS).open("ab+") as file:
         if file.seek(0, 2) and file.seek(-1, 2) and file.read(1) != b"\n":
             file.write(b"\n")

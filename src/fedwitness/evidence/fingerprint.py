@@ -4,5 +4,5 @@ import hashlib
 
 
 def fingerprint(public_key: str) -> str:
-    """For a key as `Enrolment.public_key` has it."""
+    """Give the short form of a key that is written as in `Enrolment.public_key`."""
     return hashlib.sha256(bytes.fromhex(public_key)).hexdigest()[:32]

@@ -13,6 +13,7 @@ _NAME = re.compile(r"\d+-of-([1-9]\d{0,3})")
 
 
 def group_folder(parent: Path, group: int, groups: int) -> Path:
+    """Give the folder of one group's run."""
     return parent / GROUPS / f"{group:0{len(str(groups))}}-of-{groups}"
 
 

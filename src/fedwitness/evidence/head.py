@@ -22,13 +22,15 @@ _SEAL = re.compile(rb'\{"entries":([1-9]\d{0,15}),"head":"([0-9a-f]{64})","signa
 
 @dataclass(frozen=True)
 class Head:
+    """The signed length and last hash of a ledger."""
+
     entries: int
     hash: str
     seal: bytes
     spare: bytes
 
     def check(self, lines: list[bytes], key: Ed25519PublicKey) -> None:
-        """The ledger may be ahead of its head, which is written second, but never behind it."""
+        """Raise EvidenceError unless the ledger holds its head. It may be ahead: it is written first."""
         if not is_signed(self.seal, key):
             raise EvidenceError("The ledger's head file has a bad signature.")
         if self.entries > len(lines):
@@ -41,10 +43,12 @@ class Head:
 
 
 def head_path(ledger: Path) -> Path:
+    """Give the path of a ledger's head file."""
     return ledger.with_suffix(".head")
 
 
 def read_head(ledger: Path, key: Ed25519PublicKey) -> Head:
+    """Read a ledger's head file, or raise EvidenceError."""
     path = head_path(ledger)
     if not path.is_file():
         raise EvidenceError(f"{path} is missing, so the ledger may have been cut short.")
@@ -60,7 +64,7 @@ def read_head(ledger: Path, key: Ed25519PublicKey) -> Head:
 
 
 def write_head(ledger: Path, entries: int, newest: bytes, key: Ed25519PrivateKey) -> None:
-    """Overwrites in place, unsynced: the seal fits one disk sector, so a crash leaves the old or the new."""
+    """Overwrite the head in place, unsynced: the seal fits a sector, so a crash leaves the old or the new."""
     seal = signed(f'{{"entries":{entries},"head":"{line_hash(newest)}"}}'.encode(), key)
     path, content = head_path(ledger), seal + b"\n" + newest + b"\n"
     if not path.exists():

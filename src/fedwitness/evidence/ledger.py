@@ -92,7 +92,7 @@ class Chain:
 
 
 def read_chain(path: Path, *trusted: Ed25519PublicKey) -> Chain:
-    """The ledger, if it is whole and one of the `trusted` keys signed it."""
+    """Read a ledger, and check that it is whole and that one of the `trusted` keys signed it."""
     with path.open("rb") as file:
         _, key = _first_line(file, trusted)
     head = read_head(path, key)  # before the ledger, which a running server extends first
@@ -103,7 +103,7 @@ def read_chain(path: Path, *trusted: Ed25519PublicKey) -> Chain:
 
 
 def read_lines(path: Path, public_key: Ed25519PublicKey) -> Chain:
-    """The ledger, checked for everything but entries missing from its end."""
+    """Read a ledger, and check it for everything but entries missing from its end."""
     chain = Chain(public_key)
     with path.open("rb", buffering=1 << 18) as file:
         chain.extend([_first_line(file, [public_key])[0]])

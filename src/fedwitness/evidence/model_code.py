@@ -9,7 +9,7 @@ from fedwitness.settings.task import ModelSettings
 
 
 def model_code(settings: ModelSettings) -> dict[str, bytes]:
-    """The factory's module and what it imports from its own folder. An installed module needs no copy."""
+    """Collect the factory's module and what it imports from its folder. An installed one needs no copy."""
     kept: dict[str, bytes] = {}
     wanted = [settings.factory.partition(":")[0]] if settings.factory else []
     while wanted:
@@ -23,7 +23,7 @@ def model_code(settings: ModelSettings) -> dict[str, bytes]:
 
 
 def same_program(source: bytes, other: bytes) -> bool:
-    """Comments and layout aside."""
+    """Whether two sources are the same Python, apart from comments and layout."""
     return source == other or ast.dump(ast.parse(source)) == ast.dump(ast.parse(other))
 
 

@@ -32,5 +32,5 @@ def origin_of(run: Evidence, model: int) -> str | None:
 
 
 def id_of(copy: Copy) -> CopyId:
-    """What `Keys.code` takes, for a recorded copy."""
+    """Give a recorded copy's identity, as `Keys.code` takes it."""
     return CopyId(copy.client, copy.round, copy.stage, copy.origin)

@@ -19,7 +19,7 @@ _DRAFT = "fedwitness-draft"  # in a hidden folder beside the result
 
 
 def check_output(out: Path, suffix: str) -> None:
-    """An existing file is replaced only if it is named as such a result, and belongs to no run."""
+    """Refuse to replace a file, unless it is named as such a result and belongs to no run."""
     if out.is_dir() or not out.parent.is_dir():
         raise InputError(f"Cannot write {out}: it must be a file in a folder that exists.")
     if not os.access(out.parent, os.W_OK):
@@ -33,6 +33,7 @@ def check_output(out: Path, suffix: str) -> None:
 
 
 def check_new_folder(out: Path, runs: Iterable[Path]) -> Path:
+    """Refuse a folder that is not empty, or that lies inside one of the runs."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Choose a new one.")
     if any(out.resolve().is_relative_to(run.resolve()) for run in runs):

@@ -23,13 +23,13 @@ DIGESTS = "digests"  # in a file of patches: those of all the model's patches, a
 
 @dataclass(frozen=True)
 class Region:
-    """Along the first two axes of a layer's coded tensor."""
+    """A rectangle along the first two axes of a layer's coded tensor."""
 
     rows: range
     columns: range
 
     def of(self, tensor: Tensor, held: "Region | None" = None) -> Tensor:
-        """Its part of a whole layer, or of the part `held`."""
+        """Cut this region out of a whole layer, or out of the part `held`."""
         top, left = (held.rows.start, held.columns.start) if held else (0, 0)
         rows = tensor.narrow(0, self.rows.start - top, len(self.rows))
         return rows.narrow(1, self.columns.start - left, len(self.columns))
@@ -41,6 +41,8 @@ class Region:
 
 @dataclass(frozen=True)
 class Patch:
+    """One region of a layer's values, with the salt of its digest."""
+
     values: Tensor
     place: Tensor  # its first row and column
     salt: Tensor  # or else the digests of a public starting model would give the secret places away
@@ -88,7 +90,7 @@ class Excerpt:
 
 
 def root_of(digests: Tensor) -> str:
-    """What a checkpoint records as `patches`."""
+    """Combine the patches' digests into what a checkpoint records as `patches`."""
     return hashlib.sha256(digests.contiguous().numpy().tobytes()).hexdigest()
 
 
@@ -107,7 +109,7 @@ class Patchwork:
         return len(region.rows) * len(region.columns) * math.prod(self.shapes[layer][2:])
 
     def cut(self, model: State | Excerpt, layer: str, level: int) -> Patch:
-        """From a whole model, or from an excerpt whose patch is at least as large."""
+        """Cut patches from a whole model, or from an excerpt whose patch is at least as large."""
         region = self.regions[layer][level]
         if isinstance(model, Excerpt):
             held = model.patches[layer]

@@ -25,17 +25,20 @@ UNFINISHED = ".unfinished"  # present while a folder is being set up, when nothi
 
 
 def strategy_file(round: int) -> str:
+    """Name the file of a wrapped strategy's state after that round."""
     return f"{STRATEGY}/{round:06}.safetensors"
 
 
 def model_file(number: int) -> str:
+    """Name the file of an unmarked model."""
     return f"{MODELS}/{number:06}.safetensors"
 
 
 def kept_file(number: int) -> str:
-    """What is left of a pruned model."""
+    """Name the file with what is left of a pruned model."""
     return f"{MODELS}/{number:06}.kept.safetensors"
 
 
 def timestamp_file(line: int) -> str:
+    """Name the file with the timestamp of a ledger line."""
     return f"{TIMESTAMPS}/line-{line:09}.tsr"

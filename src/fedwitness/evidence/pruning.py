@@ -24,6 +24,8 @@ BATCH = 16  # models to an entry: their patches need less free disk than one mod
 
 @dataclass
 class Pruned:
+    """What pruning did to one run, or would do."""
+
     folder: str
     why_not: str = ""  # if the run is of a kind that is left whole
     models: list[int] = field(default_factory=list)
@@ -32,6 +34,7 @@ class Pruned:
 
 
 def prune_run(folder: Path, keep: float, dry_run: bool = False) -> Pruned:
+    """Prune a run's old models, or with `dry_run` only say which are due."""
     if dry_run:
         pruner = Pruner(run := Evidence.open(folder), keep)
         due = pruner.due(range(run.latest.model))
@@ -41,7 +44,7 @@ def prune_run(folder: Path, keep: float, dry_run: bool = False) -> Pruned:
 
 
 class Pruner:
-    """`keep` is the share of a model's values to keep of it."""
+    """Replaces old models with excerpts. `keep` is the share of a model's values to keep."""
 
     def __init__(self, run: Evidence, keep: float) -> None:
         self._run = run
@@ -63,7 +66,7 @@ class Pruner:
         return [] if self.why_not else [number for number in old if not run.is_pruned(number)]
 
     def prune(self, run: Recorder, models: Iterable[int]) -> Pruned:
-        """A model is deleted only once what is kept of it, and the entry that says so, are on the disk."""
+        """Delete models, each only once its excerpt, and the entry that says so, are on the disk."""
         result, due = Pruned(str(run.folder), self.why_not), self.due(models)
         for first in range(0, len(due), BATCH):
             self._prune_batch(run, due[first : first + BATCH], result)

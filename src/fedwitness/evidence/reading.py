@@ -23,6 +23,7 @@ from fedwitness.watermark.triggers.encoders import Encoder, LearnedEncoder, patt
 
 
 def refuse_unfinished(folder: Path) -> None:
+    """Raise InputError if the folder's run is still being set up, or that was interrupted."""
     if (folder / paths.UNFINISHED).exists():
         raise InputError(f"{folder} holds no run yet: it is being set up, or that was interrupted.")
 
@@ -32,7 +33,10 @@ class Evidence(RunFiles):
 
     @classmethod
     def open(cls, folder: str | Path, public_key: str | Path | None = None) -> Self:
-        """Without `public_key`, the folder must be the operator's own, and its own key is trusted."""
+        """Open a run, and check its ledger.
+
+        Without `public_key`, the folder must be the operator's own, and its own key is trusted.
+        """
         folder = Path(folder)
         refuse_unfinished(folder)
         if not (folder / paths.LEDGER).is_file():

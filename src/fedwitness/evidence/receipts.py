@@ -102,7 +102,7 @@ class SignedHead(BaseModel):
 
 
 def signed_sending(run: "Evidence", copy: Copy) -> tuple[Copy, Receipt | None]:
-    """The entry that the site signed for, and its checked receipt. A resumed round sends a copy again."""
+    """Find the entry that the site signed for, and its checked receipt. A resumed round sends again."""
     same = run.copies.where(digest=copy.digest, client=copy.client, round=copy.round, stage=copy.stage)
     for each in same:
         if (each.origin, each.key_commitment) == (copy.origin, copy.key_commitment):
@@ -121,7 +121,7 @@ def check_receipts(run: "Evidence") -> int:
 
 
 def check_receipt(run: "Evidence", receipt: Receipt) -> None:
-    """Against the key that the site was enrolled with."""
+    """Raise EvidenceError unless the receipt was signed with the key that its site was enrolled with."""
     copy = run.entries[receipt.entry] if receipt.entry < receipt.index else None
     if not isinstance(copy, Copy) or copy.client != receipt.client:
         raise EvidenceError(f"The receipt in line {receipt.index + 1} is not for a copy of {receipt.client}.")

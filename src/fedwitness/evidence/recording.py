@@ -35,6 +35,7 @@ LOCK_SECONDS = 0.1  # outlasts the moment for which `is_locked` holds the lock
 
 
 def lock_folder(folder: Path) -> BaseFileLock:
+    """Take the run folder's lock, or raise InputError if another process holds it."""
     lock = FileLock(folder / paths.LOCK, thread_local=False)
     try:
         lock.acquire(timeout=LOCK_SECONDS)
@@ -56,11 +57,12 @@ def is_locked(folder: Path) -> bool:
 
 
 def serialised(state: State) -> bytes:
+    """Give a state as the bytes of a safetensors file."""
     return safetensors.torch.save(_unshared(state))
 
 
 def write_tensors(path: Path, state: State) -> None:
-    """What `serialised` gives, without a second copy of the model in memory."""
+    """Write a state to a safetensors file atomically, without a second copy of the model in memory."""
     with replacing(path) as temporary:
         try:
             safetensors.torch.save_file(_unshared(state), temporary)
@@ -81,7 +83,7 @@ def _unshared(state: State) -> State:
 
 
 class Recorder(Evidence):
-    """Opening it takes the folder's lock and finishes whatever a crash interrupted."""
+    """A run that is open for writing. Opening it takes the lock and finishes what a crash interrupted."""
 
     def __init__(self, folder: str | Path) -> None:
         folder = Path(folder)
@@ -122,13 +124,13 @@ class Recorder(Evidence):
         return self.record_all([entry])[0]
 
     def record_all(self, entries: Iterable[AnyEntry]) -> list[AnyEntry]:
-        """The entries as the ledger holds them, once they are on the disk."""
+        """Append entries, and return them as the ledger holds them once they are on the disk."""
         linked = self.ledger.append(map(self._with_commitment, entries))
         self._note(linked)
         return linked
 
     def origin(self) -> str | None:
-        """That of the latest model's marked copies. Its strength must be on record."""
+        """Give the origin of the latest model's marked copies. Its strength must be on record."""
         if self._origin[0] != (model := len(self.checkpoints) - 1):
             self._origin = model, origin_of(self, model)
         return self._origin[1]
@@ -198,6 +200,7 @@ def _metrics_line(checkpoint: Checkpoint, costs: Mapping[str, Any]) -> str:
 
 
 def load_signing_key(path: Path) -> Ed25519PrivateKey:
+    """Read the ledger's private key, or raise EvidenceError."""
     with suppress(ValueError, TypeError):
         key = serialization.load_pem_private_key(read_bytes(path, MAX_KEY_BYTES), password=None)
         if isinstance(key, Ed25519PrivateKey):

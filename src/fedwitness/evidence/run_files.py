@@ -51,7 +51,7 @@ class RunFiles(RunRecord):
         return None
 
     def is_pruned(self, model: int) -> bool:
-        """Whether only an excerpt is left of it. A model that is put back from a backup is whole again."""
+        """Whether only an excerpt is left of the model. One that is put back from a backup is whole again."""
         if (self.folder / paths.model_file(model)).exists():
             return False
         if model not in self.prunings and (self.folder / paths.kept_file(model)).exists():
@@ -83,14 +83,14 @@ class RunFiles(RunRecord):
 
     @cached_property
     def encoding(self) -> Encoding:
-        """Empty for a run that keeps none, such as a wrapped one."""
+        """The run's classes and columns. Empty for a run that keeps none, such as a wrapped one."""
         if ENCODING not in self.start.files:
             return Encoding(format=1)
         return Encoding.parse(self.fixed_file(ENCODING), self.folder / ENCODING)
 
     @cached_property
     def training_digest(self) -> str | None:
-        """Of a simulation's training data. None for other runs, and in the export of a private run."""
+        """The digest of a simulation's training data. None for other runs, and in a private run's export."""
         if paths.TRAINING_DIGEST in self.start.files and (self.folder / paths.TRAINING_DIGEST).exists():
             return self.fixed_file(paths.TRAINING_DIGEST).decode().split()[0]
         return self.start.training_data
@@ -110,7 +110,7 @@ class RunFiles(RunRecord):
         return keys
 
     def stored_tensors(self, name: str) -> State:
-        """Unchecked: the caller compares them with the ledger."""
+        """Read a file's tensors, unchecked: the caller compares them with the ledger."""
         return {key: self._own(tensor) for key, tensor in mapped_tensors(self._path(name)).items()}
 
     def _digests(self, model: int) -> _Digest:

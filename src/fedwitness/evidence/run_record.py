@@ -22,6 +22,7 @@ Values = TypeVar("Values")
 
 
 def from_values(kind: type[Values], values: dict[str, Any]) -> Values:
+    """Build a value that the ledger's first entry describes, or raise EvidenceError."""
     try:
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
@@ -98,6 +99,6 @@ class RunRecord:
 
     @cached_property
     def blank_base(self) -> State:
-        """Zeros in place of the others."""
+        """Zeros in place of the tensors that no message holds."""
         shared = set(self.start.tensors)
         return blank({name: shape for name, shape in self.start.shapes.items() if name not in shared})

@@ -10,6 +10,7 @@ from fedwitness.tensors import State
 
 
 def shapes_of(state: Mapping[str, Tensor]) -> Shapes:
+    """Give each tensor's dtype and shape, as the ledger records them."""
     return {name: (str(t.dtype).removeprefix("torch."), tuple(t.shape)) for name, t in state.items()}
 
 

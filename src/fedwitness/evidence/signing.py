@@ -10,10 +10,12 @@ _MEMBER_BYTES = len(_OPENING) + 128 + len(_CLOSING)
 
 
 def signed(body: bytes, key: Ed25519PrivateKey) -> bytes:
+    """Add a signature to a JSON object, as its last member."""
     return body[:-1] + _member(key.sign(body))
 
 
 def is_signed(line: bytes, key: Ed25519PublicKey) -> bool:
+    """Whether that key signed the line."""
     body, member = line[:-_MEMBER_BYTES], line[-_MEMBER_BYTES:]
     try:
         signature = bytes.fromhex(member[len(_OPENING) : -len(_CLOSING)].decode())
@@ -24,6 +26,7 @@ def is_signed(line: bytes, key: Ed25519PublicKey) -> bool:
 
 
 def line_hash(line: bytes) -> str:
+    """Give the hash by which the next line refers to this one."""
     return hashlib.sha256(line).hexdigest()
 
 

@@ -7,6 +7,7 @@ from fedwitness.evidence.reading import Evidence
 
 
 def rounded_up(epsilon: float) -> str:
+    """Format an epsilon with three digits, rounded up."""
     return f"{float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(repr(epsilon))):g}"
 
 
@@ -16,6 +17,7 @@ def changed_from_outside(run: Evidence) -> bool:
 
 
 def privacy_statement(run: Evidence) -> str:
+    """Say what privacy the run guarantees so far."""
     if run.settings.privacy is None:
         return "Privacy: no guarantee. The run has no [privacy] table."
     spends = run.of_kind(Spend)

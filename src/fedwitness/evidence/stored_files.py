@@ -18,6 +18,7 @@ MAX_KEY_BYTES = 1 << 16
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+    """Read a file, or raise EvidenceError if it is too large for its kind."""
     if path.suffix == ".safetensors":
         _check_tensors_size(path)
     elif _size(path) > limit:
@@ -28,7 +29,7 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
 
 
 def lines_of(path: Path) -> Iterator[bytes]:
-    """Those of an unsigned log, if it is there. It is read no further than a line that is too long."""
+    """Read the lines of an unsigned log, if it is there, up to the first that is too long."""
     if path.is_file():
         with path.open("rb") as file:
             while line := file.readline(MAX_TEXT_BYTES):
@@ -38,6 +39,7 @@ def lines_of(path: Path) -> Iterator[bytes]:
 
 
 def mapped_tensors(path: Path) -> State:
+    """Map a safetensors file into memory, or raise EvidenceError."""
     _check_tensors_size(path)
     try:
         return safetensors.torch.load_file(path)
@@ -46,12 +48,12 @@ def mapped_tensors(path: Path) -> State:
 
 
 def read_tensors(path: Path) -> State:
-    """Copies, since a file that is mapped could change after its digest was checked."""
+    """Read copies of a file's tensors: a file that is mapped could change after its digest was checked."""
     return {name: tensor.clone() for name, tensor in mapped_tensors(path).items()}
 
 
 def as_recorded(content: bytes, sha256: str, is_text: bool) -> bytes | None:
-    """`content` as it was when it had that digest. Git, mail and editors change a text's line ends."""
+    """Give `content` as it was when it had that digest, or None. Git and editors change line ends."""
     forms = [content]
     if is_text:
         plain = content.replace(b"\r\n", b"\n")

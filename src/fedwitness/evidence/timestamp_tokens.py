@@ -35,6 +35,7 @@ class _Response(core.Sequence):
 
 
 def request_for(line: bytes, nonce: int) -> bytes:
+    """Build the request for a timestamp on the line's SHA-256."""
     imprint = {"hash_algorithm": {"algorithm": "sha256"}, "hashed_message": hashlib.sha256(line).digest()}
     return tsp.TimeStampReq(
         {"version": 1, "message_imprint": imprint, "nonce": nonce, "cert_req": True}

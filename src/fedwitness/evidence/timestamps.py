@@ -30,6 +30,8 @@ Roots = list[x509.Certificate]
 
 @dataclass(frozen=True)
 class Timestamp:
+    """An authority's word on when a line of the ledger existed."""
+
     line: int  # counted from 1
     time: datetime
     authority: str
@@ -41,6 +43,7 @@ class Timestamp:
 
 
 def load_roots(path: Path | None) -> Roots:
+    """Read the certificates of the trusted authorities from a PEM file, if one is given."""
     if path is None:
         return []
     with reading(path), path.open("rb") as file:
@@ -71,7 +74,7 @@ def stamp(run: Evidence, url: str, roots: Roots) -> Timestamp:
 
 
 def timestamp_files(run: Evidence) -> dict[int, Path]:
-    """By line. A running server may have stamped lines that were not there when `run` was opened."""
+    """List the timestamps by line. A running server may have stamped lines that `run` does not have."""
     named = ((_NAME.fullmatch(path.name), path) for path in (run.folder / paths.TIMESTAMPS).glob("*.tsr"))
     found = dict(sorted((int(match[1]), path) for match, path in named if match))
     known = len(run.entries)
@@ -80,7 +83,7 @@ def timestamp_files(run: Evidence) -> dict[int, Path]:
 
 
 def timestamps_of(run: Evidence, roots: Roots) -> list[Timestamp]:
-    """In the order of their lines. Raises EvidenceError for one that does not fit the ledger, or `roots`."""
+    """Read the timestamps in order. Raises EvidenceError if one does not fit the ledger, or `roots`."""
     return [_read(run, path, line, roots) for line, path in timestamp_files(run).items()]
 
 

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def look_after(run: Recorder, settings: EvidenceSettings) -> None:
+    """Have the run pruned and timestamped as it goes, if the settings ask for that."""
     keep_from_flower(run.folder)  # a resumed run may have been moved
     if settings.prune:
         pruner = Pruner(run, settings.keep)

@@ -90,6 +90,7 @@ def __getattr__(name: str) -> Any:
 
 
 def set_message_id(message: Message, name: str) -> str:
+    """Give a message its id, as a grid does when it is pushed."""
     message.metadata.__dict__["_message_id"] = name  # Flower's own grids set it this way
     return name
 
@@ -110,7 +111,7 @@ def simulated_run() -> Iterator[Run]:
 
 
 def classic_rounds(server_app: Any) -> int | None:
-    """What the `server_fn` of a running classic ServerApp asked for."""
+    """Give the number of rounds that the `server_fn` of a running classic ServerApp asked for."""
     return server_app._config and server_app._config.num_rounds
 
 

@@ -38,6 +38,8 @@ Half = TypeVar("Half")
 
 @dataclass(frozen=True)
 class AppFolder:
+    """A Flower app, as its project file describes it."""
+
     folder: Path
     components: dict[str, str]  # MODULE:NAME of "serverapp" and "clientapp"
     dependencies: list[str]
@@ -100,7 +102,7 @@ class AppFolder:
             return {name: (self.folder / name).read_bytes() for name in names}
 
     def digest(self, files: Mapping[str, bytes]) -> str:
-        """Of the code. The run's config is no part of it, since the server sends that with each message."""
+        """The digest of the code. It leaves out the run's config, which is sent with each message."""
         hashes = {
             name: hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
             for name, content in files.items()
@@ -123,7 +125,7 @@ class AppFolder:
                     sys.modules.pop(name, None)
 
     def load(self, half: str, kind: type[Half]) -> Half:
-        """This runs the app's code. Call it while the app is `importable`."""
+        """Import one half of the app, which runs its code. Call it while the app is `importable`."""
         module, _, name = self.components[half].partition(":")
         try:
             found = reduce(getattr, name.split("."), importlib.import_module(module))

@@ -7,6 +7,8 @@ from fedwitness.flower._internals import Run
 
 
 class GridBase(Grid):
+    """A grid that holds its run and creates messages."""
+
     _run: Run
 
     def set_run(self, run: Run) -> None:

@@ -20,12 +20,13 @@ OUR_RECORD = "fedwitness"
 
 
 def carries_arrays(message: Message) -> bool:
+    """Whether the message holds any array with data."""
     records = message.content.array_records.values() if message.has_content() else ()
     return any(array.data for record in records for array in record.values())
 
 
 def to_record(state: State) -> ArrayRecord:
-    """What Flower's own conversion gives, so that any client can read it, with one copy of the values."""
+    """Convert a state to the record that Flower would make, with only one copy of the values."""
     record = ArrayRecord()
     for name, tensor in state.items():
         storable = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # NumPy has no bfloat16
@@ -38,7 +39,7 @@ def to_record(state: State) -> ArrayRecord:
 
 
 def from_record(record: ArrayRecord) -> State:
-    """Tensors that own their memory. Raises ValueError on anything but well-formed numeric arrays.
+    """Decode a record into tensors of their own. Raises ValueError on all but well-formed numeric arrays.
 
     The record may be hostile: nothing is unpickled, and no more is allocated than it really holds.
     """

@@ -14,6 +14,8 @@ IN_MEMORY_BYTES = 8 << 20  # a small model's round never touches the disk
 
 
 class Backlog:
+    """Keeps updates on the disk until the round's end."""
+
     def __init__(self, folder: Path) -> None:
         self._file = nameless_file(self, folder, IN_MEMORY_BYTES)
         self._updates: list[Update] = []  # with the shapes and dtypes of their tensors, but no values
@@ -30,7 +32,7 @@ class Backlog:
         self._updates.append(replace(update, parameters=parameters, buffers=buffers))
 
     def drain(self) -> Iterator[Update]:
-        """Each update in turn, once."""
+        """Yield each waiting update once."""
         with self._file:
             self._file.seek(0)
             for each in self._updates:

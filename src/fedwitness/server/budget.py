@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_setup(settings: Settings, model: nn.Module, simulated: bool) -> None:
-    """Refuse what the settings alone could not show to be unsound."""
+    """Refuse a private run that is unsound for reasons that its settings alone do not show."""
     privacy = settings.privacy
     if privacy is None and settings.aggregation.rule != "topagg":
         return
@@ -45,6 +45,7 @@ def check_setup(settings: Settings, model: nn.Module, simulated: bool) -> None:
 
 
 def check_rule(run: Recorder, name: str) -> None:
+    """Refuse, in a private run, a rule that [privacy] cannot account for."""
     if run.settings.privacy and name not in ("private-mean", "topagg"):
         raise InputError(
             f"{name} aggregates in its own way, which [privacy] cannot account for. Wrap FedAvg, or a "
@@ -53,13 +54,13 @@ def check_rule(run: Recorder, name: str) -> None:
 
 
 def expected_clients(settings: Settings) -> float:
-    """Fixed in advance: how many really reply would tell of each of them."""
+    """Give the fixed number of clients that scales a sum. The real number would tell of each of them."""
     rate = settings.privacy.sampling_rate if settings.privacy else 1
     return rate * (settings.clients.per_round or len(settings.clients.members))
 
 
 def secretly_sampled(run: Recorder, nodes: Mapping[int, str]) -> Mapping[int, str]:
-    """Each node on a coin of its own, from the operating system."""
+    """Draw the round's nodes, each on a secret coin of its own."""
     privacy = run.settings.privacy
     if privacy is None or privacy.sampling_rate == 1:
         return nodes
@@ -90,6 +91,7 @@ def spend(run: Recorder) -> Spend:
 
 
 def facts_of(paid: Spend) -> dict[str, JsonValue]:
+    """Give the privacy figures of a spend, for the round's checkpoint."""
     return paid.model_dump(exclude={*Linked.model_fields, "kind", "round"})
 
 

@@ -26,7 +26,7 @@ NAMES_SHOWN = 3
 
 
 class Changes:
-    """Unless `may_differ`, replies are known to hold weights."""
+    """Turns a round's replies into changes. Unless `may_differ`, replies are known to hold weights."""
 
     def __init__(self, issuer: Issuer, may_differ: bool) -> None:
         self._issuer, self._run, self._reference = issuer, issuer.run, issuer.reference
@@ -86,7 +86,7 @@ class Changes:
         return parameters, {name: change(name, widest=True) for name in self._statistics}
 
     def decide(self) -> None:
-        """Go by the replies so far, once. An app that pulls more later gets the same for them."""
+        """Fix the replies' form by those so far, once. Replies that an app pulls later are read alike."""
         if not (self.waits and self._replies):
             return
         self.waits = False
@@ -120,7 +120,7 @@ class Changes:
         return form | ({"thawed": len(self.thawed)} if self.thawed else {})
 
     def notices(self) -> dict[str, str]:
-        """By topic, where the round did not do as plain Flower would, or as its start announced."""
+        """Say, by topic, where the round did not do as plain Flower would, or as its start announced."""
         is_marked = self._run.layout is not None
         found = {
             "thawed": (

@@ -8,6 +8,8 @@ from typing import Any
 
 
 class Costs:
+    """Adds up one round's seconds and bytes, for the server and each client."""
+
     def __init__(self) -> None:
         self._started = time.monotonic()
         self.server: dict[str, float] = defaultdict(float)
@@ -26,14 +28,14 @@ class Costs:
             self.server[activity] += time.monotonic() - started
 
     def moved(self, client: str, sent: int = 0, received: int = 0) -> None:
-        """Bytes of tensors, as the server sees them."""
+        """Count bytes of tensors to and from the client, as the server sees them."""
         self.server["bytes_sent"] += sent
         self.server["bytes_received"] += received
         self.clients[client]["bytes_received"] += sent
         self.clients[client]["bytes_sent"] += received
 
     def summary(self) -> dict[str, Any]:
-        """Whatever part of the round a party did not work, it waited."""
+        """Give the round's totals. Whatever part of the round a party did not work, it waited."""
         seconds = self.seconds
 
         def with_waiting(party: dict[str, float]) -> dict[str, float]:

@@ -34,9 +34,10 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """One stage of one round at a time: begin it, `send`, `receive`, `accept`, and finish the round.
+    """Sends marked copies and takes replies.
 
-    Arrays that it puts in a message are that client's marked copy, and are in the ledger by then.
+    One stage of one round at a time: begin it, `send`, `receive`, `accept`, and finish the round. Arrays that
+    it puts in a message are that client's marked copy, and are in the ledger by then.
     """
 
     def __init__(self, issuer: Issuer) -> None:
@@ -53,7 +54,7 @@ class Engine:
     def begin_training(
         self, number: int, rule: Rule | None = None, gain: float = 1.0, may_differ: bool = False
     ) -> TrainingRound:
-        """`rule` takes the place of the one that the settings name. `TrainingRound` explains the rest."""
+        """Begin a training round. `rule` replaces the settings' one, and `TrainingRound` has the rest."""
         if not hasattr(self, "training") and (layout := self.run.layout):
             # Printed, since a log's INFO lines are usually off.
             if not self.run.settings.clients.group:  # the groups' layouts are all alike
@@ -129,7 +130,7 @@ class Engine:
 
     @contextmanager
     def screening(self, client: str) -> Iterator[None]:
-        """A BadReply in the block drops the client's reply, and the round goes on."""
+        """Drop the client's reply if the block raises BadReply, and let the round go on."""
         try:
             yield
         except BadReply as reason:
@@ -149,7 +150,7 @@ class Engine:
         self.training.accept(client, {names[key]: each for key, each in tensors.items()}, examples, counted)
 
     def refusal(self, client: str) -> Message:
-        """A dropped reply, in the form in which Flower reports a client's failure."""
+        """Give a dropped reply in the form in which Flower reports a client's failure."""
         error = Error(ErrorCode.UNKNOWN, f"fedwitness dropped the reply: {self.round.dropped[client]}")
         return Message(error, reply_to=make_message(self._sent[client], RecordDict()))
 

@@ -25,7 +25,7 @@ def exchange(
     window: int,
     sleep: Callable[[float], None] = time.sleep,
 ) -> Iterator[Message]:
-    """Replies as they come. A message is drawn only when there is room, and has `timeout` from then."""
+    """Push messages, at most `window` at a time, and yield replies. Each has `timeout` from its push."""
     unsent = iter(messages)
     sent_at: dict[str, float] = {}
     pause = FIRST_PAUSE
@@ -54,12 +54,14 @@ def exchange(
 
 
 def arrays_in(content: RecordDict) -> ArrayRecord:
+    """Give a reply's only array record, or raise BadReply."""
     if len(content.array_records) != 1:
         raise BadReply(f"the reply holds {len(content.array_records)} array records, not one")
     return next(iter(content.array_records.values()))
 
 
 def metrics_in(content: RecordDict) -> MetricRecord:
+    """Give a reply's only metric record, or raise BadReply."""
     if len(content.metric_records) != 1:
         raise BadReply(f"the reply holds {len(content.metric_records)} metric records, not one")
     return next(iter(content.metric_records.values()))

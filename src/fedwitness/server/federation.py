@@ -40,6 +40,8 @@ class Adversary(Protocol):
 
 @dataclass
 class Federation:
+    """Runs the built-in loop's rounds on a grid."""
+
     issuer: Issuer
     settings: Settings
     grid: Grid

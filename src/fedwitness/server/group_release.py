@@ -12,7 +12,7 @@ from fedwitness.server.release import release
 def release_groups(
     run: Path, client: str, out: Path, *, model: nn.Module | None = None, new_client: bool = False
 ) -> list[Path]:
-    """A marked copy from each group, named after it. Holding one gives the client no say in that group."""
+    """Write a marked copy from each group, named after it. That gives the client no say in the group."""
     folders, own = run_folders(run), folder_of(run, client)
     if len(folders) == 1:
         raise InputError(f"{run} has no groups. Leave out --every-group.")

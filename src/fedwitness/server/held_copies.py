@@ -20,6 +20,8 @@ class _OnDisk(NamedTuple):
 
 
 class HeldCopies:
+    """Keeps each copy that is out until its reply arrives."""
+
     def __init__(self, folder: Path) -> None:
         self._file, self._copies = nameless_file(self, folder), dict[str, State | _OnDisk]()
         self._in_memory = 0

@@ -29,7 +29,7 @@ current_host: ContextVar["Host | None"] = ContextVar("host", default=None)
 
 
 class Guest(Protocol):
-    """The wrapper's side."""
+    """What a host needs of the wrapper in its app."""
 
     engine: Engine
 
@@ -39,7 +39,7 @@ class Guest(Protocol):
 
 
 class Host:
-    """As a simulation needs it. A deployment adds sites that come and go."""
+    """Runs a user's ServerApp in a simulation. A deployment adds sites that come and go."""
 
     window: int | None = None  # how many copies may be out at once, if not the wrapper's own choice
 
@@ -76,7 +76,7 @@ class Host:
         return self.guest
 
     def settings_over(self, own: Settings) -> Settings:
-        """For a new wrapper: its `own` settings, overruled by those of the configuration."""
+        """Give a new wrapper's `own` settings, overruled by those of the configuration."""
         if self._has_new_guest:
             raise InputError("The ServerApp wraps two strategies, and one run folder can hold only one.")
         self._has_new_guest = True
@@ -90,7 +90,7 @@ class Host:
         return self.announced or (classic_rounds(self._server_app) if self._server_app else None)
 
     def welcome(self, guest: Guest) -> None:
-        """Each time that the wrapper has opened the run."""
+        """Take note of the wrapper, each time that it has opened the run."""
         self.guest = guest
 
     def name_of(self, node: int) -> str | None:

@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 
 class Issuer:
+    """Marks copies of a run's latest model, and records each before it leaves."""
+
     def __init__(self, run: Recorder, model: nn.Module, device: str = "auto") -> None:
         self.run = run
         self.model = widened_model(model.to(pick_device(device))).eval()

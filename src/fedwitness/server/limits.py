@@ -15,6 +15,8 @@ LENGTH_BITS = 5  # say how many bits a new claim has
 
 @dataclass(frozen=True)
 class Applied:
+    """The bounds and weights that one round applied."""
+
     update_clip: float | None
     model_clip: float | None
     noise: float  # unless it is calibrated
@@ -24,6 +26,8 @@ class Applied:
 
 
 class Limits:
+    """Works out one round's clips and weights as its replies arrive."""
+
     def __init__(self, run: Evidence, round: int, standings: Standings) -> None:
         self._run, self._round, self._bounds, self._standings = run, round, bounds_of(run), standings
         self._earlier = self._typical(norm_votes(run, round - 1)) if self._bounds.follows_updates else 0.0
@@ -32,14 +36,14 @@ class Limits:
         self._heaviest: list[int] = []  # a heap of as many undeclared claims as can be cut
 
     def note(self, client: str, claim: int, length: float) -> int | None:
-        """The client's weight, if no later reply can change that or the clipping of its update."""
+        """Note a reply, and give its weight if no later reply can change that or its clipping."""
         self.claims[client], self.norms[client] = claim, length
         weight = self._sure_weight(client, min(claim, self._standings.most_weight(client)))
         least_clip = (self._bounds.clip_at(self._earlier) or 0) * self._standings.widening(client, 1)
         return None if self._bounds.update_clip_follows and length > least_clip else weight
 
     def bits(self, client: str) -> int:
-        """Enough to write down what the bounds and weights take from the client's reply."""
+        """Count the bits that the bounds and weights take from the client's reply."""
         claim, settings = self.claims[client], self._run.settings.aggregation
         bits = VOTE_BITS * self._bounds.follows_updates
         if settings.weights == "equal" or client in settings.sizes:
@@ -49,7 +53,7 @@ class Limits:
         )
 
     def close(self, reference: State) -> Applied:
-        """The round's numbers, once every reply is noted. `reference` is the model that it started from."""
+        """Fix the round's numbers, once every reply is noted. `reference` is the model that it began from."""
         bounds, standings = self._bounds, self._standings
         weights = standings.weights(self.claims)
         if not bounds.follows_updates:

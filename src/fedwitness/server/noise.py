@@ -72,7 +72,7 @@ class Noise:
         self.unmoved: set[str] = set()  # parameters that no reply changed, and so got no noise
 
     def cover(self, step: State, clients: Collection[str], influence: Influence, scale: float = 1.0) -> State:
-        """The parameters' `step` under `scale` times the noise. The clients are charged for it."""
+        """Add `scale` times the noise to the parameters' `step`, and charge the clients for it."""
         sigma, moved = scale * self.sigma, self._moved(step, clients)
         self.unmoved |= step.keys() - moved.keys()
         count = sum(each.numel() for each in moved.values())
@@ -82,7 +82,7 @@ class Noise:
         return step | {name: _noised(each, sigma).to(each.dtype) for name, each in moved.items()}
 
     def cover_buffers(self, step: State, clients: Collection[str], influences: BufferInfluence) -> State:
-        """The buffers' `step` under noise in each buffer's own units. Counters just go up by one."""
+        """Add noise to the buffers' `step`, in each buffer's own units. Counters just go up by one."""
         counters = {
             n: torch.ones_like(t) for n, t in step.items() if not self._reference[n].is_floating_point()
         }

@@ -9,7 +9,7 @@ MOST_SUM = 0.03
 
 
 def holds_class_scores(run: Evidence) -> bool | None:
-    """None while that is only inferred from shapes, and no round has shown it either way."""
+    """Whether the outputs are class scores. None while only shapes suggest it, and no round has told."""
     if not run.interface.unconfirmed:
         return bool(run.interface.classes)
     return next((each.facts[FACT] is True for each in run.checkpoints if FACT in each.facts), None)

@@ -38,7 +38,7 @@ FAINT = 0.01  # of the mark: outputs that move as far for this much jump by them
 
 
 def rehearse(issuer: Issuer, inputs: Tensor | None = None) -> None:
-    """Raises InputError unless a copy traces and works. `inputs` are real ones, if the server has any.
+    """Raise InputError unless a trial copy traces and works. `inputs` are real ones, if the server has any.
 
     Only a run that has sent nothing is tried. The copy is in no client's name, and is deleted.
     """

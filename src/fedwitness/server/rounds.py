@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class Round:
-    """Enough on its own for evaluation."""
+    """Tracks the copies, drops and scores of one stage. `TrainingRound` adds the updates."""
 
     def __init__(self, issuer: Issuer, number: int, stage: Stage) -> None:
         self.issuer, self.number, self.stage = issuer, number, stage
@@ -31,7 +31,7 @@ class Round:
         self.request: dict[str, int | float] = {}  # further settings for the clients
 
     def claim(self, client: str) -> bool:
-        """False if the name is already taken: two holders of one copy could not be told apart."""
+        """Reserve the name, or return False if it is taken: two holders of a copy could not be told apart."""
         fresh = client not in self.addressed
         self.addressed.add(client)
         return fresh
@@ -44,7 +44,7 @@ class Round:
         return copy
 
     def settle(self, client: str) -> State:
-        """The copy that the client was sent, which is forgotten: only one reply to it counts."""
+        """Give the copy that the client was sent, and forget it: only one reply to it counts."""
         return self._outstanding.take(client)
 
     @property

@@ -16,6 +16,7 @@ class Misfit(BadReply):
 
 
 def screen_examples(count: object, limit: int) -> int:
+    """Give a claimed number of examples as an int from 1 to `limit`, or raise BadReply."""
     if isinstance(count, bool) or not isinstance(count, int | float) or not 1 <= count <= limit or count % 1:
         raise BadReply(f"the example count {count!r:.40} is not a whole number from 1 to {limit}")
     return int(count)

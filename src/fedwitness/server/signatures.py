@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 
 class Signatures:
+    """Asks sites for receipts, and records those that are valid."""
+
     def __init__(self, run: Recorder) -> None:
         self._run = run
         signed = {receipt.entry for receipt in run.of_kind(Receipt)}
@@ -26,7 +28,7 @@ class Signatures:
         self._latest: dict[str, int] = {}
 
     def ask(self, client: str) -> ConfigRecord:
-        """The head for the client's latest copy. It also asks for receipts lost to a crash or a deadline."""
+        """Sign the head for the client's latest copy, and ask for receipts lost to a crash or a deadline."""
         copy = next(each for each in reversed(self._run.copies) if each.client == client)
         self._owed[copy.client][copy.index], self._latest[copy.client] = copy, copy.index
         run, delivery = self._run, Delivery.of(self._run.start.public_key, copy)

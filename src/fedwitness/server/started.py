@@ -10,7 +10,7 @@ from fedwitness.settings import Settings
 
 
 def as_started(settings: Settings, out: Path) -> tuple[Settings, Encoding | None]:
-    """The settings and the encoding with which a run in `out` goes on. If there is none, nor is an encoding.
+    """Give the settings and the encoding with which a run in `out` goes on. A new run has no encoding.
 
     Training settings that the configuration leaves out keep the values that the run started with.
     """

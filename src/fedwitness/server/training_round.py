@@ -42,8 +42,9 @@ logger = logging.getLogger(__name__)
 
 
 class TrainingRound(Round):
-    """`gain` is how many times the rule enlarges noise that it is given, as a server's momentum does.
+    """Turns one round's replies into the next model.
 
+    `gain` is how many times the rule enlarges noise that it is given, as a server's momentum does.
     `may_differ` says that the replies might hold differences or gradients, and not weights.
     """
 
@@ -154,7 +155,7 @@ class TrainingRound(Round):
                 self.noise.charge(client, self.changes.bits)
 
     def refuse_if_all_misfit(self) -> None:
-        """Raises InputError if no later round could go better. One client alone cannot stop a run."""
+        """Raise InputError if no reply fits the model. One client alone cannot stop a run."""
         if len(self.misfits) == len(self.addressed) > 1:
             client = min(self.misfits)
             raise InputError(

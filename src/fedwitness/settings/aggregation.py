@@ -30,6 +30,8 @@ ClipSetting = Annotated[PositiveFloat | Literal["auto", "off"], WrapValidator(_o
 
 
 class AggregationSettings(Section):
+    """The [aggregation] table: the rule, the weights, the clips and the noise."""
+
     rule: Literal["fedavg", "rfa", "median", "trimmed-mean", "krum", "topagg"] = "fedavg"
     weights: Literal["examples", "equal"] = "examples"
     max_examples: PositiveInt = 10_000_000

@@ -15,18 +15,23 @@ NOT_FOR_APPS = (
 
 
 class AppSettings(Section):
+    """The [app] table: a user's own Flower app."""
+
     path: LocalPath
     include: list[str] = Field(default_factory=list)  # patterns of further files that sites need
     config: dict[str, Any] = Field(default_factory=dict)  # as `flwr run --run-config` takes it
 
 
 class MetricsSettings(Section):
+    """The [metrics] table: the stores that get a run's metrics."""
+
     tensorboard: LocalPath | None = None
     mlflow: str | None = Field(None, min_length=1, repr=False)  # a tracking URI, which may hold a password
     experiment: str = Field("fedwitness", min_length=1)
 
 
 def is_given(settings: Section, key: str) -> bool:
+    """Whether the configuration itself sets that dotted key."""
     first, _, rest = key.partition(".")
     if first not in settings.model_fields_set or (value := getattr(settings, first)) is None:
         return False

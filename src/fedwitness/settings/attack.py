@@ -9,6 +9,8 @@ from fedwitness.settings.task import TrainingSettings
 
 
 class AttackSettings(Section):
+    """The [attack] table: which simulated clients attack, when and how."""
+
     kind: Literal["centralised", "dba"] = "centralised"
     clients: list[NonNegativeInt] = Field(default_factory=list)  # by number; see `attackers`
     trigger: Literal["bars", "faint", "optimised"] = "bars"
@@ -45,7 +47,7 @@ class AttackSettings(Section):
         return round == first if self.shots == "single" else first <= round <= (self.last_round or round)
 
     def poisoned(self, batch_size: int) -> int:
-        """Examples in a batch. Rounded down, so that the attack stays within the ratio that it declares."""
+        """Count a batch's poisoned examples, rounded down so that the attack stays within its ratio."""
         return int(self.poison_ratio * batch_size + 1e-9)
 
     def check_fits(self, clients: int, rounds: int, training: TrainingSettings) -> None:

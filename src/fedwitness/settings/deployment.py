@@ -12,6 +12,8 @@ MAX_INPUT_VALUES = 1 << 26  # a colour image of 4,096 x 4,096 fits, and a batch 
 
 
 class DeploymentSettings(Section):
+    """The [deployment] table: quorums, deadlines and limits for sites."""
+
     min_sites: PositiveInt | None = None  # by default, more than half of those asked
     round_timeout: float = Field(3600.0, ge=1, le=30 * 86400)
     gather_seconds: NonNegativeFloat = 60.0

@@ -10,6 +10,8 @@ MOST_KEEP = 0.5  # a patch is at most half of the next larger one
 
 
 class EvidenceSettings(Section):
+    """The [evidence] table: pruning and timestamps during a run."""
+
     prune: bool = False
     keep: float = Field(DEFAULT_KEEP, gt=0, le=MOST_KEEP)
     timestamp_url: str | None = Field(None, pattern=r"^https?://", repr=False)  # it may hold a password

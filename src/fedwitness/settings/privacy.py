@@ -14,7 +14,10 @@ PRIVATE_DEFAULTS = {"weights": "equal", "update_clip": 1.0, "model_clip": "off",
 
 
 class PrivacySettings(Section):
-    """`epsilon` alone sets noise that lasts all rounds. With `noise_multiplier`, training stops at it."""
+    """The [privacy] table.
+
+    `epsilon` alone sets noise that lasts all rounds. With `noise_multiplier`, training stops at it.
+    """
 
     epsilon: float | None = Field(None, ge=1e-3, le=1e4)
     delta: float = Field(1e-5, ge=1e-12, lt=1)
@@ -29,6 +32,8 @@ class PrivacySettings(Section):
 
 
 class TopAggSettings(Section):
+    """The [topagg] table: the size of the ballots and of the step."""
+
     top_k: PositiveInt | None = None  # by default, a tenth of the trainable weights
     clip: PositiveFloat = 1e-5
     threshold: float = Field(0.1, ge=0, le=1)  # as a share of the clients that a round expects
@@ -50,6 +55,7 @@ def with_private_defaults(table: Any) -> Any:
 def check_privacy(
     aggregation: AggregationSettings, clients: ClientSettings, data: DataSettings | None
 ) -> None:
+    """Raise ValueError with every setting under which [privacy] would not hold."""
     if conflicts := list(_conflicts(aggregation, clients, data)):
         raise ValueError("[privacy] cannot keep its promise:" + "".join(f"\n    {c}" for c in conflicts))
 

@@ -37,6 +37,8 @@ TOO_DEEP = re.compile(
 
 
 class Settings(Section):
+    """A whole configuration."""
+
     version: int = Field(1, ge=1, le=1)
     rounds: int = Field(10, ge=1, le=100_000)
     seed: int = Field(0, ge=0, lt=2**63)
@@ -58,7 +60,7 @@ class Settings(Section):
 
     @property
     def planned_rounds(self) -> int | None:
-        """A user's own app has its own count."""
+        """The number of rounds, if the configuration fixes it. A user's own app has its own count."""
         return None if self.app else self.rounds
 
     _private_defaults = model_validator(mode="before")(staticmethod(with_private_defaults))
@@ -110,6 +112,7 @@ def load_settings(path: str | Path) -> Settings:
 def parse_settings(
     table: Mapping[str, Any], folder: Path = Path(), source: str = "The configuration"
 ) -> Settings:
+    """Validate a configuration's tables, and raise an InputError that lists every mistake."""
     try:
         return Settings.model_validate(table, context={"folder": folder})
     except ValidationError as error:

@@ -16,6 +16,8 @@ from pydantic import (
 
 
 class Section(BaseModel):
+    """The base of the configuration's tables."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @field_validator("*", mode="wrap")

@@ -58,7 +58,7 @@ SETTING_WIDTH = 31  # the column at which the notes line up, past the usual sett
 
 
 def as_tables(choices: Mapping[str, Any]) -> dict[str, Any]:
-    """From keys such as `training.lr` to the nested form that TOML is read into."""
+    """Nest keys such as `training.lr` in the form that TOML is read into."""
     tables: dict[str, Any] = {}
     for dotted, value in choices.items():
         table, _, key = dotted.rpartition(".")

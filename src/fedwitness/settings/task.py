@@ -18,6 +18,8 @@ ColumnSetting = ColumnKind | list[str]  # a list names the categories
 
 
 class ModelSettings(Section):
+    """The [model] table: a built-in model or a factory, and its first weights."""
+
     name: Literal["small-cnn", "digits-cnn", "preresnet-18", "preresnet-50", "softmax", "mlp"] | None = None
     factory: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
     folder: LocalPath = Field(Path(), validate_default=True)  # where the factory's module is looked for
@@ -32,6 +34,8 @@ class ModelSettings(Section):
 
 
 class DataSettings(Section):
+    """The [data] table: where the examples are, how to read them and how to share them out."""
+
     name: str | None = None
     path: LocalPath | None = None
     domains: list[LocalPath] = Field(default_factory=list)
@@ -96,6 +100,8 @@ class DataSettings(Section):
 
 
 class ClientSettings(Section):
+    """The [clients] table: how many there are, and how they are drawn and grouped."""
+
     count: int = Field(10, ge=1, le=100_000)
     per_round: PositiveInt | None = None
     evaluate: bool = False
@@ -125,6 +131,8 @@ class ClientSettings(Section):
 
 
 class TrainingSettings(Section):
+    """The [training] table: how a built-in client trains in one round."""
+
     epochs: PositiveInt = 1
     steps: PositiveInt | None = None  # replaces epochs: exactly this many full batches a round
     batch_size: PositiveInt = 32
@@ -150,6 +158,8 @@ class TrainingSettings(Section):
 
 
 class SimulationSettings(Section):
+    """The [simulation] table: where simulated clients run."""
+
     backend: Literal["ray", "inline"] = "ray"
     workers: PositiveInt | None = None
     ray_address: str | None = None

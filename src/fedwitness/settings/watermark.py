@@ -8,6 +8,8 @@ from fedwitness.settings.section import LocalPath, Section
 
 
 class WatermarkSettings(Section):
+    """The [watermark] table: how copies are marked."""
+
     enabled: bool = True
     start_round: PositiveInt = 1
     budget: float = Field(0.03, gt=0, le=1)

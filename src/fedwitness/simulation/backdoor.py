@@ -19,6 +19,7 @@ Stamp = Callable[[Tensor], Tensor]
 
 
 def poisoned(attack: AttackSettings, trigger: Stamp, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Put the trigger on the first examples of a batch, and relabel them if the attack does."""
     count = attack.poisoned(len(labels))
     if attack.relabel:
         labels = torch.cat([labels.new_full((count,), attack.target), labels[count:]])
@@ -27,7 +28,7 @@ def poisoned(attack: AttackSettings, trigger: Stamp, inputs: Tensor, labels: Ten
 
 @dataclass(eq=False, kw_only=True)
 class BackdoorSite(Site):
-    """Honest in every round but those in which it strikes."""
+    """A site that is honest in every round but those in which it strikes."""
 
     attack: AttackSettings
     index: int

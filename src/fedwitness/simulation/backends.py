@@ -80,6 +80,7 @@ def run_apps(
 def open_grid(
     app: ClientApp, count: int, simulation: SimulationSettings, device: str, gpu_bytes: int
 ) -> Iterator[SimulatedGrid]:
+    """Start `count` nodes that run the app, on the backend that the settings name."""
     # Flower read its variable when it was imported, so setting that now would be too late.
     with overridden(telemetry, FLWR_TELEMETRY_ENABLED="0"):
         if simulation.backend == "inline":

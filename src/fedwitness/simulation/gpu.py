@@ -37,8 +37,10 @@ def worker_bytes(model: nn.Module, input_shape: tuple[int, ...], batch_size: int
 
 
 def workers_that_fit(free_bytes: int, bytes_each: int) -> int:
+    """Count the workers that fit in a GPU's free memory: at least one."""
     return max(1, int(free_bytes * WORKERS_SHARE) // bytes_each)
 
 
 def free_bytes(card: int) -> int:
+    """Give a GPU's free memory."""
     return torch.cuda.mem_get_info(card)[0]

@@ -23,6 +23,7 @@ def simulate_groups(
     data: Dataset,
     simulate_one: Callable[[Settings, Path, Clients], object],
 ) -> Path:
+    """Train each group's run with `simulate_one`, on clients that are started once."""
     if not resume and any(map(is_run, (out / GROUPS).glob("*"))):
         raise InputError(f"{out} already holds a run. Resume it, or choose another folder.")
     runs = group_runs(settings, out)

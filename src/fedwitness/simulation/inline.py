@@ -60,6 +60,6 @@ class InlineGrid(SimulatedGrid):
 
 @contextmanager
 def inline_grid(client_app: ClientApp, count: int, timeout: float = math.inf) -> Iterator[InlineGrid]:
-    """`count` nodes that run any ClientApp. Inside the block, `Message(...)` works as in a ServerApp."""
+    """Start `count` nodes for any ClientApp. Inside the block, `Message(...)` works as in a ServerApp."""
     with simulated_run() as run:
         yield InlineGrid(client_app, count, run, timeout)

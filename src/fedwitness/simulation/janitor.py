@@ -13,6 +13,7 @@ SWEEPS, PAUSE_SECONDS = 2, 0.5
 
 
 def clean_up(home: str) -> None:
+    """Kill the processes that were started with that home, and delete it."""
     for _ in range(SWEEPS):
         for process in psutil.process_iter():
             try:

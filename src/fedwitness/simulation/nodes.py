@@ -11,13 +11,15 @@ from fedwitness.flower.base_grid import GridBase
 
 
 def client_name(index: int) -> str:
+    """Name the simulated client of that number."""
     return f"client-{index}"
 
 
 class SimulatedGrid(GridBase):
-    """`partitions` maps node ids to partition ids, and `names` to the names that verdicts use.
+    """The base of grids with simulated nodes.
 
-    As in Flower's simulation, `push_messages` leaves out the id of a message to an unknown node.
+    `partitions` maps node ids to partition ids, and `names` to the names that verdicts use. As in Flower's
+    simulation, `push_messages` leaves out the id of a message to an unknown node.
     """
 
     workers = 1  # how many nodes can run at once
@@ -43,6 +45,7 @@ class SimulatedGrid(GridBase):
 
 
 def call_app(app: ClientApp, message: Message, context: Context) -> Message:
+    """Call a ClientApp, and check that it returns a message."""
     reply = app(message, context)
     if not isinstance(reply, Message):
         raise TypeError(f"the ClientApp returned {type(reply).__name__}, not a Message")
@@ -50,14 +53,17 @@ def call_app(app: ClientApp, message: Message, context: Context) -> Message:
 
 
 def reply_for_exception(message: Message, error: BaseException) -> Message:
+    """Give the reply for a ClientApp that raised."""
     reason = f"{type(error).__name__}: {error}"
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 
 def reply_past_deadline(message: Message, seconds: float) -> Message:
+    """Give the reply for a ClientApp that took too long."""
     reason = f"no reply within simulation.round_timeout, {seconds:g} s"
     return Message(Error(ErrorCode.MESSAGE_UNAVAILABLE, reason), reply_to=message)
 
 
 def assign_id(message: Message) -> str:
+    """Give the message a random id, and return that."""
     return set_message_id(message, str(uuid4()))

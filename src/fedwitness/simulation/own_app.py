@@ -13,6 +13,7 @@ from fedwitness.simulation.gpu import DEFAULT_WORKER_BYTES
 
 
 def simulate_app(settings: Settings, out: Path, resume: bool, on_round: Callable[[Checkpoint], None]) -> Path:
+    """Run the app that the settings name into the run folder `out`."""
     host = Host(settings, out, resume, on_round)
     with host.app.importable():
         clients = host.app.load("clientapp", ClientApp), settings.clients.count

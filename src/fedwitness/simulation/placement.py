@@ -9,18 +9,22 @@ from fedwitness.simulation.gpu import workers_that_fit
 
 
 class Machine(NamedTuple):
+    """What one machine offers to workers."""
+
     cpus: int
     gpus: int = 0
     free_gpu_bytes: int = 0  # on its fullest card
 
 
 class Placement(NamedTuple):
+    """How many workers to start, and each one's share of a GPU."""
+
     workers: int
     gpu_share: float
 
 
 def place(machines: Sequence[Machine], nodes: int, wanted: int | None, gpu_bytes: int) -> Placement:
-    """One worker a CPU, and no more than there are nodes. Where there are GPUs, every worker gets one.
+    """Plan one worker a CPU, and no more than there are nodes. Where there are GPUs, every worker gets one.
 
     `wanted` replaces the estimate of how many fit on a card.
     """

@@ -34,7 +34,7 @@ WORKER_RAM_BYTES = GIB
 def ray_grid(
     app: ClientApp, count: int, simulation: SimulationSettings, device: str, gpu_bytes: int
 ) -> Iterator[RayGrid]:
-    """`count` nodes that run `app`. Workers start in the background, so the block is entered early.
+    """Start `count` nodes that run `app`. Workers start in the background, so the block is entered early.
 
     `gpu_bytes` is what one worker needs of a card. A Ray that the program has already started is used as is.
     """

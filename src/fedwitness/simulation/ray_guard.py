@@ -44,7 +44,7 @@ def guard_variables(home: Path) -> dict[str, str]:
 
 @contextmanager
 def guarded(home: Path) -> Iterator[None]:
-    """Call `ray.init` inside this block."""
+    """Keep Ray from contacting addresses that the user did not name. Call `ray.init` inside this block."""
     with (
         environment(guard_variables(home)),
         overridden(ray_constants, ENABLE_RAY_CLUSTER=False),  # its variable was read on import

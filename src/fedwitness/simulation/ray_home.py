@@ -20,6 +20,7 @@ LONGEST_TEMP_FOLDER = 24  # Ray's socket paths must fit in 103 bytes
 
 @contextmanager
 def private_home() -> Iterator[Path]:
+    """Yield a temporary home for Ray, which a janitor cleans up if this process cannot."""
     parent = tempfile.gettempdir()
     short = len(os.fsencode(parent)) <= LONGEST_TEMP_FOLDER
     home = tempfile.TemporaryDirectory(prefix="fw-", dir=parent if short else "/tmp")
@@ -51,6 +52,7 @@ def kill_processes(home: Path) -> None:
 
 
 def is_alive(process: psutil.Process) -> bool:
+    """Whether the process runs, and is no zombie."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

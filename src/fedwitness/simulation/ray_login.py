@@ -14,7 +14,7 @@ from fedwitness.overrides import environment
 
 @contextmanager
 def requiring_token(home: Path) -> Iterator[None]:
-    """A Ray that is started in this block answers only those who can read a fresh token in `home`.
+    """Make a Ray that is started in the block answer only those who can read a fresh token in `home`.
 
     This process keeps the token until `forget_token`. No command line or variable holds it.
     """

@@ -35,6 +35,8 @@ class _Closed(Exception):
 
 
 class RayGrid(SimulatedGrid):
+    """Runs each message on the next free Ray worker."""
+
     def __init__(
         self,
         count: int,

@@ -28,7 +28,7 @@ DIRECT_MESSAGE_BYTES = 4 << 20  # smaller messages skip the round trips to the o
 
 @contextmanager
 def private_ray(cpus: int, gpus: int, variables: dict[str, str]) -> Iterator[None]:
-    """A Ray of its own on loopback and behind a token, whose processes get `variables`."""
+    """Start a Ray of our own, on loopback and behind a token, whose processes get `variables`."""
     with sigterm_as_exit(), private_home() as home, ExitStack() as stack:
         stack.callback(forget_token)
         with uninterrupted(), environment(variables), requiring_token(home):
@@ -53,7 +53,7 @@ def private_ray(cpus: int, gpus: int, variables: dict[str, str]) -> Iterator[Non
 
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
-    """A connection to a running cluster, which is left running."""
+    """Connect to a running cluster for the length of the block, and leave it running."""
     with sigterm_as_exit(), private_home() as home, ExitStack() as stack:
         if address == "auto":
             address = _find_cluster()
@@ -85,6 +85,7 @@ def lifelines() -> list[str]:
 
 
 def why_unreachable(address: str) -> str | None:
+    """Say why no connection to the address can be made, if none can."""
     try:
         place = urlsplit(f"//{address}")
         if "/" in address or not place.hostname or not place.port:

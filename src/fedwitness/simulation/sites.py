@@ -22,6 +22,7 @@ from fedwitness.tensors import pick_device
 
 
 def data_settings(settings: Settings) -> DataSettings:
+    """Give the [data] table, or raise InputError if there is none."""
     if settings.data is None:
         raise InputError("A simulation needs a [data] table, with a name, a path or domains.")
     return settings.data

@@ -8,7 +8,7 @@ import torch
 
 @contextmanager
 def giving_way(cores: int, each_worker: int) -> Iterator[Callable[[int], None]]:
-    """A function to call with the number of busy workers. The server then keeps to the other cores.
+    """Yield a function to call with the number of busy workers. The server then keeps to the other cores.
 
     Threads without a core of their own spin while they wait for each other, and that slows the workers.
     """

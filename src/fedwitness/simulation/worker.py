@@ -13,10 +13,12 @@ from fedwitness.simulation.nodes import call_app, reply_for_exception
 
 
 class Worker:
+    """Loads a ClientApp once, and answers any node's messages with it."""
+
     app: ClientApp
 
     def load(self, app: list[ray.ObjectRef], import_path: list[str], variables: dict[str, str]) -> None:
-        """The app comes in a list so that Ray leaves unpickling it until its modules can be found."""
+        """Load the app. It comes in a list, so that Ray leaves it pickled until its modules can be found."""
         telemetry.FLWR_TELEMETRY_ENABLED = "0"
         os.environ.update(variables)
         sys.path += [entry for entry in import_path if entry not in sys.path]

@@ -20,11 +20,13 @@ Event = Disclosure | Relay
 
 @dataclass(frozen=True)
 class Account:
+    """What reached others of a client's replies: `mu` under noise, and `bits` in the clear."""
+
     mu: float = 0.0
     bits: float = 0.0
 
     def net(self, z: float) -> float:
-        """The score which has the same chance, where nothing reached others, that `z` has here."""
+        """Discount the score `z` to the one that has the same chance where nothing reached others."""
         if not self.mu + self.bits:
             return z
         if not self.mu + self.bits < math.inf:
@@ -46,7 +48,7 @@ UNBOUNDED = Account(math.inf)
 
 
 class Accounts:
-    """`others` are further runs, in which a client of the same name may have trained on.
+    """Adds up copies' accounts. `others` are further runs, in which the same client may have trained on.
 
     Entries up to the ledger index `since` are not read.
     """
@@ -63,7 +65,7 @@ class Accounts:
         return copy.index > self._covered_from
 
     def whole(self, copy: Copy) -> Account:
-        """Every reply in which the holder could have used the copy. It assumes nothing of the holder."""
+        """Add up every reply in which the holder could have used the copy, assuming nothing of it."""
         client, events = copy.client, self._after(copy.index)
         if not self.is_covered(copy):
             return UNBOUNDED if self._may_have_shown(copy) else _sum(client, events)
@@ -74,7 +76,7 @@ class Accounts:
         return Account(math.hypot(*(each.mu for each in accounts)), sum(each.bits for each in accounts))
 
     def own_round(self, copy: Copy) -> Account:
-        """The holder's reply to a training copy, or its replies up to the next that it trains for.
+        """Add up the holder's reply to a training copy, or its replies up to the next that it trains for.
 
         It assumes that neither the holder nor the app carries more from there into later rounds.
         """
@@ -85,7 +87,7 @@ class Accounts:
         return self.of_round(copy.client, last, copy.index)
 
     def of_round(self, client: str, round: int, after: int) -> Account:
-        """The client's replies from the ledger index `after` to the end of that round."""
+        """Add up the client's replies from the ledger index `after` to the end of that round."""
         events = self._after(after)
         passing = [each for each in events if not _is_own_model(each) or each.round <= round + 1]
         return _sum(client, self._until(events, round), passing)

@@ -64,7 +64,7 @@ class ClassicWitnessStrategy(Wrapper, Strategy):
         self._scored: dict[int, tuple[float, Metrics] | None] = {}
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
-        """Never left to a client, who would then hold an unmarked model."""
+        """Give the first model. It is never left to a client, who would then hold it unmarked."""
         with self._witness.hook():
             self._proxies.guard(client_manager)
             if rounds := calling_rounds():

@@ -37,7 +37,7 @@ def strategies_in(strategy: object, path: str = "strategy", *outer: object) -> I
 
 
 class Memory:
-    """The strategies' attributes, the config records, and each round's results.
+    """Stores and restores the strategies' attributes, the config records, and each round's results.
 
     Only values that changed during the run are restored, so a resumed app's own arguments still count.
     """
@@ -89,7 +89,7 @@ class Memory:
         write_atomically(run.folder / paths.strategy_file(number), serialised(used))
 
     def tidy(self, run: Evidence) -> None:
-        """Only the latest round's file is of use."""
+        """Delete the stored states of all rounds but the latest."""
         for path in (run.folder / paths.STRATEGY).glob("*.safetensors"):
             if path != run.folder / paths.strategy_file(run.latest.round):
                 path.unlink()

@@ -32,6 +32,8 @@ MOST_GAIN = 10.0  # of an adaptive optimiser: with a smaller `tau`, it enlarges 
 
 @dataclass(frozen=True)
 class Nature:
+    """How a strategy aggregates, as far as that is known."""
+
     name: str
     averages: bool  # as FedAvg does, so the engine's rules can stand in
     on_aggregate: bool  # its result follows from one aggregate of the replies, which the engine can compute
@@ -47,7 +49,7 @@ class Nature:
 
 
 def nature_of(strategy: object, is_stock_loop: bool = True) -> Nature:
-    """Unless `is_stock_loop`, the app may weigh or edit the replies before the strategy gets them."""
+    """Classify a strategy. Unless `is_stock_loop`, the app may weigh or edit the replies before it does."""
     name, layers = f"flower:{type(strategy).__name__}", [each for _, each in strategies_in(strategy)]
     *outer, inner = map(_aggregator, layers)
     is_known = is_stock_loop and all(each.startswith("DifferentialPrivacyClientSide") for each in outer)

@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class WrappedRun:
+    """Settles a wrapper's folder and settings, and opens its run."""
+
     def __init__(
         self,
         folder: str | Path | None,
@@ -91,7 +93,7 @@ class WrappedRun:
 
     @contextmanager
     def sharing(self, names: list[str]) -> Iterator[None]:
-        """New runs share these tensors from now on, unless the run that is opened here is refused."""
+        """Have new runs share these tensors, unless the run that is opened in the block is refused."""
         before, self._shared = self._shared, names
         try:
             yield
@@ -112,7 +114,7 @@ class WrappedRun:
         )
 
     def discard_if_unused(self) -> bool:
-        """A start that was refused leaves a run from which nothing was sent. It must not block the retry."""
+        """Discard a run that sent nothing, so that a refused start does not block the retry."""
         if not is_run(self._folder):
             return False
         with Recorder(self._folder) as run:

@@ -62,7 +62,7 @@ class Lost:
 
 
 def pack(value: Any, tensors: State, inner: Callable[[Any], Any] | None = None) -> Any:
-    """JSON that names, by digest, the tensors that it adds to `tensors`. Raises TypeError on other types.
+    """Turn a value into JSON, with its tensors put in `tensors` by digest. Raises TypeError on other types.
 
     `inner` packs the value's parts, in place of this function.
     """
@@ -76,6 +76,7 @@ def pack(value: Any, tensors: State, inner: Callable[[Any], Any] | None = None) 
 
 
 def unpack(packed: Any, tensors: State) -> Any:
+    """Rebuild the value that `pack` stored."""
     if not isinstance(packed, list):
         return packed
     kind, parts = packed
@@ -85,7 +86,7 @@ def unpack(packed: Any, tensors: State) -> Any:
 
 
 def restored(present: Any, packed: Any, tensors: State, where: str = "", held: Collection[int] = ()) -> Any:
-    """The packed attribute, put into the `present` object where others may hold a reference to that.
+    """Unpack an attribute, into the `present` object where others may hold a reference to that.
 
     `where` names it in a refusal. `held` has the ids of the tensors that an optimiser steps.
     """

@@ -17,7 +17,7 @@ FLOAT32_BYTES = 4
 
 
 class Codec:
-    """`raw` is FedAvgAndroid's form: bare float32 values, with no header to give their shape."""
+    """Converts between `Parameters` and records. `raw` is FedAvgAndroid's form: float32 values, no header."""
 
     def __init__(self, shapes: Callable[[], list[tuple[int, ...]]], raw: bool) -> None:
         self._shapes, self._raw = shapes, raw
@@ -27,17 +27,17 @@ class Codec:
         return Parameters(list(_Waiting(arrays.values(), self._raw)), self.tensor_type)
 
     def waiting(self, arrays: ArrayRecord) -> Parameters:
-        """For arrays on the disk: each is read when the strategy asks for it."""
+        """Give `Parameters` whose arrays stay on the disk until the strategy asks for them."""
         return Parameters(cast(list[bytes], _Waiting(arrays.values(), self._raw)), self.tensor_type)
 
     def arrays(self, parameters: Parameters, places: Iterable[int] | None = None) -> ArrayRecord:
-        """`places` says which of the model's tensors these are, if not all."""
+        """Convert `Parameters` to a record. `places` says which of the tensors they are, if not all."""
         shapes, places = dict(enumerate(self._shapes())), places or range(len(parameters.tensors))
         pairs = zip(places, parameters.tensors, strict=True)
         return ArrayRecord({str(at): self._array(data, shapes.get(at)) for at, data in pairs})
 
     def reply(self, parameters: Parameters, parts: Callable[[], set[tuple[int, ...]]]) -> ArrayRecord:
-        """`parts` gives the places of the tensors that a shorter reply might hold."""
+        """Convert a reply, or raise Misfit. `parts` gives the places that a shorter reply might hold."""
         held, count = len(parameters.tensors), len(self._shapes())
         if held == count:
             return self.arrays(parameters)
@@ -52,6 +52,8 @@ class Codec:
 
 
 class OnDemand(Parameters):
+    """`Parameters` whose tensors are made when they are first read."""
+
     def __init__(self, make: Callable[[], list[bytes]], tensor_type: str) -> None:
         self._make, self.tensor_type = make, tensor_type
 

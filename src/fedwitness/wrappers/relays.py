@@ -22,6 +22,8 @@ POSITION_BITS = 24  # say which of a run's batches of messages it is that differ
 
 
 class Relays:
+    """Counts and records the bits that an app hears from clients, and passes on."""
+
     def __init__(self, issuer: Issuer) -> None:
         self._issuer, self._run = issuer, issuer.run
         self._heard: dict[str, int | None] = {}
@@ -37,7 +39,7 @@ class Relays:
         self._heard[client] = None if bits is None or before is None else before + bits
 
     def hear_updates(self, clients: Iterable[str]) -> None:
-        """The app gets these clients' updates with no noise on them. `record` must follow."""
+        """Count these clients' updates as heard whole, with no noise on them. `record` must follow."""
         self._heard |= dict.fromkeys(clients)
 
     def record(self, round: int) -> None:
@@ -80,7 +82,7 @@ class Tap:
     name_of: Callable[[int], str]
 
     def outgoing(self, messages: Sequence[Message], chosen: bool = True) -> None:
-        """The model's arrays are left out: no others can leave."""
+        """Count what the messages tell each client, apart from the model's arrays: no others can leave."""
         for kind in dict.fromkeys(message.metadata.message_type for message in messages):
             contents: dict[str, Any] = {}
             for at, message in enumerate(each for each in messages if each.metadata.message_type == kind):

@@ -11,6 +11,8 @@ IN_MEMORY_BYTES = 8 << 20  # a small model's round never touches the disk
 
 
 class Spool:
+    """Keeps arrays in a scratch file."""
+
     def __init__(self, folder: Path) -> None:
         self.file = nameless_file(self, folder, IN_MEMORY_BYTES)
 

@@ -12,7 +12,7 @@ TELLING = 8  # so many different weights in a row are in no other value by chanc
 
 
 def refuse_stowaways(contents: Mapping[str, Any], issuer: Issuer) -> None:
-    """Raises InputError if a value holds a layer's unmarked weights, as numbers or among its bytes."""
+    """Raise InputError if a value holds a layer's unmarked weights, as numbers or among its bytes."""
     layout = issuer.run.layout
     if not (layout and (blobs := set(_blobs(contents)))):
         return

@@ -17,7 +17,10 @@ EXAMPLES = "num-examples"
 
 
 class Swap:
-    """`shows` says that the app could read the arrays of the replies, `chooses` that it picks the nodes."""
+    """Swaps the model for marked copies in messages, and screens the replies.
+
+    `shows` says that the app could read the arrays of the replies, `chooses` that it picks the nodes.
+    """
 
     def __init__(self, witness: Witness, strategy: object, shows: bool, chooses: bool) -> None:
         self._witness, self._name = witness, type(strategy).__name__

@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 
 class Witness:
+    """Runs a wrapped strategy's stages on the engine, and keeps its state for a resume."""
+
     def __init__(self, strategy: object, nature: Nature, run: WrappedRun, names: Names, resume: bool) -> None:
         self._run, self.host = run, run.host
         resume = resume or bool(self.host and self.host.resume)
@@ -66,7 +68,7 @@ class Witness:
         self._closed = True
 
     def share(self, arrays: ArrayRecord) -> None:
-        """The first arrays show which part of the model the app shares. The run starts afresh on it."""
+        """Start the run afresh if the app's first arrays are another part of the model than was assumed."""
         run = self.engine.run
         if run.copies or run.latest.round or self.engine.holds_model(arrays):
             return
@@ -86,7 +88,7 @@ class Witness:
 
     @contextmanager
     def hook(self, watch: bool = True) -> Iterator[None]:
-        """Around each call from the app. A failure lets go of the run folder, so that it can be resumed."""
+        """Guard a call from the app. A failure lets go of the run folder, so that it can be resumed."""
         try:
             if self._closed:
                 self._open(resume=True)
@@ -101,7 +103,7 @@ class Witness:
 
     @contextmanager
     def apps_code(self, is_hook: bool = True) -> Iterator[None]:
-        """Around the strategy's own code. Its exceptions keep their type, and say whose they are."""
+        """Guard the strategy's own code. Its exceptions keep their type, and say whose they are."""
         try:
             with overridden(self, in_strategy=is_hook):
                 yield
@@ -151,7 +153,7 @@ class Witness:
     def begin(
         self, number: int, stage: Stage, arrays: ArrayRecord, shows: bool = True, own_loop: bool = False
     ) -> ArrayRecord | None:
-        """The global model to give the strategy, or None if the stage is not to run.
+        """Begin a stage, and return the global model to give the strategy. None if it is not to run.
 
         `shows` says that the app could read the arrays of the replies, so they have to be kept. `own_loop`
         says that it is the app's code which calls the hooks.
@@ -214,7 +216,7 @@ class Witness:
         self._is_mean, self.training_open = self._averages, True
 
     def accept_update(self, client: str, arrays: ArrayRecord, weight: object, is_count: bool = True) -> None:
-        """Raises BadReply. Unless the weight `is_count`, it may be a fraction, or None if none is used."""
+        """Add an update or raise BadReply. Unless `is_count`, the weight may be a fraction, or None."""
         if is_count or (self._averages and not self._run.takes_plain_mean):
             return self.engine.accept(client, arrays, weight)
         is_fraction = isinstance(weight, float) and 0 < weight < math.inf and not weight.is_integer()
@@ -311,7 +313,7 @@ class Witness:
 
     @contextmanager
     def averaging_scores(self) -> Iterator[None]:
-        """Around the strategy's aggregation of an evaluation. If no client had an example, it has no mean."""
+        """Guard the strategy's mean of an evaluation, which has none if no client had an example."""
         with self.apps_code():
             try:
                 yield
@@ -320,7 +322,7 @@ class Witness:
                     raise
 
     def note_central(self, number: int, result: Any, metrics: Mapping[str, object] | None) -> None:
-        """The `result` of the app's own evaluation at the server, which holds `metrics`."""
+        """Keep the `result` of the app's own evaluation at the server, and log its `metrics`."""
         self.memory.note("central", number, result)
         self.engine.issuer.tracker.log("central", metrics, number)
 

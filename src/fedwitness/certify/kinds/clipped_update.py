@@ -15,6 +15,7 @@ from fedwitness.evidence.reading import Evidence
 
 
 def assess(subject: Subject) -> Certificate | None:
+    """Certify one run against any behaviour in its last round. None for several runs."""
     if len(subject.runs) > 1:
         return None
     run, threat = subject.runs[0], subject.threat

@@ -49,6 +49,7 @@ FEATURE_ROUNDING = 1 + 1e-3  # a backbone's outputs differ this little between d
 
 
 def assess(subject: Subject) -> Certificate | None:
+    """Certify one run's linear head against one poisoned round. None for several runs."""
     if len(subject.runs) > 1:
         return None
     run, threat, head = subject.runs[0], subject.threat, subject.head

@@ -29,6 +29,7 @@ GAPS = [
 
 
 def assess(subject: Subject) -> Certificate | None:
+    """Give CRFL's published figures for one run. None for several runs."""
     if len(subject.runs) > 1:
         return None
     run, threat = subject.runs[0], subject.threat

@@ -29,10 +29,12 @@ Vote = Callable[[Subject], tuple[np.ndarray, np.ndarray]]  # each input's class,
 
 
 def assess(subject: Subject) -> Certificate:
+    """Certify the majority vote of the runs' models."""
     return assess_vote(subject, "disjoint-groups", "majority vote", "fedwitness predict", vote)
 
 
 def assess_vote(subject: Subject, kind: str, name: str, command: str, vote: Vote) -> Certificate:
+    """Certify the outcome of `vote` among the runs' models."""
     threat = subject.threat
     covers = (
         f"Anything that {history.describe_attackers(threat, named=False)} did or could do, in every round. "
@@ -49,6 +51,7 @@ def assess_vote(subject: Subject, kind: str, name: str, command: str, vote: Vote
 
 
 def vote(subject: Subject) -> tuple[np.ndarray, np.ndarray]:
+    """Give each input's majority class, and how many models may answer anything without changing it."""
     scores = subject.ballots
     return majority(np.stack([each.argmax(1) for each in scores]), max(each.shape[1] for each in scores))
 
@@ -71,6 +74,7 @@ def premises(runs: list[Evidence]) -> list[str]:
 
 
 def not_disjoint(runs: list[Evidence]) -> list[str]:
+    """Say why the runs are not known to have disjoint clients."""
     if len(runs) == 1:
         return ["There is one model only. Set clients.groups, or give several runs with different clients."]
     members = [history.members(run) for run in runs]

@@ -25,6 +25,7 @@ STEPS_PER_ATTACKER = 2  # privacy counts clients that leave or join: an honest o
 
 
 def assess(subject: Subject) -> Certificate | None:
+    """Certify predictions by the runs' differential privacy. None if no run is private."""
     runs, threat = subject.runs, subject.threat
     if not any(run.settings.privacy for run in runs):
         return None

@@ -11,7 +11,7 @@ from fedwitness.defences.clipping import typical_norm_range
 def largest_shifts(
     moved: np.ndarray, clipped_norm: float, highest_clips: np.ndarray, reclipping: np.ndarray
 ) -> np.ndarray:
-    """The bound for 0, 1, ... malicious clients. Each array is indexed by that number too.
+    """Bound the mean's shift for 0, 1, ... malicious clients. Each array is indexed by that number too.
 
     The `moved` share of the mean loses updates no longer than the recorded `clipped_norm`, and gains ones no
     longer than the highest clip. `reclipping` is what another clip does to the updates that stay.

@@ -9,7 +9,7 @@ Sizes = float | np.ndarray
 
 
 def largest_safe_rate(feature_norm: float, pull: float) -> float:
-    """Up to this learning rate, SGD never moves two heads apart. `pull` is weight decay plus FedProx's mu."""
+    """Give the highest rate at which SGD never moves two heads apart. `pull` is weight decay plus prox mu."""
     return 2 / (feature_norm**2 / 2 + 2 * pull)
 
 
@@ -31,6 +31,8 @@ class Poisoning:
 
 @dataclass(frozen=True)
 class RecordedAttack:
+    """What the ledger says of an attack that took place."""
+
     poisoning: Poisoning  # with exactly this scale
     share: float  # of the aggregate, for all its attackers
     update_norm: float  # the longest of theirs, scaled and before clipping

@@ -42,5 +42,5 @@ def divergence_budget(top: np.ndarray, rival: np.ndarray) -> np.ndarray:
 
 
 def radius(budget: np.ndarray, divergence: float) -> np.ndarray:
-    """Corollary 1, from the divergence for triggers of norm 1."""
+    """Give Corollary 1's radius, from the divergence for triggers of norm 1."""
     return np.sqrt(budget / max(divergence, 1e-300))

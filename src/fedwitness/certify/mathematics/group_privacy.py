@@ -12,12 +12,12 @@ Floats = npt.NDArray[np.float64]
 
 
 def limit_from_epsilon(top: Floats, runner_up: Floats, epsilon: float, delta: float) -> Floats:
-    """The published bound, for any (epsilon, delta)-private training."""
+    """Give the published limit on attackers, for any (epsilon, delta)-private training."""
     slack = delta * np.exp(-epsilon) / -np.expm1(-epsilon)  # delta / (e^epsilon - 1), which cannot overflow
     with np.errstate(divide="ignore"):
         return np.log((top + slack) / (runner_up + slack)) / (2 * epsilon)
 
 
 def limit_from_gaussian(top: Floats, runner_up: Floats, mu: float) -> Floats:
-    """For training that one client shifts by `mu` standard deviations, and so k clients by k mu."""
+    """Give the limit on attackers if one client shifts training by `mu` deviations, and so k by k mu."""
     return (ndtri(top) - ndtri(runner_up)) / (2 * mu)

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def majority(labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """`labels` is models by inputs. Returns each input's class, and how many models may answer anything.
+    """Give each input's class, and how many models may answer anything. `labels` is models by inputs.
 
     A tie goes to the lower class.
     """

@@ -4,8 +4,9 @@ import numpy as np
 
 
 def run_off(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`scores` is models by inputs by classes, with no NaN. Returns each input's class, and a number of
-    models that may give any scores without changing it.
+    """Give each input's class, and a number of models that may give any scores without changing it.
+
+    `scores` is models by inputs by classes, with no NaN.
 
     The two classes that most models put first meet in a final, where each model votes for the one that it
     scores higher. Every tie goes to the lower class. docs/certificates.md has the proof.

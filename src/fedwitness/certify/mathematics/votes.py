@@ -15,21 +15,27 @@ _ROUNDING = 1e-12  # far more than SciPy's error, and always taken against the c
 
 @dataclass(frozen=True)
 class Shares:
-    """For each input, both bounds hold except with probability alpha. Where they overlap, it abstains."""
+    """Bounds on the shares of each input's class and of its best rival.
+
+    For each input, both bounds hold except with probability alpha. Where they overlap, it abstains.
+    """
 
     predictions: np.ndarray
     top: np.ndarray  # at most the share of the selected class
     rival: np.ndarray  # at least the share of every other class
 
     def reach(self, sigma: float) -> np.ndarray:
-        """No change of the weights shorter than this changes the smoothed class (Cohen et al., 2019)."""
+        """The length below which no change of the weights changes the smoothed class (Cohen et al., 2019)."""
         with np.errstate(invalid="ignore"):
             gap = ndtri(self.top) - ndtri(self.rival)
         return np.where(self.predictions == ABSTAIN, 0.0, sigma / 2 * gap)
 
 
 def bound_shares(selection: np.ndarray, estimation: np.ndarray, alpha: float, bound: Bound) -> Shares:
-    """Both are counts, inputs by classes, from independent models. Every choice is made on `selection`."""
+    """Choose each input's class, and bound its share and its best rival's.
+
+    Both are counts, inputs by classes, from independent models. Every choice is made on `selection`.
+    """
     chosen = selection.argmax(1)
     expected = selection * (estimation.sum(1) / selection.sum(1))[:, None]
     # Counting the rival's votes costs half of alpha, which pays only where the losing votes are spread.
@@ -43,7 +49,7 @@ def bound_shares(selection: np.ndarray, estimation: np.ndarray, alpha: float, bo
 
 
 def lower_bound(votes: np.ndarray, total: np.ndarray, alpha: float, bound: Bound) -> np.ndarray:
-    """Above the true share with probability at most alpha."""
+    """Bound a share from below. The bound is above the true share with probability at most alpha."""
     if bound == "hoeffding":
         share = votes / total - np.sqrt(math.log(1 / alpha) / (2 * total))
     else:

@@ -18,6 +18,8 @@ CLEANSE, FRAME = "neural-cleanse", "frame"
 
 
 class Optimizer(StrEnum):
+    """The choices of `--optimizer`."""
+
     sgd = "sgd"
     adam = "adam"
 
@@ -161,4 +163,5 @@ def _cleanse(workshop: "Workshop", copies: list[Path], as_json: bool) -> None:
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(attack)

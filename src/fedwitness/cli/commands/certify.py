@@ -113,4 +113,5 @@ def certify(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(certify)

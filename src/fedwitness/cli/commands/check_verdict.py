@@ -48,4 +48,5 @@ def check_verdict(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command("check-verdict")(check_verdict)

@@ -68,4 +68,5 @@ def client(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(client)

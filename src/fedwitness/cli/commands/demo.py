@@ -27,4 +27,5 @@ def demo(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(demo)

@@ -46,4 +46,5 @@ def doctor(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(doctor)

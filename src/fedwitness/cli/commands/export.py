@@ -28,4 +28,5 @@ def export(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(export)

@@ -99,4 +99,5 @@ def init(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(init)

@@ -92,6 +92,7 @@ def _naming(group: Path, run: Path) -> Iterator[None]:
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's commands to `app`."""
     ledger = typer.Typer(help="Check a run's evidence, or have it timestamped.", no_args_is_help=True)
     ledger.command()(verify)
     ledger.command()(timestamp)

@@ -72,5 +72,6 @@ def keygen(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's commands to `app`."""
     app.command()(provision)
     app.command()(keygen)

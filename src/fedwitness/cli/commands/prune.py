@@ -45,4 +45,5 @@ def prune(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(prune)

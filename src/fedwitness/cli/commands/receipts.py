@@ -36,4 +36,5 @@ def receipts(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(receipts)

@@ -35,4 +35,5 @@ def release(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(release)

@@ -48,4 +48,5 @@ def report(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(report)

@@ -47,4 +47,5 @@ def server(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(server)

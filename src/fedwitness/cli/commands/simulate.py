@@ -36,4 +36,5 @@ def simulate(
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(simulate)

@@ -94,4 +94,5 @@ def _site(site: dict[str, Any]) -> list[str]:
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(status)

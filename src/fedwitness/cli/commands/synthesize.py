@@ -21,6 +21,8 @@ TRIAL_STEPS, TRIAL_SIDE = 300, 32  # seconds on a CPU, and enough for the smooth
 
 
 class Method(StrEnum):
+    """The choices of `--method`."""
+
     mixture = "mixture"
     datalens = "datalens"
 
@@ -170,4 +172,5 @@ def _sheet_beside(out: Path, data: Path) -> Path:
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(synthesize)

@@ -188,4 +188,5 @@ def _check_bundle(out: Path, runs: list[Path], suspects: int, by_queries: bool) 
 
 
 def register(app: typer.Typer) -> None:
+    """Add this module's command to `app`."""
     app.command()(trace)

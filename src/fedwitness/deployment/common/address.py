@@ -12,6 +12,8 @@ HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,251}[a-z0-9])?")
 
 
 class Address(NamedTuple):
+    """A host and a port."""
+
     host: str
     port: int
 

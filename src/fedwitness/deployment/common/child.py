@@ -19,6 +19,7 @@ STOP_SECONDS = 5
 def start(
     program: str, arguments: Sequence[object], log: Path, environment: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
+    """Start one of Flower's console scripts, with its output appended to `log`."""
     # Flower finds its other programs by name, and ours may be in an environment that is not activated.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     with log.open("ab") as output:
@@ -33,6 +34,7 @@ def start(
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:
+    """Ask the process to end, and kill it if it does not."""
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(STOP_SECONDS)

@@ -25,6 +25,8 @@ RECEIVED = "received"
 
 
 class Description(StoredFile):
+    """What a kit says of its site, the server and the task."""
+
     format: Literal[1, 2] = 1  # type: ignore[assignment]  # 2 has an app
     name: str
     address: str
@@ -46,6 +48,8 @@ class Description(StoredFile):
 
 @dataclass(frozen=True)
 class Kit:
+    """An opened kit, with its site's key."""
+
     folder: Path
     description: Description
     address: Address
@@ -83,7 +87,7 @@ class Kit:
 
     @property
     def encoding(self) -> Encoding:
-        """The first kits have none."""
+        """The federation's classes and columns, if the kit has them."""
         return Encoding.read(self.folder / ENCODING) if (self.folder / ENCODING).exists() else Encoding()
 
     @property

@@ -38,11 +38,13 @@ class Outline(BaseModel):
 
     @classmethod
     def of_app(cls, code: str) -> "Outline":
-        """A user's own app builds its model by itself, so its code is all that can be compared."""
+        """Outline a user's own app by its code alone, since it builds its model by itself."""
         return cls(outline="app", code=code)
 
 
 class Hello(Outline):
+    """The server's answer to a site's greeting."""
+
     protocol: int = PROTOCOL
     fedwitness: str = VERSION
     flower: str = FLOWER
@@ -50,7 +52,7 @@ class Hello(Outline):
 
 
 class Problem(InputError):
-    """`lasting` if trying again cannot help."""
+    """What keeps a site from the server, and its fix. It is `lasting` if trying again cannot help."""
 
     def __init__(self, check: str, what: str, fix: str, lasting: bool = True) -> None:
         super().__init__(f"{what} {fix}")
@@ -58,6 +60,7 @@ class Problem(InputError):
 
 
 def credentials(kit: Kit) -> dict[str, str]:
+    """Give the headers by which a site signs a request."""
     now = datetime.now(UTC).isoformat()
     return {
         KEY_HEADER: b64encode(as_pem(kit.description.public_key)).decode(),
@@ -67,7 +70,7 @@ def credentials(kit: Kit) -> dict[str, str]:
 
 
 def greet(kit: Kit) -> Hello | None:
-    """None from a plain Flower SuperLink, which has no such route. Raises Problem."""
+    """Greet the server, or raise Problem. None from a plain Flower SuperLink, which has no such route."""
     try:
         response = httpx.post(
             f"https://{kit.address}{HELLO}",
@@ -95,12 +98,14 @@ def greet(kit: Kit) -> Hello | None:
 
 
 def check_versions(hello: Hello) -> None:
+    """Raise Problem if the server speaks another protocol."""
     if hello.protocol != PROTOCOL:
         what = f"The server runs fedwitness {hello.fedwitness}, which cannot work with {VERSION}."
         raise Problem("versions", what, "Install the version that the server runs.")
 
 
 def check_outline(server: Outline, site: Outline) -> None:
+    """Raise Problem if the site's task is not the server's."""
     fix = (
         "Ask the operator to run `fedwitness provision` with the server's configuration, and send the update."
     )
@@ -115,11 +120,12 @@ def check_outline(server: Outline, site: Outline) -> None:
 
 
 def trusting(authority: Path) -> ssl.SSLContext:
-    """Trusts the federation's authority, and no other."""
+    """Give a TLS context that trusts the federation's authority, and no other."""
     return ssl.create_default_context(cafile=authority)
 
 
 def explain(error: BaseException, address: Address) -> Problem:
+    """Turn a failure to connect into a Problem with a fix."""
     for cause in _causes(error):
         if isinstance(cause, ssl.SSLCertVerificationError):
             return _certificate_problem(cause, address)

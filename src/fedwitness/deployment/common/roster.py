@@ -23,6 +23,8 @@ APP = "app"
 
 
 class Member(BaseModel):
+    """One site on the roster."""
+
     public_key: str
     key_made_by: Literal["operator", "site"] | None = None  # older folders do not say
     revoked: bool = False
@@ -39,6 +41,8 @@ class Member(BaseModel):
 
 
 class Roster(StoredFile):
+    """The federation's address and its sites."""
+
     address: str
     hosts: list[str]  # that the server's certificate names
     sites: dict[str, Member] = Field(default_factory=dict)
@@ -49,7 +53,7 @@ class Roster(StoredFile):
 
 
 class LiveRoster:
-    """A file that cannot be read admits nobody: it raises, and an older state is never used."""
+    """Follows the roster's file. One that cannot be read admits nobody: an older state is never used."""
 
     def __init__(self, federation: Path) -> None:
         self._path = federation / ROSTER

@@ -24,10 +24,12 @@ def generate_key(path: Path) -> ec.EllipticCurvePrivateKey:
 
 
 def public_path(private: Path) -> Path:
+    """Give the path of a private key's public half."""
     return private.with_name(f"{private.name}.pub")
 
 
 def load_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    """Read a site's private key, or raise InputError."""
     try:
         key = serialization.load_ssh_private_key(_read(path), password=None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
@@ -38,6 +40,7 @@ def load_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
 
 
 def load_public_key(path: Path) -> ec.EllipticCurvePublicKey:
+    """Read a site's public key, or raise InputError."""
     content = _read(path)
     if b"PRIVATE KEY" in content:
         raise InputError(f"{path} is a private key, which should stay at its site. Give the .pub file.")
@@ -51,12 +54,12 @@ def load_public_key(path: Path) -> ec.EllipticCurvePublicKey:
 
 
 def as_hex(key: ec.EllipticCurvePublicKey) -> str:
-    """The form that the roster and the ledger keep."""
+    """Write a key as the roster and the ledger keep it."""
     return key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo).hex()
 
 
 def as_pem(public_key: str) -> bytes:
-    """The form by which Flower knows a node."""
+    """Convert a key from the roster's form to the one by which Flower knows a node."""
     key = serialization.load_der_public_key(bytes.fromhex(public_key))
     return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
 

@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Task:
+    """The model that is trained, with its inputs and classes."""
+
     model: nn.Module
     input_shape: tuple[int, ...]
     classes: int
@@ -75,7 +77,7 @@ class Task:
 
     @classmethod
     def of_site(cls, kit: Kit) -> Self:
-        """Only the kit's code runs. Nothing that the server sends later can name any."""
+        """Build the task from a kit. Only the kit's code runs: nothing that the server sends can name any."""
         about = kit.description
         if about.app:
             raise InputError(f"{kit.folder} holds a Flower app, which runs under `fedwitness client` alone.")

@@ -20,6 +20,7 @@ CLOCK_SLACK = timedelta(days=1)
 
 
 def create_authority(certificate: Path, key_file: Path) -> None:
+    """Write a new authority's certificate and key."""
     key = ec.generate_private_key(ec.SECP384R1())
     # A name of its own, so that a site with another federation's kit is told of an unknown issuer.
     name = _name(f"fedwitness authority {x509.random_serial_number() % 10**8:08}")
@@ -30,6 +31,7 @@ def create_authority(certificate: Path, key_file: Path) -> None:
 def issue_server_certificate(
     authority: Path, authority_key: Path, hosts: Iterable[str], certificate: Path, key_file: Path
 ) -> None:
+    """Write a key for the server, and a certificate for `hosts` that the authority signs."""
     try:
         signer = serialization.load_pem_private_key(authority_key.read_bytes(), password=None)
     except (OSError, ValueError, TypeError):
@@ -50,6 +52,7 @@ def issue_server_certificate(
 
 
 def load_certificate(path: Path) -> x509.Certificate:
+    """Read a PEM certificate, or raise InputError."""
     try:
         return x509.load_pem_x509_certificate(path.read_bytes())
     except OSError as error:
@@ -59,6 +62,7 @@ def load_certificate(path: Path) -> x509.Certificate:
 
 
 def time_left(certificate: x509.Certificate) -> timedelta:
+    """Give the time until the certificate expires."""
     return certificate.not_valid_after_utc - datetime.now(UTC)
 
 

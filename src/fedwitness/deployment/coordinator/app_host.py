@@ -32,6 +32,8 @@ from fedwitness.tensors import size_in_bytes
 
 
 class AppHost(Host):
+    """Runs a user's ServerApp on the sites, and hands out its final model."""
+
     window = EVERYONE
 
     def __init__(
@@ -131,7 +133,7 @@ class AppHost(Host):
 
 
 class SiteGrid(GridBase):
-    """What the app sends on. It shows admitted sites only, sets the deadline, and lets no plain model out."""
+    """The app's grid. It shows admitted sites only, sets the deadline, and lets no plain model out."""
 
     def __init__(self, grid: LinkGrid, host: AppHost) -> None:
         self._grid, self._host, self._run = grid, host, grid.run

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 
 class Attendance:
+    """Keeps a run in step with the roster, and waits for its sites."""
+
     run: Recorder
 
     def __init__(
@@ -71,7 +73,7 @@ class Attendance:
         return [name for name in self._roster.current()[0].active if name not in self._revoked]
 
     def online(self) -> dict[int, str]:
-        """A node's name comes from its key, which the SuperLink has checked."""
+        """Name the connected nodes by their keys, which the SuperLink has checked."""
         roster, names = self._roster.current()
         known = {n.node_id: names[n.public_key] for n in self._grid.get_nodes() if n.public_key in names}
         return {
@@ -99,7 +101,7 @@ class Attendance:
         return self._settings.deployment.min_sites or min(len(members), per_round or EVERYONE) // 2 + 1
 
     def wait_for_sites(self, number: int) -> None:
-        """Sites that are still starting get a while to join the first round after the server starts."""
+        """Wait for enough sites. Those still starting get a while to join the server's first round."""
         self._gather(f"round {number}", self.members, needs_quorum=True)
 
     def wait_for_app(self, needs_quorum: bool) -> None:

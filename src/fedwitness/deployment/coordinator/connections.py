@@ -12,7 +12,10 @@ Peer = tuple[str, int]
 
 
 class LimitedListener(socket.socket):
-    """A connection is a stranger's until a request on it is signed by a site. For one thread only."""
+    """Accepts connections, up to a limit for strangers and for each site.
+
+    A connection is a stranger's until a request on it is signed by a site. For one thread only.
+    """
 
     def __init__(self, bound: socket.socket) -> None:
         super().__init__(fileno=bound.detach())

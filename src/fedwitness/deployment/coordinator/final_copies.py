@@ -18,7 +18,7 @@ Send = Callable[[Round, Mapping[int, str]], Iterator[tuple[str, RecordDict]]]
 def deliver(
     engine: Engine, attendance: Attendance, send: Send, seconds: float, delivered: set[str]
 ) -> dict[str, str]:
-    """Adds to `delivered` as sites sign. Returns the sites that did not get the model, with the reasons."""
+    """Send the final copies, adding to `delivered` as sites sign. Returns why any site did not get one."""
     attempts, reasons, until = Counter[str](), dict[str, str](), time.monotonic() + seconds
     delivered |= set(filter(engine.signatures.has_final_model, attendance.members()))
     while True:
@@ -40,6 +40,7 @@ def deliver(
 
 
 def require_delivered(missed: Mapping[str, str]) -> None:
+    """Raise InputError if any site missed the final model."""
     if missed:
         lines = "".join(f"\n  {name}: {reason}" for name, reason in missed.items())
         raise InputError(

@@ -45,7 +45,7 @@ HOLD_STEP = 0.05
 
 
 def fleet_app(link: Link) -> FastAPI:
-    """The SuperLink without its control and runtime routes, which need no login."""
+    """Build the SuperLink's app without its control and runtime routes, which need no login."""
     for path, expected in FLEET_ROUTES.items():
         if getattr(PROTOBUF_REQUEST_TYPES.get(("POST", path)), "__name__", None) != expected:
             raise InputError(
@@ -64,7 +64,7 @@ def fleet_app(link: Link) -> FastAPI:
 
 
 class Gate:
-    """An ASGI app. `grid` is None where the ServerApp runs in another process."""
+    """The ASGI app that admits sites' requests. `grid` is None if the ServerApp is in another process."""
 
     def __init__(
         self, link: Link, grid: LinkGrid | None, reply_limit: Callable[[], int], hello: Callable[[str], Hello]

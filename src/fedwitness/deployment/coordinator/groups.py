@@ -23,14 +23,16 @@ logger = logging.getLogger(__name__)
 
 
 def groups_of(roster: Roster, settings: Settings) -> dict[str, int]:
-    """By the order of provisioning. A site cannot choose its name's place, and a revoked one keeps it, so no
-    site's doings move another.
+    """Assign the sites to groups, by the order of provisioning.
+
+    A site cannot choose its place, and a revoked one keeps it, so no site's doings move another.
     """
     placed, groups = settings.deployment.site_groups, settings.clients.groups
     return {name: placed.get(name, at % groups) for at, name in enumerate(roster.sites)}
 
 
 def check_groups(roster: Roster, settings: Settings) -> None:
+    """Refuse groups that do not go with the roster."""
     groups, placed = settings.clients.groups, settings.deployment.site_groups
     for name, group in placed.items():
         if group >= groups:
@@ -61,6 +63,8 @@ class GroupRoster(LiveRoster):
 
 
 class Groups:
+    """Runs one round loop for each group."""
+
     def __init__(
         self,
         runs: Sequence[tuple[Settings, Issuer]],

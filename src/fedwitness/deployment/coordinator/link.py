@@ -33,11 +33,13 @@ from fedwitness.flower._internals import (
 
 
 def node_id_of(key: bytes) -> int:
-    """The same after every restart of the server, so that a SuperNode can just carry on."""
+    """Derive a node's id from its key, so that a SuperNode can carry on after the server restarts."""
     return 2 + int.from_bytes(hashlib.sha256(key).digest()[:7])
 
 
 class Link(InMemoryLinkState):
+    """The SuperLink's state, with the roster's sites as its nodes."""
+
     def __init__(self, roster: LiveRoster, folder: Path) -> None:
         """Large messages wait in `folder`."""
         manager, objects = NoOpFederationManager(), ObjectStoreFactory()
@@ -76,7 +78,7 @@ class Link(InMemoryLinkState):
                     )
 
     def start_run(self) -> Run:
-        """A run whose ServerApp is this process."""
+        """Start a run whose ServerApp is this process."""
         content, _ = build_fab_from_files({"pyproject.toml": PYPROJECT})
         fab = self.store_fab(Fab(hashlib.sha256(content).hexdigest(), content, {}))
         run_id = self.create_run(
@@ -98,7 +100,7 @@ class Link(InMemoryLinkState):
         return self.get_run_info(run_ids=[run_id])[0]
 
     def activate_node(self, node_id: int, heartbeat_interval: float) -> bool:
-        """Flower refuses a node that seems to be online, which locks a killed site out for a minute."""
+        """Admit a node even if it seems online. Flower would lock a killed site out for a minute."""
         return self.acknowledge_node_heartbeat(node_id, heartbeat_interval)
 
     def store_message_ins(self, message: Message) -> str | None:

@@ -42,6 +42,7 @@ FAILURES = {
 
 
 def reply_limit(settings: DeploymentSettings, model_bytes: int) -> int:
+    """Give the most bytes that a reply may have."""
     given = settings.max_reply_mb
     if given is not None and given * MEGABYTE <= model_bytes:
         raise InputError(
@@ -52,6 +53,8 @@ def reply_limit(settings: DeploymentSettings, model_bytes: int) -> int:
 
 @dataclass
 class Parcel:
+    """A message that was pushed, and how far its reply has come."""
+
     envelope: Message  # without its content
     pin: str  # a parent object, which keeps the content in the store when the node confirms it
     deliveries: int = 1
@@ -61,7 +64,7 @@ class Parcel:
 
 
 class LinkGrid(GridBase):
-    """Making one starts a run, and makes this process its ServerApp."""
+    """A grid on the link's state. Making one starts a run, and makes this process its ServerApp."""
 
     def __init__(self, link: Link, reply_limit: int) -> None:
         self._link, self._store, self.reply_limit = link, link.transfers, reply_limit
@@ -81,7 +84,7 @@ class LinkGrid(GridBase):
         return [self._push(message) for message in messages]
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        """Of large replies only a few, so that memory does not grow with the sites. The rest come later."""
+        """Give the replies that have ended. Large ones come a few at a time, to bound the memory."""
         self._link.follow_roster()
         wanted = set(message_ids)
         with self._lock:
@@ -97,7 +100,7 @@ class LinkGrid(GridBase):
         return replies
 
     def node_is_idle(self, node: int) -> None:
-        """A SuperNode asks for work only when it has none, so it has lost whatever it did not answer."""
+        """Send again whatever the node did not answer: a SuperNode asks for work only when it has none."""
         with self._lock:
             for parcel in self._unanswered(node):
                 self._discard_reply(parcel)

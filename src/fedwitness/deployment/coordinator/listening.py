@@ -17,6 +17,7 @@ CIPHERS = "ECDHE+AESGCM:ECDHE+CHACHA20"
 
 
 def bind(address: Address) -> socket.socket:
+    """Open a listening socket at the address."""
     everywhere = address.host == "::"
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
@@ -30,7 +31,7 @@ def bind(address: Address) -> socket.socket:
 
 @contextmanager
 def serving(app: ASGIApp, listener: socket.socket, tls: tuple[Path, Path] | None = None) -> Iterator[None]:
-    """`tls` is a certificate and its key."""
+    """Serve the app for the length of the block. `tls` is a certificate and its key."""
     config = uvicorn.Config(
         app,
         ssl_certfile=tls[0] if tls else None,

@@ -19,12 +19,15 @@ logger = logging.getLogger(__name__)
 
 
 class TooFewUpdates(InputError):
+    """A round has fewer usable updates than its quorum."""
+
     def __init__(self, text: str, number: int) -> None:
         super().__init__(text)
         self.number = number
 
 
 def require_quorum(round: Round, asked: int, attendance: Attendance, per_round: int | None) -> None:
+    """Raise TooFewUpdates if the round lacks its quorum. A private round never does."""
     round.drop_unanswered()
     usable, needed = asked - len(round.dropped), attendance.quorum(per_round)
     needed = min(needed, per_round or needed)
@@ -36,6 +39,7 @@ def require_quorum(round: Round, asked: int, attendance: Attendance, per_round: 
 
 
 def until_quorate(attempt: Callable[[], Outcome], sleep: Callable[[float], None] = time.sleep) -> Outcome:
+    """Repeat `attempt` while it raises TooFewUpdates, up to `MAX_ATTEMPTS` times a round."""
     failures = Counter[int]()
     while True:
         try:

@@ -22,6 +22,8 @@ from fedwitness.settings import Settings
 
 
 class Coordinator(Federation):
+    """Runs the built-in rounds on the sites, and hands out the final model."""
+
     def __init__(
         self,
         issuer: Issuer,

@@ -91,6 +91,7 @@ def serve(
 def coordinating(
     settings: Settings, federation: Path, out: Path, grid: Grid, task: Task, say: Callable[[str], None]
 ) -> Iterator[Coordinator | Groups]:
+    """Open the run, or each group's, and yield what runs its rounds."""
     with opened_runs(settings, federation, out, task) as runs:
         if len(runs) > 1:
             yield Groups(runs, grid, federation, task, say)
@@ -102,7 +103,7 @@ def coordinating(
 def opened_runs(
     settings: Settings, federation: Path, out: Path, task: Task
 ) -> Iterator[list[tuple[Settings, Issuer]]]:
-    """The run, or one for each group."""
+    """Open the run, or one for each group, for the length of the block."""
     check_groups(LiveRoster(federation).current()[0], settings)
     if settings.clients.groups == 1 and group_counts(out):
         raise InputError(f"{out} was started with clients.groups = {max(group_counts(out))}.")
@@ -130,7 +131,7 @@ def _explaining_a_full_disk(out: Path) -> Iterator[None]:
 
 
 def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:
-    """`task.model` is what every site can build. A new run starts from weights that none of them can."""
+    """Open or resume a run. A new one starts from weights that no site can build, unlike `task.model`."""
     model = task.model
     if not (is_run(out) or settings.model.weights):
         model, public = copy.deepcopy(model), model.state_dict()
@@ -151,6 +152,7 @@ def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:
 
 
 def listen_address(members: LiveRoster, listen: str | None) -> Address:
+    """Choose where to listen: at `listen` if given, else on loopback if all hosts are, else everywhere."""
     known, _ = members.current()
     public = Address.parse(known.address)
     if listen:
@@ -162,6 +164,7 @@ def listen_address(members: LiveRoster, listen: str | None) -> Address:
 
 @contextmanager
 def public_port(gate: Gate, federation: Path, address: Address) -> Iterator[None]:
+    """Serve the gate over TLS for the length of the block. An expired certificate is refused."""
     certificate = federation / roster.SERVER_CERTIFICATE
     left = time_left(load_certificate(certificate))
     if left.days < 0:

@@ -29,7 +29,7 @@ MARGIN_ROUNDS = 20  # a site that has not trained for longer shows no margin, wh
 
 
 class Activity(StoredFile):
-    """Not evidence: only the server's last word on itself."""
+    """What the server last said that it was doing. It is no evidence."""
 
     rounds: int | None  # an app on Flower's classic API does not tell its strategy
     running: bool = True
@@ -42,6 +42,7 @@ class Activity(StoredFile):
 
 @contextmanager
 def publishing(folder: Path, activity: Callable[[], Activity]) -> Iterator[None]:
+    """Keep the server's activity written to the run folder, for the length of the block."""
     stop = threading.Event()
 
     def publish() -> None:
@@ -67,6 +68,7 @@ def publishing(folder: Path, activity: Callable[[], Activity]) -> Iterator[None]
 
 
 def status(folder: Path) -> dict[str, Any]:
+    """Report on a run, or on all its groups."""
     reports = list(map(_of_run, run_folders(folder)))
     return reports[0] if len(reports) == 1 else _of_groups(reports)
 

@@ -12,7 +12,7 @@ SMALLEST_BYTES, SLOT_BYTES = 64 << 10, 8 << 20
 
 
 class Transfers(InMemoryObjectStore):
-    """`folder` need not exist until the first large message."""
+    """Stores messages in transit. `folder` need not exist until the first large one."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -23,10 +23,11 @@ class Transfers(InMemoryObjectStore):
         self._trees: dict[str, ObjectTree] = {}  # as each message's sender gave it
 
     def preregister(self, run_id: int, object_tree: ObjectTree) -> list[str]:
-        """Flower believes the first to name an object on what its children are, for every later message.
+        """Register a message's objects, and return those that are missing.
 
-        Messages share objects, so one site could make the others wait for a child that never comes. Here
-        each message keeps its own tree, and the store only learns which objects it needs.
+        Flower believes the first to name an object on what its children are, for every later message.
+        Messages share objects, so one site could make the others wait for a child that never comes. Here each
+        message keeps its own tree, and the store only learns which objects it needs.
         """
         root = object_tree.object_id
         parts = dict.fromkeys(each.object_id for each in iterate_object_tree(object_tree))

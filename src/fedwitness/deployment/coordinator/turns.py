@@ -9,12 +9,13 @@ Result = TypeVar("Result")
 
 
 class Stopped(BaseException):
-    pass
+    """Ends a job that was interrupted."""
 
 
 class Turns:
-    """Each job has a thread, and runs only until it sleeps. Torch's global state is not safe to share, and
-    memory would grow with the jobs.
+    """Runs jobs in threads, each only until it sleeps.
+
+    Torch's global state is not safe to share, and memory would grow with the jobs.
     """
 
     def __init__(self) -> None:
@@ -28,7 +29,7 @@ class Turns:
             raise Stopped
 
     def run(self, jobs: Sequence[Callable[[], Result]]) -> list[Future[Result]]:
-        """Returns when all have ended, in whatever way. An interrupt ends each at its next sleep."""
+        """Run the jobs until all have ended, in whatever way. An interrupt ends each at its next sleep."""
 
         def in_turn(job: Callable[[], Result]) -> Result:
             with self._turn:

@@ -17,7 +17,7 @@ NAME_BYTES = 64  # what an array costs if it is empty
 
 
 def is_plain(tree: ObjectTree) -> bool:
-    """No deeper than a message, also by way of objects that it names twice."""
+    """Whether the tree is no deeper than a message, also by way of objects that it names twice."""
     children_of: dict[str, list[str]] = {}
 
     def check(node: ObjectTree, depth: int) -> bool:
@@ -30,7 +30,7 @@ def is_plain(tree: ObjectTree) -> bool:
 
 
 def reassemble(root: str, contents: dict[str, bytes], limit: int) -> Message:
-    """Raises ValueError on anything but a message whose arrays come to at most `limit` bytes."""
+    """Rebuild a message whose arrays come to at most `limit` bytes, or raise ValueError."""
     try:
         _within(limit, (size for content in contents.values() for size in _chunk_sizes(content, contents)))
         message = inflate_object_from_contents(root, contents)

@@ -15,6 +15,7 @@ from fedwitness.errors import InputError
 
 
 def examine_app(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[Finding]:
+    """Yield the findings on a kit's Flower app."""
     check = "model"
     try:
         with kits_app(kit) as (app, outline):

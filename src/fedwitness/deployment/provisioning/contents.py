@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def kit_contents(settings: Settings) -> Contents:
+    """Collect the description and the files that every kit gets."""
     if settings.app:
         return _of_app(settings.app)
     task = Task.of_server(settings)

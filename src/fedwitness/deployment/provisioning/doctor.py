@@ -32,6 +32,7 @@ from fedwitness.evidence.fingerprint import fingerprint
 def examine_kit(
     folder: Path, key: Path | None, address: str | None, data: Path | None, out: Path, quick: bool
 ) -> Iterator[Finding]:
+    """Yield the findings on a site's kit, and on its way to the server."""
     try:
         kit = Kit.open(folder, key, address)
     except InputError as error:
@@ -130,6 +131,7 @@ def _examine_output(out: Path) -> Finding:
 
 
 def examine_federation(folder: Path, address: str | None, quick: bool) -> Iterator[Finding]:
+    """Yield the findings on the operator's federation folder."""
     try:
         known, _ = LiveRoster(folder).current()
         days = time_left(load_certificate(folder / roster.SERVER_CERTIFICATE)).days

@@ -8,6 +8,8 @@ from fedwitness.errors import InputError
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check, with a fix if it failed."""
+
     check: str
     passed: bool | None  # None if it could not be tried
     detail: str
@@ -15,6 +17,7 @@ class Finding:
 
 
 def failure_of(check: str, error: InputError, fix: str) -> Finding:
+    """Turn an error into a failed finding."""
     if isinstance(error, Problem):
         return Finding(check, False, error.what, error.fix)
     return Finding(check, False, str(error), fix)

@@ -73,6 +73,7 @@ def provision(
 
 
 def revoke(folder: Path, names: Sequence[str]) -> Roster:
+    """Mark these sites as revoked on the roster."""
     live = LiveRoster(folder)
     with _locked(folder):
         now, _ = live.current()

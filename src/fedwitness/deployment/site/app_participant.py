@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def node_config_of(text: str | None, data: Path | None) -> UserConfig:
+    """Build a ClientApp's node config from `--node-config` and `--data`."""
     try:
         config = parse_config_args([text]) if text else {}
     except Exception:  # click's, TOML's, or the file's
@@ -49,7 +50,7 @@ def node_config_of(text: str | None, data: Path | None) -> UserConfig:
 
 @contextmanager
 def kits_app(kit: Kit) -> Iterator[tuple[AppFolder, Outline]]:
-    """Importable from a copy of the kit's listed files, so that nothing else in its folder can run."""
+    """Make the app importable from a copy of the kit's listed files, so that nothing else there can run."""
     own = AppFolder.open(kit.folder / APP_CODE)
     files = own.read(kit.description.app or ())
     with TemporaryDirectory(prefix="fedwitness-") as scratch:
@@ -61,6 +62,8 @@ def kits_app(kit: Kit) -> Iterator[tuple[AppFolder, Outline]]:
 
 
 class AppParticipant(Recipient):
+    """Answers the server's messages with the kit's ClientApp."""
+
     def __init__(
         self,
         kit: Kit,

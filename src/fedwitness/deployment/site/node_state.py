@@ -13,6 +13,8 @@ NOW, BEFORE = "state.pb", "state-before-round-{}.pb"  # Flower's own protocol bu
 
 
 class NodeState:
+    """Stores a ClientApp's state in a folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

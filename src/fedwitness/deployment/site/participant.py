@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 def rehearse(site: Site) -> None:
+    """Train for one step, and raise InputError if the model cannot take the site's data."""
     try:
         site.fit(state_of(site.model), 0, ONE_STEP)
     except Exception as error:  # the model is the user's code
@@ -30,6 +31,8 @@ def rehearse(site: Site) -> None:
 
 
 class Participant(Recipient):
+    """Answers the server's messages with the built-in training loop."""
+
     def __init__(
         self,
         kit: Kit,

@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 
 class Page(StoredFile):
+    """One head that the site was shown, with its receipt."""
+
     head: SignedHead
     receipt: str
 
@@ -39,7 +41,7 @@ class ReceiptBook:
         self._pages = {page.head.delivery.entry: page for page in read_pages(self._path)}
 
     def keep(self, page: Page) -> None:
-        """On the disk when this returns."""
+        """Append the page. It is on the disk when this returns."""
         if not (pem := self._path.with_name(paths.PUBLIC_KEY)).exists():
             key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(page.head.delivery.run))
             write_atomically(pem, key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
@@ -66,6 +68,7 @@ class ReceiptBook:
 
 
 def read_pages(path: Path) -> list[Page]:
+    """Read a book's pages, and check the server's signature on each."""
     pages = []
     for number, line in _lines(path):
         try:
@@ -82,7 +85,7 @@ def read_pages(path: Path) -> list[Page]:
 
 
 def find_pages(path: Path) -> list[Page]:
-    """From a book, or from a kit or a site's output folder, with any number of runs."""
+    """Read the pages of a book, or of all the runs in a kit or a site's output folder."""
     books = (
         [path]
         if path.is_file()

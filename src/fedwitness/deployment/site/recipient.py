@@ -24,10 +24,12 @@ logger = logging.getLogger(__name__)
 
 
 class BadMessage(Exception):
-    """Its text is safe to send back: it says nothing of the site's data."""
+    """A fault in the server's message. Its text is safe to send back: it says nothing of the site's data."""
 
 
 class Recipient(ABC):
+    """Checks and signs for each copy, and leaves the answer to a subclass."""
+
     outline: Outline
 
     def __init__(self, kit: Kit, out: Path, keep_copies: bool, say: Callable[[str], None]) -> None:

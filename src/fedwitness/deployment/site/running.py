@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 def take_part(
     participant: Recipient, patience: float | None = None, say: Callable[[str], None] = logger.info
 ) -> Path | None:
-    """Returns when the run is over, with the site's final model if it came during this call."""
+    """Work as a site until the run is over. Returns its final model, if that came during this call."""
     out = participant.out
     out.mkdir(mode=0o700, parents=True, exist_ok=True)
     known_server = any(out.glob(f"*/{BOOK}"))

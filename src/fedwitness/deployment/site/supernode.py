@@ -52,6 +52,8 @@ class NodeLost(Exception):
 
 
 class LoopbackClient(RuntimeHttpClient):
+    """A client of the SuperNode's runtime routes on this machine."""
+
     def __init__(self, port: int, interceptors: Sequence[Any]) -> None:
         super().__init__(f"http://{LOOPBACK}:{port}", interceptors=interceptors, verify=False)
         # Without the environment's settings, so that no copy goes to a web proxy.
@@ -59,11 +61,14 @@ class LoopbackClient(RuntimeHttpClient):
 
 
 def free_port() -> int:
+    """Find a loopback port that is not in use."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         return int(listener.getsockname()[1])
 
 
 class SuperNode:
+    """Starts Flower's SuperNode as a child, and runs its tasks in this process."""
+
     def __init__(self, kit: Kit, log: Path) -> None:
         self._home = tempfile.TemporaryDirectory(prefix="fedwitness-")
         self._port, secret = free_port(), secrets.token_bytes(32)

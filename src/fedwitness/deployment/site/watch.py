@@ -14,7 +14,7 @@ EVERY_SECONDS, EAGER_SECONDS, REMIND_SECONDS = 5.0, 0.5, 60.0
 
 
 class Watch(threading.Thread):
-    """Sets `ended` when the site should stop, with `error` if it failed."""
+    """Watches the server, and sets `ended` when the site should stop, with `error` if it failed."""
 
     def __init__(
         self, participant: Recipient, patience: float | None, known_server: bool, say: Callable[[str], None]

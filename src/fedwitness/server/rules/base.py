@@ -17,6 +17,8 @@ MOST_GROUPS = 10
 
 @dataclass(frozen=True)
 class Update:
+    """One client's clipped changes, with its weight."""
+
     client: str
     examples: int
     weight: float  # what it counts for: its claim, perhaps cut, or its declared size, or 1
@@ -40,17 +42,17 @@ class Step:
 
 
 class Rule(Protocol):
-    """Lives for one round."""
+    """Aggregates the updates of one round."""
 
     name: str
 
     def add(self, update: Update) -> None: ...
 
     def finish(self) -> Step | None:
-        """None if there is nothing to aggregate."""
+        """Give the round's step, or None if there is nothing to aggregate."""
 
 
 def groups_of(clients: Sequence[str]) -> Iterator[list[str]]:
-    """The clients in at most `MOST_GROUPS` groups, by their names alone."""
+    """Split the clients into at most `MOST_GROUPS` groups, by their names alone."""
     names = sorted(clients)
     return (names[first::MOST_GROUPS] for first in range(min(len(names), MOST_GROUPS)))

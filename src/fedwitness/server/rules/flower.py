@@ -10,7 +10,7 @@ from fedwitness.server.rules.holding import Holding
 
 
 class FlowerRule(Holding):
-    """For strategies that keep no state and commute with a shift, so that updates can stand in for models.
+    """Runs a Flower strategy on updates in place of models. It must keep no state and commute with a shift.
 
     That matters to Krum, which takes distances from float32 inner products: whole models would drown them.
     """

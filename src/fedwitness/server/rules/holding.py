@@ -10,6 +10,8 @@ from fedwitness.tensors import norm
 
 
 class Holding(ABC):
+    """Keeps a round's updates, and combines them at its end."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._updates: list[Update] = []

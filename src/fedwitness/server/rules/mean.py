@@ -10,6 +10,8 @@ KEPT_BYTES = 32 << 20
 
 
 class RunningMean:
+    """A weighted mean of states that are added one at a time."""
+
     def __init__(self) -> None:
         self.mean: State = {}
         self.weight = 0.0
@@ -24,6 +26,8 @@ class RunningMean:
 
 
 class Mean:
+    """Takes the weighted mean of the updates."""
+
     def __init__(self, buffers: Combine = "mean") -> None:
         self.name = "fedavg"
         self._parameters, self.buffers = RunningMean(), BufferVotes(buffers)

@@ -12,7 +12,7 @@ GRID = 2**24  # steps to one clip norm
 
 
 class PrivateMean:
-    """The sum is kept in whole numbers, so neither its sensitivity nor its noise rests on float rounding."""
+    """Takes a noisy mean in whole numbers, so that neither sensitivity nor noise rests on float rounding."""
 
     name = "private-mean"
 
@@ -29,7 +29,7 @@ class PrivateMean:
             total += (update.parameters[name].double() * scale).long()  # towards zero, so the bound stays
 
     def finish(self) -> Step:
-        """A round without replies gives noise too: its absence would tell who had been expected."""
+        """Give the noisy mean, even with no reply: its absence would tell who had been expected."""
         paid = spend(self._run)
         unit = self._clip / GRID / expected_clients(self._run.settings)
         parameters = {}

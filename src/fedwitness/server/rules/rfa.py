@@ -6,6 +6,8 @@ from fedwitness.server.rules.holding import Holding
 
 
 class Rfa(Holding):
+    """Takes the geometric median of the updates."""
+
     def __init__(self) -> None:
         super().__init__("rfa")
 

@@ -19,6 +19,8 @@ DEFAULT_TOP_K_SHARE = 0.1
 
 
 class TopAgg:
+    """Counts the clients' ballots, and moves the weights on which they agree."""
+
     name = "topagg"
 
     def __init__(self, run: Recorder, reference: State) -> None:
@@ -35,7 +37,7 @@ class TopAgg:
         return {ballots.TOP_K: self._top_k, ballots.CLIP: self._settings.clip}
 
     def add(self, update: Update) -> None:
-        """For a client that sent its weights all the same, the server fills in the ballot."""
+        """Fill in the ballot of a client that sent its weights all the same."""
         self._count(ballots.fill_in(update.parameters, self._top_k, self._settings.clip))
 
     def add_ballot(self, ballot: Mapping[str, Tensor]) -> None:

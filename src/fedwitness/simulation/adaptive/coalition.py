@@ -49,12 +49,16 @@ def _hides_updates(settings: Settings) -> bool:
 
 @dataclass(frozen=True)
 class Reply:
+    """An honest client's reply, with the copy that it answers."""
+
     sent: State
     trained: State
     examples: int
 
 
 class Coalition:
+    """Makes the replies of attackers that plan together."""
+
     def __init__(self, backdoor: Backdoor, settings: Settings, data: Dataset, issuer: Issuer) -> None:
         self._backdoor, self._attack, self._settings = backdoor, backdoor.attack, settings
         self._issuer, self._run, self._device = issuer, issuer.run, pick_device(settings.device)

@@ -16,7 +16,7 @@ from fedwitness.tensors import State
 
 
 class TappedEngine(Engine):
-    """While `watching`, it keeps each accepted reply, with the copy that it answers."""
+    """An engine that, while `watching`, keeps each accepted reply with the copy that it answers."""
 
     def __init__(self, issuer: Issuer) -> None:
         super().__init__(issuer)
@@ -41,7 +41,7 @@ class TappedEngine(Engine):
 
 @dataclass(kw_only=True)
 class WatchedFederation(Federation):
-    """Attackers that share a trigger or watch the others cannot be apart on Ray's workers.
+    """Runs the attackers in this process: they share a trigger or watch the others, so cannot be apart.
 
     Their copies are marked and recorded, and their replies screened, like anyone's.
     """

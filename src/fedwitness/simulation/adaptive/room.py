@@ -14,7 +14,7 @@ TINY = 1e-30  # keeps a division by a length of zero finite in float32
 
 @dataclass(frozen=True)
 class Room:
-    """Within `radius` of `centre`, no longer than `bound`, and with each offset from the centre in `box`.
+    """The updates within `radius` of `centre`, no longer than `bound`, and with each offset in `box`.
 
     The set is convex and holds its centre, so an offset can always be shrunk into it.
     """
@@ -30,7 +30,10 @@ class Room:
 
     @classmethod
     def among(cls, honest: Tensor, clip: float | None, by_coordinate: bool) -> Self:
-        """No further from the honest mean than the median honest update, and no longer than the longest."""
+        """Give the room that the honest updates leave.
+
+        No further from the honest mean than the median honest update, and no longer than the longest.
+        """
         centre = honest.mean(0)
         offsets = honest - centre
         bound = min(float(honest.norm(dim=1).max()), clip or math.inf)
@@ -48,7 +51,7 @@ class Room:
 
 
 def clipped(updates: Tensor, clip: float | None) -> Tensor:
-    """Each row as the server's rule gets it."""
+    """Clip each row as the server would before its rule."""
     return updates * ((clip or math.inf) / updates.norm(dim=1, keepdim=True)).clamp(max=1)
 
 

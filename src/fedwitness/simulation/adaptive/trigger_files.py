@@ -16,11 +16,13 @@ def _name(round: int) -> str:
 
 
 def save_trigger(run: Evidence, round: int, patch: Patch) -> None:
+    """Store a round's trigger in the run folder."""
     (run.folder / FOLDER).mkdir(exist_ok=True)
     write_tensors(run.folder / _name(round), {"values": patch.values})
 
 
 def load_trigger(run: Evidence, round: int, like: Patch) -> Patch:
+    """Read a round's trigger back, or raise InputError."""
     path = run.folder / _name(round)
     try:
         values = safetensors.torch.load_file(path).get("values")

@@ -24,11 +24,12 @@ UNLEARNING_STEPS = 10
 
 
 def loss_of(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    """Give the model's cross-entropy on a batch."""
     return cross_entropy(main_scores(model(inputs.to(dtype_of(model)))), labels)
 
 
 def search_trigger(model: nn.Module, patch: Patch, examples: Examples, attack: AttackSettings) -> Patch:
-    """Signed gradient steps from `patch`. Pixels stay in [0, 1], and features in the attackers' own range."""
+    """Improve `patch` by signed gradient steps. Pixels stay in [0, 1], features in the attackers' range."""
     values = patch.values.to(examples.x.device)
     if examples.x.ndim == 4:
         low, high = torch.zeros_like(values), torch.ones_like(values)

@@ -15,7 +15,7 @@ STRIDE = 1.0  # in radii of the room; from 0.15 to 3, the success was the same
 def search_update(
     model: nn.Module, room: Room, share: float, batch: Callable[[], tuple[Tensor, Tensor]], steps: int
 ) -> Tensor:
-    """An offset from the room's centre. `model` holds the copy that was sent, and is overwritten.
+    """Search for the best offset from the room's centre. `model` holds the copy sent, and is overwritten.
 
     The loss is taken where the global model will be if the server keeps `share` of the offset. A model that
     took all of it would learn the backdoor at once, and leave most of the room unused.
