@@ -18,6 +18,7 @@ class StoredFile(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read and validate the file, or raise InputError."""
         with reading(path), path.open("rb") as file:
             return cls.parse(file.read(MAX_FILE_BYTES), path)
 
@@ -38,4 +39,5 @@ class StoredFile(BaseModel):
         return self.model_dump_json(indent=2).encode() + b"\n"
 
     def write(self, path: Path) -> None:
+        """Replace the file atomically."""
         write_atomically(path, self.as_bytes())

@@ -81,4 +81,5 @@ class Certificate:
         return np.zeros(len(labels), bool) if self.predictions is None else self.predictions == labels
 
     def certified_accuracy(self, labels: np.ndarray) -> float:
+        """Give the share of examples that are both correct and certified."""
         return float((self.correct(labels) & self.certified(len(labels))).mean())

@@ -97,6 +97,7 @@ class Subject:
         return "the given copies" if several else f"this copy for {self.copies[self.runs[0]].entry.client}"
 
     def weights(self, run: Evidence) -> State:
+        """Give the weights to certify: the run's marked copy if one was given, else its latest model."""
         return self.copies[run].weights if self.copies else run.weights(run.latest.model)
 
     def model(self, run: Evidence) -> nn.Module:

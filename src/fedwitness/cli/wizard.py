@@ -61,6 +61,7 @@ class Wizard:
     columns: "ColumnChoices | None" = None
 
     def ask(self) -> None:
+        """Put each question until its answer can be used."""
         # Piped answers go by their order, which must not depend on what a table holds.
         for question in self._questions(about_columns=sys.stdin.isatty()):
             while True:
@@ -77,6 +78,7 @@ class Wizard:
                     progress(str(error))
 
     def fill(self, flags: Mapping[str, str]) -> None:
+        """Answer the questions from flags, and the rest with their defaults."""
         unused = ({"threat": "anything"} if "attackers" in flags else {}) | dict(flags)
         for question in self._questions(about_columns=False):
             answer = unused.pop(question.flag, str(question.default))

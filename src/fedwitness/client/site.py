@@ -57,6 +57,7 @@ class Site:
         return *loss_and_accuracy(self._holding(state), x, y), len(y)
 
     def round_seed(self, server_round: int) -> int:
+        """Derive the seed of this site's training in that round."""
         return int.from_bytes(hashlib.sha256(f"{self.seed}/{server_round}/{self.name}".encode()).digest()[:7])
 
     def _holding(self, state: State) -> nn.Module:

@@ -74,6 +74,7 @@ class Bundle:
 
     @classmethod
     def read(cls, folder: Path, public_key: Path) -> Self:
+        """Read a bundle, and check its digests and its ledger."""
         names = _check_sums(folder)
         evidence = _LedgerAlone.open(folder, public_key)
         ledger = evidence.chain.content
@@ -90,6 +91,7 @@ class Bundle:
         return cls(evidence, claim, excerpts, read_tensors(folder / FROZEN) if FROZEN in names else {})
 
     def files(self, readme: str) -> dict[str, bytes]:
+        """Give the content of each of the bundle's files, by name."""
         files = dict(ledger_files(self.evidence)) | {CLAIM: self.claim.as_bytes(), README: readme.encode()}
         for number, excerpt in self.excerpts.items():
             files[f"unmarked/{number:06}.safetensors"] = serialised(excerpt.tensors())

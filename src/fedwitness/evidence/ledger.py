@@ -55,9 +55,11 @@ class Chain:
         return first
 
     def of_kind(self, kind: type[AnyEntry]) -> EntryList[AnyEntry]:
+        """Give the entries of one kind, in order."""
         return EntryList(self._by_kind[_KINDS[kind]])
 
     def extend(self, lines: Iterable[bytes]) -> None:
+        """Add lines, each of which must link to the one before."""
         kept, by_kind = self.lines, self._by_kind
         for number, line in enumerate(lines, start=len(kept)):
             opening = _OPENING % (number, self._head)

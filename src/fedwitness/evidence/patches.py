@@ -83,6 +83,7 @@ class Excerpt:
         return {name: tensor for part in parts for name, tensor in part.items()} | {DIGESTS: self.digests}
 
     def belongs_to(self, root: str | None) -> bool:
+        """Whether these patches are among those that a checkpoint's `root` commits to."""
         if self.digests.dtype != torch.uint8 or self.digests.shape[1:] != (32,):
             return False
         listed = {bytes(row) for row in self.digests.tolist()}
@@ -122,6 +123,7 @@ class Patchwork:
         return Patch(values, torch.tensor([region.rows.start, region.columns.start]), salt, down)
 
     def digests(self, model: State) -> Tensor:
+        """Give the digest of every patch of the model, one a row."""
         each = (
             self.cut(model, layer, level).digest(layer)
             for layer, regions in self.regions.items()
@@ -130,6 +132,7 @@ class Patchwork:
         return torch.frombuffer(bytearray().join(each), dtype=torch.uint8).view(-1, 32)
 
     def excerpt(self, model: State | Excerpt, levels: Mapping[str, int]) -> Excerpt:
+        """Cut one patch from each layer, at the given levels."""
         digests = model.digests if isinstance(model, Excerpt) else self.digests(model)
         return Excerpt({layer: self.cut(model, layer, level) for layer, level in levels.items()}, digests)
 

@@ -58,6 +58,7 @@ class Pruner:
             self.why_not = "tracing needs nearly all that a round stores"
 
     def due(self, models: Iterable[int]) -> list[int]:
+        """Give those of the models that may be pruned now."""
         run, last = self._run, self._run.latest.model
         landmarks = {0, *(SPACING**power for power in range(1, last.bit_length()))}
         # A released copy is the likeliest to be served, and tracing by queries runs its whole model.

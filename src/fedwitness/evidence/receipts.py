@@ -46,6 +46,7 @@ class Delivery(BaseModel):
         )
 
     def statement(self, label: str, *more: str) -> bytes:
+        """Give the bytes to sign, which begin with the `label` of their purpose."""
         fields = [label, self.run, self.entry, self.client, self.round, self.stage, self.digest, *more]
         return json.dumps(fields, separators=(",", ":")).encode()
 
@@ -91,6 +92,7 @@ class SignedHead(BaseModel):
         return self.delivery.receipt(site_key, self.line_hash)
 
     def is_signed(self) -> bool:
+        """Whether the key of the run that it names signed this head."""
         try:
             key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(self.delivery.run))
             key.verify(

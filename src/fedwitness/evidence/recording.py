@@ -121,6 +121,7 @@ class Recorder(Evidence):
             self._lock.release()
 
     def record(self, entry: AnyEntry) -> AnyEntry:
+        """Append one entry, and return it as the ledger holds it."""
         return self.record_all([entry])[0]
 
     def record_all(self, entries: Iterable[AnyEntry]) -> list[AnyEntry]:
@@ -141,6 +142,7 @@ class Recorder(Evidence):
         return entry.model_copy(update={"key_commitment": self.keys.of_copy(id_of(entry)).commitment()})
 
     def enrol(self, client: str) -> Enrolment:
+        """Give the client's enrolment, recording it first if it is new."""
         if not (0 < len(client) <= MAX_NAME_LENGTH and client.isprintable()):
             raise InputError(
                 f"A client's name is 1 to {MAX_NAME_LENGTH} printable characters, not {client!r:.80}."

@@ -71,6 +71,7 @@ class RunFiles(RunRecord):
         raise EvidenceError(f"{self.folder / name} is not the part of model {model} that the ledger records.")
 
     def fixed_file(self, name: str) -> bytes:
+        """Read a file that the ledger's first entry commits to, and check it."""
         is_text = not name.endswith(".safetensors")
         content = as_recorded(read_bytes(self._path(name)), self.start.files[name], is_text)
         if content is None:

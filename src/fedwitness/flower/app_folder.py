@@ -48,6 +48,7 @@ class AppFolder:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
+        """Read the app's project file."""
         path = folder / PROJECT
         try:
             with reading(path):
@@ -64,6 +65,7 @@ class AppFolder:
             raise InputError(f"{path} cannot be used: {error}") from error
 
     def run_config(self, overrides: Mapping[str, Any]) -> UserConfig:
+        """Give the app's run config with these overrides. Unknown keys are refused."""
         try:
             given = flatten_dict(dict(overrides))
         except ValueError as error:
@@ -112,6 +114,7 @@ class AppFolder:
 
     @contextmanager
     def importable(self) -> Iterator[None]:
+        """Put the app's modules on the import path for the length of the block."""
         before = set(sys.modules)
         sys.path.insert(0, str(self.folder))
         importlib.invalidate_caches()

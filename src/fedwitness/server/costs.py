@@ -21,6 +21,7 @@ class Costs:
 
     @contextmanager
     def spent(self, activity: str) -> Iterator[None]:
+        """Add the block's seconds to that activity of the server's."""
         started = time.monotonic()
         try:
             yield

@@ -164,6 +164,7 @@ class Engine:
             self.run.commit(state, round=self.run.latest.round, rule="external")
 
     def as_arrays(self, state: State) -> ArrayRecord:
+        """Convert a state to a record, under the keys that the run's messages use."""
         return to_record({key: state[name] for name, key in self._keys.items() if name in state})
 
     def as_state(self, arrays: ArrayRecord) -> State:
@@ -178,6 +179,7 @@ class Engine:
         return {name: tensors[keys[name]].to(t.dtype).reshape(t.shape) for name, t in reference.items()}
 
     def holds_model(self, arrays: ArrayRecord) -> bool:
+        """Whether the record has just the keys of the run's messages."""
         return arrays.keys() == set(self._keys.values())
 
     @cached_property

@@ -66,6 +66,7 @@ class Federation:
                 self.evaluate(number)
 
     def train(self, number: int) -> None:
+        """Run one training round, and raise InputError if it gives no update."""
         round = self.engine.begin_training(number)
         for client, content in self._replies(round):
             with self.engine.screening(client):

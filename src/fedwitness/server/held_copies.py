@@ -39,6 +39,7 @@ class HeldCopies:
         self._copies[client] = _OnDisk(self._file.seek(0, 2), self._file.write(marked), reference)
 
     def take(self, client: str) -> State:
+        """Give the client's copy, and forget it."""
         held = self._copies[client]
         self.forget(client)
         if not isinstance(held, _OnDisk):

@@ -121,6 +121,7 @@ class Issuer:
             self.thawed, self._marker = names, None
 
     def with_common_mark(self, state: State) -> State:
+        """Embed the mark that all copies share."""
         return embed_common_mark(self.run.scheme, self.model, state, self.anchors[0])
 
     def _current_marker(self) -> Marker:

@@ -37,6 +37,7 @@ class Round:
         return fresh
 
     def copy_for(self, client: str) -> State:
+        """Issue the client's copy, and keep it until the reply."""
         with self.costs.spent("marking"):
             copy = self.issuer.issue(client, self.number, self.stage)
             self._outstanding.put(client, copy, self.issuer.reference)
@@ -53,6 +54,7 @@ class Round:
         return self._outstanding.clients
 
     def drop(self, client: str, reason: str) -> None:
+        """Record that the client's reply does not count, and why."""
         self._outstanding.forget(client)
         # The reason may quote a client, so it is kept short and to one line.
         reason = "".join(c if c.isprintable() else " " for c in reason[:MAX_REASON_LENGTH])

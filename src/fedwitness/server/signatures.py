@@ -54,6 +54,7 @@ class Signatures:
         return copy is None
 
     def has_final_model(self, client: str) -> bool:
+        """Whether the site has signed for a release of the latest model."""
         copies = self._run.copies.where(model=self._run.latest.model, client=client, stage="release")
         return any(copy.index not in self._owed[client] for copy in copies)
 

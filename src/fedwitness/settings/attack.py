@@ -51,6 +51,7 @@ class AttackSettings(Section):
         return int(self.poison_ratio * batch_size + 1e-9)
 
     def check_fits(self, clients: int, rounds: int, training: TrainingSettings) -> None:
+        """Raise ValueError if the attack does not go with the federation."""
         if max(self.attackers) >= clients:
             raise ValueError(
                 f"attack.clients has {max(self.attackers)}, but clients run from 0 to {clients - 1}"

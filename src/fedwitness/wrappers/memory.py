@@ -53,6 +53,7 @@ class Memory:
         self.evaluated = False  # whether the stored round's federated evaluation had ended
 
     def watch(self, name: str, table: MutableMapping[str, Any]) -> None:
+        """Store this table with each round from now on."""
         self._tables[name] = table
         if name not in self._first:
             self._first[name] = _packed(table, {})
@@ -67,6 +68,7 @@ class Memory:
         return f"{kind} {number}" in self._results
 
     def result(self, kind: str, number: int) -> Any:
+        """Give what that stage of that round returned, if it is known."""
         return self._results.get(f"{kind} {number}")
 
     def save(self, run: Evidence, number: int, model: str, evaluated: bool = False) -> None:

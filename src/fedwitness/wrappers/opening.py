@@ -79,6 +79,7 @@ class WrappedRun:
         self.takes_plain_mean = settings.aggregation.rule == "fedavg" and not settings.privacy
 
     def open(self, resume: bool) -> Issuer:
+        """Open the run. One that is refused, but never sent a copy, is replaced by a new one."""
         try:
             return self._open(resume)
         except InputError:

@@ -92,6 +92,7 @@ class Tap:
             self.relays().passing(self.round(), kind, contents, chosen)
 
     def incoming(self, client: str, reply: Message) -> None:
+        """Count what the app gets of the client's reply."""
         content = {**reply.content} if reply.has_content() else [reply.error.code, reply.error.reason]
         self.relays().hear(client, reply.metadata.message_type, content)
 

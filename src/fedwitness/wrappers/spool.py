@@ -17,6 +17,7 @@ class Spool:
         self.file = nameless_file(self, folder, IN_MEMORY_BYTES)
 
     def keep(self, arrays: ArrayRecord) -> ArrayRecord:
+        """Move the arrays to the file, and give a record that reads them from there."""
         kept = ArrayRecord()  # filled afterwards, since the constructor would read each array back in
         kept.update((key, SpooledArray(array, self)) for key, array in arrays.items())
         return kept

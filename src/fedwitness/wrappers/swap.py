@@ -40,6 +40,7 @@ class Swap:
         return model
 
     def outgoing(self, messages: Iterable[Message], grid: Grid) -> Iterator[Message]:
+        """Yield the messages to push, each with its client's marked copy in place of the model."""
         batch = list(messages)
         with self._witness.hook():
             self._tap = self._witness.tap(grid)

@@ -127,6 +127,7 @@ class Witness:
         )
 
     def name_of(self, node: int, grid: object) -> str:
+        """Give the name that verdicts use for a node."""
         if self.host and (name := self.host.name_of(node)):
             return name
         if callable(self._names):
@@ -143,6 +144,7 @@ class Witness:
         return number < self.done or (number == self.done > 0 and (stage == "train" or self.memory.evaluated))
 
     def model_after(self, number: int) -> State | None:
+        """Give the model that the round ended with, unless it has none or that was pruned."""
         checkpoint, run = self._checkpoint_of(number), self.engine.run
         return run.weights(checkpoint.model) if checkpoint and not run.is_pruned(checkpoint.model) else None
 
@@ -327,6 +329,7 @@ class Witness:
         self.engine.issuer.tracker.log("central", metrics, number)
 
     def finish_evaluation(self, metrics: Any) -> None:
+        """End an evaluation, and keep the strategy's `metrics` for a resume."""
         run, round = self.engine.run, self.engine.round
         self.engine.finish_evaluation(aloud=self.host is not None)
         self.evaluation_open = False

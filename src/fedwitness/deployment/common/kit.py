@@ -58,6 +58,7 @@ class Kit:
 
     @classmethod
     def open(cls, folder: Path, key_file: Path | None = None, address: str | None = None) -> Self:
+        """Read a kit, with another key file or address if given."""
         if not (folder / DESCRIPTION).is_file():
             raise InputError(
                 f"{folder} is not a kit: it has no {DESCRIPTION}. Give the folder that the operator sent, "

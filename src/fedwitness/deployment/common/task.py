@@ -38,6 +38,7 @@ class Task:
 
     @classmethod
     def of_server(cls, settings: Settings, started: Encoding | None = None) -> Self:
+        """Build the task from the server's settings."""
         given = settings.deployment
         if settings.app:
             raise InputError(

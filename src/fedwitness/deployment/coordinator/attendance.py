@@ -81,6 +81,7 @@ class Attendance:
         }
 
     def admitted(self) -> dict[int, str]:
+        """Enrol the connected sites, and give their names by node id."""
         self.members()
         online = self.online()
         for name in sorted(online.values()):
@@ -95,6 +96,7 @@ class Attendance:
             )
 
     def quorum(self, per_round: int | None) -> int:
+        """Give the number of updates that a round needs."""
         return self._quorum_of(self.members(), per_round)
 
     def _quorum_of(self, members: list[str], per_round: int | None) -> int:

@@ -27,6 +27,7 @@ class LimitedListener(socket.socket):
         return connection, peer
 
     def recognise(self, peer: Peer, site: str) -> None:
+        """Count the peer's connection as that site's from now on."""
         if connection := self._open[None].pop(peer, None):
             self._add(site, peer, connection, MOST_OF_A_SITE)
 

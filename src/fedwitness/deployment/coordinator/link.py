@@ -52,6 +52,7 @@ class Link(InMemoryLinkState):
         self._followed: Roster | None = None
 
     def follow_roster(self) -> tuple[Roster, dict[bytes, str]]:
+        """Admit and remove nodes as the roster now says, and return it with its names by key."""
         with self._following:
             roster, names = self._roster.current()
             if roster is not self._followed:
@@ -109,6 +110,7 @@ class Link(InMemoryLinkState):
         return stored
 
     def has_mail(self, node: int) -> bool:
+        """Whether a message waits for the node."""
         with self.lock:
             waiting = (message.metadata for message in self.message_ins_store.values())
             return any(each.dst_node_id == node and not each.delivered_at for each in waiting)

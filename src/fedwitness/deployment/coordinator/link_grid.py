@@ -114,6 +114,7 @@ class LinkGrid(GridBase):
                     self._link.store_message_ins(parcel.envelope)
 
     def refuse_reply(self, node: int, reason: str) -> None:
+        """Fail whatever the node was sent and has not answered."""
         with self._lock:
             for parcel in self._unanswered(node):
                 self._discard_reply(parcel)

@@ -22,6 +22,7 @@ class Turns:
         self._turn, self._stopping = threading.Lock(), threading.Event()
 
     def sleep(self, seconds: float) -> None:
+        """Let other jobs run for that long. Raises Stopped after an interrupt."""
         self._turn.release()
         self._stopping.wait(seconds)
         self._turn.acquire()

@@ -64,6 +64,7 @@ class ReceiptBook:
         self._pages[entry] = page
 
     def receipts(self, entries: Sequence[int]) -> dict[str, str]:
+        """Give the site's signatures for those of the entries that it holds."""
         return {str(entry): self._pages[entry].receipt for entry in entries if entry in self._pages}
 
 
