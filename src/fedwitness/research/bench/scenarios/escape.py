@@ -36,7 +36,8 @@ class Subject:
     data: str | None  # its name in the data folder, unless the table names it
     table: tasks.Table
     clients: Sequence[int] = (4, 10, 40)
-    thorough: Sequence[int] = (4, 10, 40)  # the federations that also get the tricks and plain FedAvg
+    compared: Sequence[int] = (4, 10, 40)  # the federations that are also trained with plain FedAvg
+    cheated: Sequence[int] = (4, 10, 40)  # and those that are also trained with each trick
     steps: int = 200  # of each wash that trains
     scored: int = 5  # last rounds, whose accuracies are averaged
     washes: Sequence[Wash] = field(default_factory=lambda: [*WASHES, DISTILLED])
@@ -53,6 +54,10 @@ def _resnet(rounds: int, **data: int) -> Subject:
 
 
 _FEW = {"train_limit": 10_000, "test_limit": 5000}
+# Every second strength saves one trace in four.
+_COARSE = [
+    replace(w, strengths=w.strengths[:-1:2]) if len(w.strengths) > 8 else w for w in (*WASHES, DISTILLED)
+]
 _SMOKE = {"name": "fashion-mnist-sample", "size": 8, "train_limit": 240, "test_limit": 100}
 SIZES = {
     "smoke": {
@@ -60,7 +65,8 @@ SIZES = {
             None,
             {"rounds": 3, "model": {"name": "mlp"}, "data": _SMOKE, "training": {"lr": 0.05}},
             clients=[3],
-            thorough=[3],
+            compared=[3],
+            cheated=[3],
             steps=2,
             scored=2,
             washes=[replace(wash, strengths=wash.strengths[:1]) for wash in (*WASHES[:1], DISTILLED)],
@@ -69,7 +75,14 @@ SIZES = {
     "standard": {
         "mlp": _fashion("mlp", 20, size=14, **_FEW),
         "cnn": _fashion("small-cnn", 20, size=12, **_FEW),
-        "resnet": replace(_resnet(4, train_limit=2000, test_limit=1000), thorough=[10], steps=20, scored=2),
+        "resnet": replace(
+            _resnet(4, train_limit=2000, test_limit=1000),
+            compared=[10],
+            cheated=[],
+            steps=20,
+            scored=2,
+            washes=_COARSE,
+        ),
     },
     "full": {"mlp": _fashion("mlp", 50), "cnn": _fashion("small-cnn", 50), "resnet": _resnet(20)},
 }
@@ -99,6 +112,11 @@ class Case:
     def accuracy(self) -> float:
         return self.task.accuracy(self.kit.copy)
 
+    @cached_property
+    def untouched(self) -> Figures:
+        accused = self.verifier.trace(self.kit.copy).accused
+        return {"strength": None, "accuracy": self.accuracy, "accused": accused}
+
     def facts(self) -> Figures:
         rounds = Evidence.open(self.run).of_kind(Disclosure)
         mu = next(each.mu[LEAKER] for each in rounds if each.round == self.leaked)
@@ -106,6 +124,8 @@ class Case:
 
     def trials(self, wash: Wash) -> Figures:
         """Bisects for the mildest strength at which the verdict goes, or the model is not worth leaking."""
+        if wash.label != DISTILLED.label and LEAKER not in self.untouched["accused"]:
+            return self.facts() | {"trials": [self.untouched]}
         tried = []
 
         def is_past(strength: float) -> bool:
@@ -127,7 +147,8 @@ def run(bench: Bench) -> None:
     """The washes and tricks take the first seed. The comparison with plain FedAvg takes them all."""
     subjects, first = SIZES[bench.size], bench.seeds[0]
     columns = {f"{name}-{count}": (each, count) for name, each in subjects.items() for count in each.clients}
-    thorough = {column: each for column, (each, count) in columns.items() if count in each.thorough}
+    compared = {column: each for column, (each, count) in columns.items() if count in each.compared}
+    cheated = [column for column, (each, count) in columns.items() if count in each.cheated]
 
     def build(name: str, seed: int, out: Path) -> Case:
         column, _, trick = name.partition("+")
@@ -143,7 +164,7 @@ def run(bench: Bench) -> None:
 
         def plain(column: str, seed: int) -> list[float]:
             return federate(
-                _task(bench, *columns[column], seed), None, scored=thorough[column].scored
+                _task(bench, *columns[column], seed), None, scored=compared[column].scored
             ).accuracies
 
         def alone(column: str) -> Figures:
@@ -157,10 +178,10 @@ def run(bench: Bench) -> None:
         for column, (subject, _) in columns.items():
             jobs[_key(column, first, "alone")] = partial(alone, column)
             jobs |= {_key(column, first, w.label): partial(washed, column, w) for w in subject.washes}
-            for seed in bench.seeds if column in thorough else ():
+            for seed in bench.seeds if column in compared else ():
                 jobs[_key(column, seed, "marked")] = partial(marked, column, seed)
                 jobs[_key(column, seed, "plain")] = partial(plain, column, seed)
-            for trick in tricks(subject.table["rounds"]) if column in thorough else ():
+            for trick in tricks(subject.table["rounds"]) if column in cheated else ():
                 jobs[_key(column, first, trick)] = partial(washed, f"{column}+{trick}", AFTER_CHEATING)
         results = bench.measure_all(jobs)
 
@@ -180,13 +201,13 @@ def run(bench: Bench) -> None:
             *([w.label, *(price(result(column, w.label)) for column in columns)] for w in some.washes),
         ],
     )
-    cheated = [AFTER_CHEATING.label] * (AFTER_CHEATING in some.washes) + [*tricks(some.table["rounds"])]
+    rows = [AFTER_CHEATING.label] * (AFTER_CHEATING in some.washes) + [*tricks(some.table["rounds"])]
     bench.table(
         "tricks",
-        ["trick", *(f"{column}: {what}" for column in thorough for what in ("mu", "price"))],
+        ["trick", *(f"{column}: {what}" for column in cheated for what in ("mu", "price"))],
         [
-            [trick, *(cell for c in thorough for cell in _cheated(result(c, trick), result(c, "alone")))]
-            for trick in cheated
+            [trick, *(cell for c in cheated for cell in _cheated(result(c, trick), result(c, "alone")))]
+            for trick in rows
         ],
     )
     bench.table(
@@ -197,7 +218,7 @@ def run(bench: Bench) -> None:
                 column,
                 *_paired([(result(column, "plain", s), result(column, "marked", s)) for s in bench.seeds]),
             ]
-            for column in thorough
+            for column in compared
         ],
     )
     traces = [t for each in results.values() if "trials" in each for t in each["trials"] if "accused" in t]
