@@ -21,7 +21,7 @@ from fedwitness.tensors import norm, state_of
 from fedwitness.verification.spills import SPILLED
 from fedwitness.verification.statistics.accounts import Accounts
 from fedwitness.verification.statistics.scoring import view_scores
-from fedwitness.verification.whitebox.search import WhiteBoxSearch
+from fedwitness.verification.whitebox.reader import WeightReader
 
 CLIENTS, HEAD = 3, "4.weight"
 
@@ -161,7 +161,7 @@ def test_a_client_that_carries_an_early_copy_into_later_rounds_is_not_named_for_
     verdict = trace(worn(released(tmp_path / "run", "client-2")), tmp_path / "run")
     assert verdict.accused == ["client-2"]
     run = Evidence.open(tmp_path / "run")
-    search, (copy,) = WhiteBoxSearch(run, None), run.copies.where(client="client-1", round=1, stage="train")
+    search, (copy,) = WeightReader(run, None), run.copies.where(client="client-1", round=1, stage="train")
     reading = search.read(search.locate(run.weights(run.latest.model), {}), 0)
     assert view_scores(run.keys, [copy], reading).max() > own_round(run.folder, 1).needs(verdict.threshold)
 

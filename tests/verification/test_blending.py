@@ -12,8 +12,8 @@ from fedwitness.research.attacks.removal.catalogue import apply_attack
 from fedwitness.research.bench.washes import AFTER_CHEATING, Kit
 from fedwitness.verification.statistics.scoring import view_scores, views_of
 from fedwitness.verification.trace import Verifier
-from fedwitness.verification.whitebox import search as searching
 from fedwitness.verification.whitebox.blending import Blend
+from fedwitness.verification.whitebox.reader import READERS, WeightReader
 
 ROUNDS = 12
 LEAKED = ROUNDS - 1  # the model that the last round's copies are of
@@ -40,7 +40,7 @@ def suspects(held):
 
 
 def blend_of(held, suspect):
-    search = searching.WhiteBoxSearch(Evidence.open(held.run), None)
+    search = WeightReader(Evidence.open(held.run), None)
     located = search.locate(suspect, {})
     return search, located, Blend.fit(search.evidence, search.references, located.direct, located.ranked[0])
 
@@ -54,7 +54,7 @@ def test_a_blend_finds_the_newest_copy_and_reads_it_best(held, suspects, wash):
     def best(readings):
         return max(view_scores(search.evidence.keys, own, each).max() for each in readings)
 
-    plain = best(search.read(located, LEAKED, reader) for reader in searching.READERS)
+    plain = best(search.read(located, LEAKED, reader) for reader in READERS)
     assert best(blend.readings(LEAKED)) > 1.5 * plain
     assert Verifier(held.run).trace(suspects[wash]).accused == ["client-0"]
 
@@ -71,5 +71,5 @@ def test_innocent_codes_score_as_chance_in_a_blend(held, suspects):
 
 def test_every_reading_is_paid_for(held, suspects):
     search, _, blend = blend_of(held, suspects["mean"])
-    evidence, readings = search.evidence, len(searching.READERS) + len(list(blend.readings(LEAKED)))
+    evidence, readings = search.evidence, len(READERS) + len(list(blend.readings(LEAKED)))
     assert search.tests == len(evidence.copies) * views_of(len(evidence.marked_layout.carriers)) * readings

@@ -13,7 +13,7 @@ from fedwitness.client.site import Site
 from fedwitness.evidence.reading import Evidence
 from fedwitness.verification.statistics.scoring import view_scores
 from fedwitness.verification.trace import Verifier
-from fedwitness.verification.whitebox.search import READERS, WhiteBoxSearch
+from fedwitness.verification.whitebox.reader import READERS, WeightReader
 
 THRESHOLDS = (0.5, 0.1, 1e-2, 1e-3, 1e-4, 1e-6)
 SAMPLING_ERROR = 1e-7  # the chance that an honest count is taken for too high
@@ -37,7 +37,7 @@ def federation(folder, clients, rounds, weight_decay):
 def innocent_scores(held, suspects, reader=READERS[0], guarded=True):
     """For each (suspect, copy) pair in which the copy went to someone else: its score, or each view's z."""
     evidence = Evidence.open(held.run)
-    search, scores = WhiteBoxSearch(evidence, None), []
+    search, scores = WeightReader(evidence, None), []
     for owner, suspect in suspects:
         located = search.locate(suspect, {})
         for number in evidence.amplitudes:

@@ -27,7 +27,7 @@ from fedwitness.verification.statistics.scoring import LayerReading, Reading, th
 from fedwitness.verification.verdict import DEFAULT_ERROR_BOUND
 from fedwitness.verification.whitebox.adapters import AdapterReader
 from fedwitness.verification.whitebox.matrices import Matrices, plain_state
-from fedwitness.verification.whitebox.search import READERS, WhiteBoxSearch
+from fedwitness.verification.whitebox.reader import READERS, WeightReader
 from fedwitness.watermark.code.calibration import LEAST_SCORE_SPREAD, centred, rms
 
 GLANCE = 4096  # values of a layer to read first. They score over 50, so the rest is seldom needed.
@@ -84,7 +84,7 @@ def _readings(
 ) -> Iterator[Reading]:
     """A glance, and then all that a trace reads. That costs many copies, and only a refusal needs it."""
     yield _glance(issuer, state, changes)
-    search = WhiteBoxSearch(issuer.run, None)
+    search = WeightReader(issuer.run, None)
     located = search.locate(state, changes)
     yield from (search.read(located, issuer.run.latest.model, reader) for reader in READERS)
 

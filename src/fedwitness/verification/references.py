@@ -1,5 +1,6 @@
 """The unmarked models that a trace reads. Each is loaded when first needed, and one that is lost is noted."""
 
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 
 from torch import Tensor
@@ -9,11 +10,14 @@ from fedwitness.evidence import paths
 from fedwitness.evidence.patches import Excerpt, Region
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State, size_in_bytes
+from fedwitness.verification.statistics.residual import read_layer
+from fedwitness.verification.statistics.scoring import LayerReading
 
 CACHED_BYTES = 256 << 20  # all of a small run's models
 LOSSES_NAMED = 5  # `ledger verify` names more
 
 Regions = dict[str, Region]
+LayerReader = Callable[[Tensor, Tensor, float, bool], tuple[Tensor, float]]
 
 
 class References:
@@ -60,6 +64,15 @@ class References:
         if isinstance(model, Excerpt):
             return region.of(model.patches[layer].values, model.patches[layer].region).float()
         return region.of(self._layout.carrier(layer, model)).float()
+
+    def compare(
+        self, theirs: Tensor, number: int, layer: str, region: Region, reader: LayerReader = read_layer
+    ) -> tuple[LayerReading, float]:
+        """Read the blocks `theirs` against that part of a model. Also give a mark's energy in the reading."""
+        ours = self.part(number, layer, region).reshape(theirs.shape)
+        amplitude = self._evidence.amplitudes[number][layer]
+        vector, mark_energy = reader(theirs, ours, amplitude, layer not in self._layout.adapters)
+        return LayerReading.of(region, vector, self._evidence.carrier_shapes[layer]), mark_energy
 
     def down(self, number: int, layer: str) -> Tensor:
         """The factor of the layer's adapter that holds no code."""

@@ -12,7 +12,7 @@ from fedwitness.verification.loading import suspect_from_tensors
 from fedwitness.verification.statistics.echo import BEYOND_MU
 from fedwitness.verification.statistics.scoring import Score, view_scores
 from fedwitness.verification.verdict import Findings
-from fedwitness.verification.whitebox.search import WhiteBoxSearch
+from fedwitness.verification.whitebox.reader import WeightReader
 
 # It names nobody: the client may have done nothing wrong.
 SPILLED = (
@@ -21,19 +21,19 @@ SPILLED = (
 )
 
 
-def without_spills(found: Findings, searches: Sequence[WhiteBoxSearch], threshold: float) -> Findings:
+def without_spills(found: Findings, readers: Sequence[WeightReader], threshold: float) -> Findings:
     """The findings, less each passing score whose copy stands in a model that came from elsewhere."""
-    (own,) = (search for search in searches if search.evidence is found.evidence)
+    (own,) = (reader for reader in readers if reader.evidence is found.evidence)
     passing = {score.copy.index: score.firmest(threshold) for score in found.scores if score.z >= threshold}
-    spilled = {at for at, score in passing.items() if _is_spilled(score, own, searches)}
+    spilled = {at for at, score in passing.items() if _is_spilled(score, own, readers)}
     kept = [score for score in found.scores if score.copy.index not in spilled]
     return replace(found, scores=kept, notes=[*found.notes, SPILLED]) if spilled else found
 
 
-def _is_spilled(score: Score, own: WhiteBoxSearch, searches: Sequence[WhiteBoxSearch]) -> bool:
+def _is_spilled(score: Score, own: WeightReader, readers: Sequence[WeightReader]) -> bool:
     # An exact copy has no allowance, though its round may rightly have left a little of it in the model.
     copy, harmless = score.copy, score.z / 2 if score.assumes == "exact" else score.allowance
-    for weights in (model for search in searches for model in _later_models(search, copy, own.evidence)):
+    for weights in (model for reader in readers for model in _later_models(reader, copy, own.evidence)):
         with suppress(FedwitnessError):  # it is of another architecture
             suspect = suspect_from_tensors(weights, own.template)
             ((label, state),) = suspect.states.items()
@@ -44,9 +44,9 @@ def _is_spilled(score: Score, own: WhiteBoxSearch, searches: Sequence[WhiteBoxSe
     return False
 
 
-def _later_models(search: WhiteBoxSearch, copy: Copy, home: Evidence) -> Iterator[State]:
+def _later_models(reader: WeightReader, copy: Copy, home: Evidence) -> Iterator[State]:
     """The run's first model since the copy that came from outside, and its last if the copy can be in it."""
-    run = search.evidence
+    run = reader.evidence
     given = [*run.checkpoints.where(rule="initial"), *run.checkpoints.where(rule="external")]
     if run is home:
         later, has_holder = [each for each in given if each.index > copy.index], False
@@ -59,4 +59,4 @@ def _later_models(search: WhiteBoxSearch, copy: Copy, home: Evidence) -> Iterato
         has_holder = copy.client in run.clients and run.latest.time >= copy.time
     if later or has_holder:
         for number in {*(each.model for each in later[:1]), run.latest.model}:
-            yield search.references.whole_near(number)[1]
+            yield reader.references.whole_near(number)[1]

@@ -23,7 +23,7 @@ from fedwitness.verification.verdict import (
     check_error_bound,
     decide,
 )
-from fedwitness.verification.whitebox.search import WhiteBoxSearch
+from fedwitness.verification.whitebox.reader import WeightReader
 
 Paths = str | Path | Sequence[str | Path]
 SuspectLike = str | Path | Mapping[str, Tensor]
@@ -58,30 +58,30 @@ class Verifier:
         trusted = not public_key or trust_model_code
         # The groups of one run share a model.
         models: dict[object, tuple[nn.Module | None, str]] = {}
-        self._searches = []
+        self._readers = []
         for evidence in self.runs:
             key = evidence.settings.model, *evidence.start.tensors, evidence.start.files.get(paths.BASE)
             if str(key) not in models:
                 models[str(key)] = _architecture(
                     evidence, model if evidence in fitting else None, trusted, device
                 )
-            self._searches.append(WhiteBoxSearch(evidence, models[str(key)][0], self.runs))
+            self._readers.append(WeightReader(evidence, models[str(key)][0], self.runs))
         self.model = next(iter(models.values()))[0]
         self._notes = [f"WSR was not measured: {why}" for _, why in models.values() if why]
 
     def trace(self, suspect: SuspectLike, *, all_rounds: bool = False, suspects: int = 1) -> Verdict:
         """`suspect` is a checkpoint's path or a state_dict. The bound is shared among `suspects` calls."""
         loaded, notes = self._load(suspect)
-        tests = max(1, sum(search.tests * len(each.states) for search, each in loaded)) * suspects
+        needed = self.threshold(sum(reader.tests * len(each.states) for reader, each in loaded), suspects)
         findings = [
-            search.search(state, each.adapters[label], threshold(tests, self.error_bound), all_rounds)
-            for search, each in loaded
+            reader.search(state, each.adapters[label], needed, all_rounds)
+            for reader, each in loaded
             for label, state in each.states.items()
         ]
         name, first = "a state_dict" if isinstance(suspect, Mapping) else str(suspect), loaded[0][1]
         notes += [*(note for _, each in loaded for note in each.notes), *self._notes]
         verdict = self.conclude(findings, SuspectInfo(name, first.sha256, first.form), suspects, notes)
-        lost = [problem for search, _ in loaded for problem in search.references.problems()]
+        lost = [problem for reader, _ in loaded for problem in reader.references.problems()]
         if lost and verdict.verdict == "inconclusive":
             raise EvidenceError(
                 "The suspect resembles the run's model, but nobody can be named from the models that are "
@@ -94,36 +94,40 @@ class Verifier:
 
         Raises InputError, and writes nothing, if a checker who trusts nobody could not reach the verdict.
         """
-        return write_bundles(self._searches, verdict, Path(suspect), Path(out))
+        return write_bundles(self._readers, verdict, Path(suspect), Path(out))
+
+    def threshold(self, tests: int, suspects: int) -> float:
+        """The score that names a client, where each of `suspects` calls may make so many tests."""
+        return threshold(max(1, tests) * suspects, self.error_bound)
 
     def conclude(
         self, findings: Sequence[Findings], about: SuspectInfo, suspects: int, notes: Sequence[str]
     ) -> Verdict:
-        needed = threshold(max(1, sum(each.tests for each in findings)) * suspects, self.error_bound)
-        findings = [without_spills(each, self._searches, needed) for each in findings]
+        needed = self.threshold(sum(each.tests for each in findings), suspects)
+        findings = [without_spills(each, self._readers, needed) for each in findings]
         return decide(findings, about, self.error_bound, suspects=suspects, notes=notes)
 
     def wsr(self, suspect: SuspectLike) -> dict[str, float]:
         """The paper's watermark success rate, for every client. It ranks them, and accuses nobody."""
         return {
             name: rate
-            for search, each in self._load(suspect)[0]
-            for name, rate in search.wsr(
-                next(iter(each.states.values())), list(search.evidence.clients)
+            for reader, each in self._load(suspect)[0]
+            for name, rate in reader.wsr(
+                next(iter(each.states.values())), list(reader.evidence.clients)
             ).items()
         }
 
-    def _load(self, suspect: SuspectLike) -> tuple[list[tuple[WhiteBoxSearch, Suspect]], list[str]]:
+    def _load(self, suspect: SuspectLike) -> tuple[list[tuple[WeightReader, Suspect]], list[str]]:
         """The suspect as each run reads it, and notes on the runs whose model it does not hold."""
         loaded, errors = [], {}
-        for search in self._searches:
+        for reader in self._readers:
             try:
                 if isinstance(suspect, Mapping):
-                    loaded.append((search, suspect_from_tensors(suspect, search.template)))
+                    loaded.append((reader, suspect_from_tensors(suspect, reader.template)))
                 else:
-                    loaded.append((search, load_suspect(Path(suspect), search.template)))
+                    loaded.append((reader, load_suspect(Path(suspect), reader.template)))
             except InputError as error:
-                errors[search.evidence.folder] = error
+                errors[reader.evidence.folder] = error
         if not loaded:
             raise next(iter(errors.values()))
         return loaded, [f"{folder} was not searched: {error}".rstrip(".") for folder, error in errors.items()]

@@ -1,5 +1,7 @@
 """Reading the code against distillation from answers to ordinary inputs. The architecture plays no part."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -8,9 +10,10 @@ from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models.evaluation import on_device_of
 from fedwitness.verification.blackbox.answers import ROUNDING, are_labels
-from fedwitness.verification.references import References
+from fedwitness.verification.references import References, Regions
+from fedwitness.verification.search import Source
 from fedwitness.verification.statistics.exposure import Exposure
-from fedwitness.verification.statistics.scoring import LayerReading, Score, marked_copies, view_scores
+from fedwitness.verification.statistics.scoring import LayerReading, Reading, marked_copies
 from fedwitness.watermark.code.distillation import DistillationCode, sample_of
 
 LABEL = "against distillation"  # takes a layer's place in a score
@@ -34,22 +37,23 @@ def released_copies(evidence: Evidence) -> list[Copy]:
     return [copy for model in models for copy in marked_copies(evidence, model) if copy.stage == "release"]
 
 
-def read_students_code(
+def students_source(
     evidence: Evidence,
     references: References,
     exposure: Exposure,
     model: nn.Module,
     inputs: Tensor,
     answers: Tensor,
-) -> tuple[list[Score], list[str]]:
-    """A score for each released copy, and notes. Nothing but the last product sees a code."""
+) -> tuple[Source, list[str]]:
+    """The source of vectors for the released copies' code against distillation, and notes."""
     released = released_copies(evidence)
     # Training reveals all of this code, so no allowance would leave anything of a score.
-    proved = [copy for copy in released if exposure.is_unseen(copy)]
-    anchors, recipe, scores = ordinary_inputs(evidence), evidence.recipe.distillation, []
-    for number in dict.fromkeys(copy.model for copy in proved):
+    unseen = [copy for copy in released if exposure.is_unseen(copy)]
+    anchors, recipe = ordinary_inputs(evidence), evidence.recipe.distillation
+
+    def read(number: int, _: Regions | None) -> Iterator[Reading]:
         if (weights := references.whole(number)) is None:
-            continue
+            return
         weights = on_device_of(model, weights)
         asked = sample_of(evidence.scheme, model, weights, inputs)
         if anchors is None:
@@ -57,14 +61,12 @@ def read_students_code(
         else:
             code = DistillationCode(sample_of(evidence.scheme, model, weights, anchors), recipe)
         rows = code.read(asked, surprises(answers, asked.scores.double(), recipe.temperature))
-        copies = [copy for copy in proved if copy.model == number]
-        reading = {evidence.scheme.layout.head: LayerReading(range(len(rows)), rows.flatten())}
-        found = view_scores(evidence.keys, copies, reading)
-        scores += [
-            Score(c, z, LABEL, "proved", 0.0, z) for c, z in zip(copies, found[:, 0].tolist(), strict=True)
-        ]
-    left_out = len(released) - len(proved)
-    return scores, [REJOINED.format(left_out)] if left_out else []
+        yield {evidence.scheme.layout.head: LayerReading(range(len(rows)), rows.flatten())}
+
+    models = sorted({copy.model for copy in unseen})
+    source = Source(models, lambda number: [c for c in unseen if c.model == number], read, label=LABEL)
+    left_out = len(released) - len(unseen)
+    return source, [REJOINED.format(left_out)] if left_out else []
 
 
 def surprises(answers: Tensor, scores: Tensor, temperature: float) -> Tensor:

@@ -18,12 +18,13 @@ from fedwitness.verification.blackbox.endpoint import Endpoint
 from fedwitness.verification.blackbox.local import predictor_of
 from fedwitness.verification.blackbox.ownership import ownership_log10_p
 from fedwitness.verification.blackbox.queries import given_inputs, most_doubtful, opening_queries
-from fedwitness.verification.blackbox.search import BlackBoxSearch, looks_for, unmarked_scores
-from fedwitness.verification.blackbox.students import TAUGHT, read_students_code, released_copies
+from fedwitness.verification.blackbox.reader import AnswerReader, looks_for, unmarked_scores
+from fedwitness.verification.blackbox.students import TAUGHT, released_copies, students_source
 from fedwitness.verification.loading import load_suspect
 from fedwitness.verification.references import References
+from fedwitness.verification.search import Search
 from fedwitness.verification.statistics.exposure import Exposure
-from fedwitness.verification.statistics.scoring import Score, threshold, views_of
+from fedwitness.verification.statistics.scoring import views_of
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict
 from fedwitness.watermark.triggers.common_mark import common_triggers
@@ -83,25 +84,22 @@ def trace_endpoint(
     evidence = max(runs, key=lambda each: max(fits[each].values()))
 
     tests = {each: tests_of(each, given_inputs=pool is not None) for each in runs}
-    needed = threshold(max(1, sum(tests.values())) * suspects, verifier.error_bound)
-    scores: dict[Evidence, list[Score]] = {each: [] for each in runs}
+    needed = verifier.threshold(sum(tests.values()), suspects)
+    searches = {each: Search(exposures[each], tests[each], needed, all_rounds) for each in runs}
     for each in runs if pool is not None else ():
-        scores[each], more = read_students_code(
-            each, references[each], exposures[each], model, images, answers
-        )
+        source, more = students_source(each, references[each], exposures[each], model, images, answers)
+        searches[each].scan(source)
         notes += more
-    named = any(score.z >= needed for found in scores.values() for score in found)
+    named = any(search.passing for search in searches.values())
     if not evidence.settings.watermark.has_code:
         notes.append("this run's copies carry no code, and only a code can be read through queries")
     elif named and not all_rounds:
         notes.append("only the code against distillation was read; --all-rounds reads the other too")
     else:
         ranked = _ranked(fits[evidence], evidence)
-        search = BlackBoxSearch(evidence, references[evidence], exposures[evidence], model, ranked[0])
-        search.question(asking, images, answers, queries - asking.asked if pool is None else 0)
-        found, more = search.search(ranked, needed, all_rounds, looks_for(pool is not None))
-        scores[evidence] += found
-        notes += more
+        reader = AnswerReader(evidence, references[evidence], model, ranked[0])
+        reader.question(asking, images, answers, queries - asking.asked if pool is None else 0)
+        notes += reader.feed(searches[evidence], ranked, looks_for(pool is not None))
     if named:
         notes.append(TAUGHT)
     if pool is None and any(map(released_copies, runs)):
@@ -113,7 +111,8 @@ def trace_endpoint(
     related = owned or max(fits[evidence].values()) > RELATED
     kind: Literal["scores", "labels"] = "labels" if are_labels(answers) else "scores"
     findings = [
-        Findings(each, scores[each], tests[each], related, notes=references[each].notes()) for each in runs
+        Findings(each, search.scores, tests[each], related, notes=references[each].notes())
+        for each, search in searches.items()
     ]
     notes.insert(0, f"the suspect answered {asking.asked:,} queries with {kind}")
     verdict = verifier.conclude(findings, about, suspects, notes)

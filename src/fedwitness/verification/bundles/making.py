@@ -22,7 +22,7 @@ from fedwitness.verification.bundles.wording import readme, revealed
 from fedwitness.verification.loading import load_suspect
 from fedwitness.verification.statistics.scoring import view_scores
 from fedwitness.verification.verdict import DEFAULT_ERROR_BOUND, ClientResult, Verdict
-from fedwitness.verification.whitebox.search import READERS, Located, WhiteBoxSearch
+from fedwitness.verification.whitebox.reader import READERS, Located, WeightReader
 
 LAYERS_TRIED = 3  # alone, the clearest first; then ever more of them together
 AMPLE, SCANT = 1.25, 1.02  # times the threshold: what a bundle aims at, and the least that survives rounding
@@ -37,20 +37,18 @@ class Written:
     revealed: str  # what it gives away, in words
 
 
-def write_bundles(
-    searches: list[WhiteBoxSearch], verdict: Verdict, suspect: Path, out: Path
-) -> list[Written]:
+def write_bundles(readers: list[WeightReader], verdict: Verdict, suspect: Path, out: Path) -> list[Written]:
     """One for each accused, in `out` itself if there is only one. Raises InputError if there is none."""
     if not verdict.accused:
         raise InputError("There is no bundle to write: the verdict names nobody.")
-    target = check_new_folder(out, [search.evidence.folder for search in searches])
+    target = check_new_folder(out, [reader.evidence.folder for reader in readers])
     files, written, refusals = dict[Path, bytes](), [], []
     made: list[Bundle] = []
     for number, client in enumerate(verdict.clients[: len(verdict.accused)], start=1):
-        search = next(each for each in searches if str(each.evidence.folder) == client.run)
+        reader = next(each for each in readers if str(each.evidence.folder) == client.run)
         try:
-            others = [each for each in made if each.evidence is search.evidence]
-            bundle, copy, scored = _bundle_for(search, client, verdict, suspect, others)
+            others = [each for each in made if each.evidence is reader.evidence]
+            bundle, copy, scored = _bundle_for(reader, client, verdict, suspect, others)
             contents = _contents(bundle, copy, scored)
         except InputError as error:
             refusals.append(str(error))
@@ -76,10 +74,10 @@ def _contents(bundle: Bundle, copy: Copy, scored: Scored) -> dict[str, bytes]:
 
 
 def _bundle_for(
-    search: WhiteBoxSearch, client: ClientResult, verdict: Verdict, path: Path, others: list[Bundle]
+    reader: WeightReader, client: ClientResult, verdict: Verdict, path: Path, others: list[Bundle]
 ) -> tuple[Bundle, Copy, Scored]:
     """The smallest bundle that passes amply, or else the best. `others` are the run's earlier ones."""
-    copy = search.evidence.entries[client.entry or 0]
+    copy = reader.evidence.entries[client.entry or 0]
     assert isinstance(copy, Copy)
     if copy.origin is None:
         raise _refusal(
@@ -92,7 +90,7 @@ def _bundle_for(
             "rule out a model shaped to suit it",
         )
     best: tuple[Bundle, Scored] | None = None
-    attempts = _Attempts(search, copy, verdict, path, others)
+    attempts = _Attempts(reader, copy, verdict, path, others)
     for bundle, scored in attempts:
         if best is None or _margin(scored) > _margin(best[1]):
             best = bundle, scored
@@ -132,17 +130,17 @@ class _Attempts:
     """Bundles for one copy with the scores that a checker gives them, the smallest first."""
 
     def __init__(
-        self, search: WhiteBoxSearch, copy: Copy, verdict: Verdict, path: Path, others: list[Bundle]
+        self, reader: WeightReader, copy: Copy, verdict: Verdict, path: Path, others: list[Bundle]
     ) -> None:
         self._others = others
         self.held_back = False  # whether any was left out for its size
-        self._search, self._evidence, self._copy = search, search.evidence, copy
-        evidence, suspect = search.evidence, load_suspect(path, search.template)
+        self._reader, self._evidence, self._copy = reader, reader.evidence, copy
+        evidence, suspect = reader.evidence, load_suspect(path, reader.template)
         if suspect.sha256 != verdict.suspect.sha256:
             raise InputError(f"{path} is not the file that the verdict is about.")
         readings = []
         for at, (label, state) in enumerate(suspect.states.items()):
-            located = search.locate(state, suspect.adapters[label], [copy.index])
+            located = reader.locate(state, suspect.adapters[label], [copy.index])
             readings.append((self._scores_by_layer(located), at, located))
         self._by_layer, at, self._located = max(readings, key=lambda each: max(each[0].values(), default=0))
         try:
@@ -154,9 +152,9 @@ class _Attempts:
             raise _refusal(
                 copy, f"round {copy.round} has not ended, so the ledger does not say what others learnt"
             )
-        later = search.exposure.models_needed(copy, self._examination.exact)
+        later = reader.exposure.models_needed(copy, self._examination.exact)
         self._models = [copy.model, *later]
-        if later and search.references.last < evidence.latest.model:
+        if later and reader.references.last < evidence.latest.model:
             raise _refusal(copy, "the allowance needs the latest model, which is lost")
         self._claim = Claim(
             accused=copy.client,
@@ -175,7 +173,7 @@ class _Attempts:
         if not self._by_layer:
             return
         evidence, patchwork = self._evidence, self._evidence.patchwork
-        stored = {number: self._search.references.stored(number) for number in self._models}
+        stored = {number: self._reader.references.stored(number) for number in self._models}
         digests = {
             n: m.digests if isinstance(m, Excerpt) else patchwork.digests(m) for n, m in stored.items()
         }
@@ -207,9 +205,9 @@ class _Attempts:
                     yield bundle, scored
 
     def _scores_by_layer(self, located: Located) -> dict[str, float]:
-        search, copy, best = self._search, self._copy, dict[str, float]()
-        for reader in READERS if located.blocks(copy.model) else ():
-            reading = search.read(located, copy.model, reader, search.references.regions(copy.model))
+        reader, copy, best = self._reader, self._copy, dict[str, float]()
+        for way in READERS if located.blocks(copy.model) else ():
+            reading = reader.read(located, copy.model, way, reader.references.regions(copy.model))
             scores = view_scores(self._evidence.keys, [copy], reading)[0].tolist()
             best = {layer: max(z, best.get(layer, z)) for layer, z in zip(reading, scores, strict=False)}
         return best
@@ -246,7 +244,7 @@ class _Attempts:
             return Placement()
         window, region = (self._evidence.patchwork.regions[layer][at] for at in (0, level))
         blocks = self._located.direct[layer].reshape(len(window.rows), len(window.columns), -1)
-        ours = self._search.references.part(self._copy.model, layer, region)
+        ours = self._reader.references.part(self._copy.model, layer, region)
         agreement: Tensor = (region.of(blocks, window).flatten(1).sign() * ours.flatten(1)).sum(1)
         sources = alignment.rows.source[region.rows.start : region.rows.stop].tolist()
         rows = [

@@ -24,14 +24,15 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State
 from fedwitness.verification.loading import LowRank, Suspect
 from fedwitness.verification.references import References, Regions
+from fedwitness.verification.search import Search, Source
 from fedwitness.verification.statistics.exposure import Exposure
 from fedwitness.verification.statistics.residual import as_blocks, read_layer, read_layer_span
-from fedwitness.verification.statistics.scoring import LayerReading, Score
+from fedwitness.verification.statistics.scoring import Score
 from fedwitness.verification.whitebox.adapters import AdapterReader
 from fedwitness.verification.whitebox.alignment import Match, align, matched_columns
 from fedwitness.verification.whitebox.identity import identical_copies
 from fedwitness.verification.whitebox.matrices import Matrices, plain_state
-from fedwitness.verification.whitebox.search import tests_of
+from fedwitness.verification.whitebox.reader import tests_of
 from fedwitness.watermark.keys import CopyKey
 
 # A maker can try keys and ledgers until a code happens to fit. This many tries are beyond any operator.
@@ -67,13 +68,11 @@ class Examination:
     def score(self, bundle: Bundle, copy: Copy, error_bound: float) -> Scored | None:
         """None if the suspect lacks a layer, or the bundle a model that the allowance needs."""
         evidence, claim, own = self._evidence, bundle.claim, bundle.excerpts[copy.model]
-        shown, reader = (
-            _Shown(evidence, bundle.excerpts, own),
-            read_layer_span if claim.within_span else read_layer,
-        )
+        shown = _Shown(evidence, bundle.excerpts, own)
+        reader = read_layer_span if claim.within_span else read_layer
         reading, choices = {}, 0.0  # the logarithm of their number
         for layer, patch in own.patches.items():
-            placement, shape = claim.placements[layer], evidence.carrier_shapes[layer]
+            placement = claim.placements[layer]
             if layer in self._layout.adapters:
                 theirs = self._adapter(layer, patch, copy.model, shown, bundle.frozen)
             else:
@@ -84,14 +83,13 @@ class Examination:
             if theirs is None:
                 return None
             choices += math.log(FLAGS * len(own.digests))
-            ours, amplitude = as_blocks(patch.values.float()), evidence.amplitudes[copy.model][layer]
-            vector, _ = reader(theirs, ours, amplitude, layer not in self._layout.adapters)
-            reading[layer] = LayerReading.of(patch.region, vector, shape)
+            reading[layer], _ = shown.compare(theirs, copy.model, layer, patch.region, reader)
         exposure = Exposure(evidence, shown, CopyKey(bytes.fromhex(claim.copy_key)))
         tests = max(claim.tests, tests_of(evidence) * self._states)
         threshold = math.sqrt(2 * (math.log(tests * TRIES) + choices - math.log(error_bound)))
-        scores = exposure.score([copy], reading, None, self.exact)
-        return Scored(scores[0].firmest(threshold), threshold, tests) if scores else None
+        search = Search(exposure, tests, threshold)
+        search.scan(Source([copy.model], lambda _: [copy], lambda *_: [reading], exact=self.exact))
+        return Scored(search.scores[0].firmest(threshold), threshold, tests) if search.scores else None
 
     def _adapter(
         self, layer: str, patch: Patch, model: int, shown: References, frozen: State

@@ -13,7 +13,7 @@ from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.patches import Region
 from fedwitness.evidence.reading import Evidence
 from fedwitness.verification.references import References
-from fedwitness.verification.statistics.residual import as_blocks, read_layer
+from fedwitness.verification.statistics.residual import as_blocks
 from fedwitness.verification.statistics.scoring import Codes, LayerReading, Reading, view_scores
 
 # A suspect and a later model are filtered apart, so the same model can score a few percent higher as one.
@@ -25,9 +25,8 @@ BEYOND_MU = 4.0
 class Echo:
     def __init__(self, evidence: Evidence, references: References, codes: Codes) -> None:
         self._evidence, self._references, self._codes = evidence, references, codes
-        self._layout = evidence.marked_layout
         # One suspect needs three later models for each round that it resembles.
-        self._drift = lru_cache(6 * len(self._layout.carriers))(self._read_drift)
+        self._drift = lru_cache(6 * len(evidence.marked_layout.carriers))(self._read_drift)
 
     def scores(self, copies: Sequence[Copy], reading: Reading, later: Sequence[int]) -> Tensor:
         """For each of one model's `copies`, its highest score, of either sign, in those later models."""
@@ -45,7 +44,5 @@ class Echo:
         return {n: layer for n, (layer, _) in read.items()}, {n: energy for n, (_, energy) in read.items()}
 
     def _read_drift(self, model: int, later: int, layer: str, region: Region) -> tuple[LayerReading, float]:
-        theirs, ours = (as_blocks(self._references.part(number, layer, region)) for number in (later, model))
-        amplitude = self._evidence.amplitudes[model][layer]
-        vector, mark_energy = read_layer(theirs, ours, amplitude, layer not in self._layout.adapters)
-        return LayerReading.of(region, vector, self._evidence.carrier_shapes[layer]), mark_energy
+        theirs = as_blocks(self._references.part(later, layer, region))
+        return self._references.compare(theirs, model, layer, region)

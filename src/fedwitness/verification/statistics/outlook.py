@@ -8,7 +8,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.verification.statistics.accounts import Accounts
 from fedwitness.verification.statistics.scoring import threshold
 from fedwitness.verification.verdict import DEFAULT_ERROR_BOUND
-from fedwitness.verification.whitebox.search import tests_of
+from fedwitness.verification.whitebox.reader import tests_of
 
 CAUTION = 0.8  # the code keeps out of some directions, and an untouched copy scores about this share
 

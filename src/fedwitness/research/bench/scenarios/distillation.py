@@ -33,9 +33,10 @@ from fedwitness.simulation.nodes import client_name
 from fedwitness.simulation.simulate import simulate
 from fedwitness.simulation.sites import data_settings
 from fedwitness.tensors import State
-from fedwitness.verification.blackbox.students import read_students_code
+from fedwitness.verification.blackbox.students import students_source
 from fedwitness.verification.blackbox.trace import tests_of
 from fedwitness.verification.references import References
+from fedwitness.verification.search import Search
 from fedwitness.verification.statistics.exposure import Exposure
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import Findings, SuspectInfo
@@ -116,10 +117,10 @@ class Scene:
         with torch.no_grad():
             logits = torch.cat([suspect(batch.to(device_of(suspect))) for batch in inputs.split(250)])
         answers = logits.softmax(1).round(decimals=3).double().cpu()
-        scores, _ = read_students_code(
-            evidence, References(evidence), Exposure(evidence), self.model, inputs, answers
-        )
-        found = Findings(evidence, scores, tests_of(evidence, given_inputs=True), True)
+        exposure, tests = Exposure(evidence), tests_of(evidence, given_inputs=True)
+        search = Search(exposure, tests, self.verifier.threshold(tests, 1))
+        search.scan(students_source(evidence, References(evidence), exposure, self.model, inputs, answers)[0])
+        found = Findings(evidence, search.scores, tests, True)
         verdict, name = self.verifier.conclude([found], SuspectInfo("a student"), 1, []), client_name(leaker)
         return {
             "accuracy": accuracy(suspect, self.data.x_test, self.data.y_test),

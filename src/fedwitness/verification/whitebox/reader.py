@@ -1,4 +1,4 @@
-"""Searching one run for the copies that a suspect's weights came from."""
+"""Reading a suspect's weights or adapters against one run's unmarked models."""
 
 import logging
 import math
@@ -15,10 +15,11 @@ from fedwitness.models.running import runnable
 from fedwitness.models.watching import input_of
 from fedwitness.tensors import State
 from fedwitness.verification.loading import LowRank
-from fedwitness.verification.references import References, Regions, overlap
+from fedwitness.verification.references import LayerReader, References, Regions, overlap
+from fedwitness.verification.search import Routine, Search, Source
 from fedwitness.verification.statistics.exposure import Exposure
 from fedwitness.verification.statistics.residual import read_layer, read_layer_span
-from fedwitness.verification.statistics.scoring import LayerReading, Reading, Score, marked_copies, views_of
+from fedwitness.verification.statistics.scoring import Reading, marked_copies, views_of
 from fedwitness.verification.verdict import Findings
 from fedwitness.verification.whitebox.adapters import AdapterReader
 from fedwitness.verification.whitebox.alignment import CERTAIN, LayerAlignment, align, balanced
@@ -28,12 +29,9 @@ from fedwitness.verification.whitebox.matrices import Matrices, plain_state
 from fedwitness.verification.whitebox.nearness import rank_models
 from fedwitness.watermark.triggers.decoder import pooled, success_rate
 
-# Code values to compare before a search may stop short of the farther rounds: a few seconds' work.
-ROUTINE_WORK = 2_000_000_000
-# Models to read before it may stop short: the second number is for a suspect that is a copy bit for bit.
+# Models to read before a scan may stop short: the second number is for a suspect that is a copy bit for bit.
 ROUTINE_MODELS, MODELS_IF_EXACT = 12, 3
 COPIES_PER_READING = 200  # filtering a round's residual costs about as much as this many codes
-CLEAR_CASE = 3  # times the threshold: above it, a second reading adds nothing
 RELATED = 0.3  # of the way from a chance match to equal weights; unrelated layers stay under 0.2
 TELLING_ROW = 64  # shorter rows look alike in any two networks trained on like data
 CLIENTS_WITH_WSR = 10  # each costs a forward pass, and a verdict shows no more
@@ -41,7 +39,6 @@ CLIENTS_WITH_WSR = 10  # each costs a forward pass, and a verdict shows no more
 logger = logging.getLogger(__name__)
 
 Alignment = dict[str, LayerAlignment]
-Reader = Callable[[Tensor, Tensor, float, bool], tuple[Tensor, float]]
 READERS = (read_layer, read_layer_span)
 
 
@@ -70,7 +67,7 @@ def _is_blended(evidence: Evidence) -> bool:
     return evidence.start.bounds.covers and not evidence.marked_layout.adapters
 
 
-class WhiteBoxSearch:
+class WeightReader:
     def __init__(self, evidence: Evidence, model: nn.Module | None, others: Sequence[Evidence] = ()) -> None:
         """`others` are the further runs that are searched, in which the same clients may have trained on."""
         self.evidence, self._scheme, self._model = evidence, evidence.scheme, model
@@ -91,23 +88,19 @@ class WhiteBoxSearch:
         """Tries the rounds nearest to the suspect first. A large run's far ones may be left, with a note."""
         exact, notes = identical_copies(self.evidence, state, changes)
         located = self.locate(state, changes, exact)
-        scan = partial(self._scan, located, exact, threshold, all_rounds)
-        scores, left = scan(read_layer, until_found=located.related)
+        search = Search(self.exposure, self.tests, threshold, all_rounds)
+        first = search.scan(self._source(located, exact, read_layer, until_found=located.related))
         # A young adapter is mostly code, and so need not resemble the run's.
-        may_descend = located.related or located.adapted
-        if may_descend and not any(score.z >= CLEAR_CASE * threshold for score in scores):
-            scores += scan(read_layer_span, until_found=False)[0]
-        if located.related and _is_blended(self.evidence) and not any(s.z >= threshold for s in scores):
-            scores += self._scan_blend(located, exact)
-        if left and not exact:
-            notes.append(
-                f"the {left} rounds least like the suspect were not searched; --all-rounds does that"
-            )
+        if (located.related or located.adapted) and not first.is_clear:
+            search.scan(self._source(located, exact, read_layer_span, until_found=False))
+        if located.related and not search.passing and (blended := self._blended_source(located, exact)):
+            search.scan(blended)
+        scores, notes = search.scores, notes + first.notes
         if (read := len(located.direct) + len(located.adapted)) < len(self._layout.carriers):
             notes.append(f"{read} of the {len(self._layout.carriers)} marked layers could be read")
         if not self._coded and any(copy.marked for copy in self.evidence.copies):
             notes.append("this run's copies carry triggers but no code, and triggers alone accuse nobody")
-        likeliest = {*located.ranked[:1], *(score.copy.model for score in scores if score.z >= threshold)}
+        likeliest = {*located.ranked[:1], *(score.copy.model for score in search.passing)}
         if located.related and any(self.references.regions(n + k) for n in likeliest for k in (0, 1)):
             notes.append(
                 "the rounds most like the suspect were pruned, so less of it was read and scores are lower"
@@ -151,17 +144,14 @@ class WhiteBoxSearch:
         return Located(alignment, direct, adapted, ranked, related or self._adapters.may_descend(changes))
 
     def read(
-        self, located: Located, number: int, reader: Reader = read_layer, regions: Regions | None = None
+        self, located: Located, number: int, reader: LayerReader = read_layer, regions: Regions | None = None
     ) -> Reading:
         """The suspect against the unmarked model `number`, within `regions` if not all of it is there."""
         reading = {}
         for layer, blocks in located.blocks(number).items():
             region = (regions or self._windows)[layer]
             theirs = self._within(blocks, layer, region)
-            ours = self.references.part(number, layer, region).reshape(theirs.shape)
-            has_units = layer not in self._layout.adapters
-            vector, _ = reader(theirs, ours, self.evidence.amplitudes[number][layer], has_units)
-            reading[layer] = LayerReading.of(region, vector, self._shapes[layer])
+            reading[layer], _ = self.references.compare(theirs, number, layer, region, reader)
         return reading
 
     def wsr(
@@ -192,48 +182,34 @@ class WhiteBoxSearch:
             rates[name] = success_rate(features, rows, self.evidence.clients[name].row)
         return rates
 
-    def _scan(
-        self,
-        located: Located,
-        exact: list[int],
-        threshold: float,
-        all_rounds: bool,
-        reader: Reader,
-        until_found: bool,
-    ) -> tuple[list[Score], int]:
-        """The scores, and how many rounds were left unsearched."""
+    def _source(self, located: Located, exact: list[int], reader: LayerReader, until_found: bool) -> Source:
+        """The suspect against each model alone, the nearest first."""
         values = sum(each.numel() for each in located.blocks(self.references.last).values())
-        waiting = [number for number in located.ranked if number in self._coded] if values else []
-        scores: list[Score] = []
-        found: set[str] = set()
-        work, models_left, go_on = 0, MODELS_IF_EXACT if exact else ROUTINE_MODELS, True
-        while waiting and (go_on or all_rounds or (work < ROUTINE_WORK and models_left > 0)):
-            number, nearest = waiting.pop(0), located.ranked[0]
-            if not (marked := self._copies_of(number)) or not self.references.has(number):
-                continue
-            new: list[Score] = []
-            for copies, regions in self.exposure.groups(marked, nearest, exact):
-                new += self.exposure.score(
-                    copies, self.read(located, number, reader, regions), nearest, exact
-                )
-            named = {score.copy.client for score in new if score.z >= threshold}
-            go_on = bool(named - found) or (until_found and not found)
-            scores, found = scores + new, found | named
-            work, models_left = work + (len(marked) + COPIES_PER_READING) * values, models_left - 1
-        return scores, len(waiting)
+        return Source(
+            models=[number for number in located.ranked if number in self._coded] if values else [],
+            copies=self._readable_copies,
+            read=lambda number, regions: [self.read(located, number, reader, regions)],
+            nearest=next(iter(located.ranked), None),
+            exact=exact,
+            routine=Routine(
+                work=lambda copies: (copies + COPIES_PER_READING) * values,
+                models=MODELS_IF_EXACT if exact else ROUTINE_MODELS,
+                until_found=until_found,
+            ),
+        )
 
-    def _scan_blend(self, located: Located, exact: list[int]) -> list[Score]:
-        """The scores of the newest rounds that have a part in the suspect, which need not be the nearest."""
-        nearest = located.ranked[0]
-        if not (blend := Blend.fit(self.evidence, self.references, located.direct, nearest)):
-            return []
-        return [
-            score
-            for number in blend.newest
-            if number in self._coded and (copies := self._copies_of(number))
-            for reading in blend.readings(number)
-            for score in self.exposure.score(copies, reading, nearest, exact)
-        ]
+    def _blended_source(self, located: Located, exact: list[int]) -> Source | None:
+        """The suspect against a sum of models, for the newest that have a part in it. None if none fits."""
+        if not _is_blended(self.evidence):
+            return None
+        if not (blend := Blend.fit(self.evidence, self.references, located.direct, located.ranked[0])):
+            return None
+        models = [number for number in blend.newest if number in self._coded]
+        return Source(models, self._copies_of, lambda n, _: blend.readings(n), located.ranked[0], exact)
+
+    def _readable_copies(self, number: int) -> list[Copy]:
+        copies = self._copies_of(number)
+        return copies if copies and self.references.has(number) else []
 
     def _nearness(self, located: Located) -> Callable[[int], float | None]:
         """How like each model the suspect is, judged by the part that all of them still have."""

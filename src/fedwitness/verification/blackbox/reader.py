@@ -1,8 +1,9 @@
-"""Questioning a suspect, and searching one run for the copies that its answers came from."""
+"""Questioning a suspect, and reading its answers through a stand-in that is fitted to them."""
 
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,8 @@ from fedwitness.verification.blackbox.answers import are_labels
 from fedwitness.verification.blackbox.queries import batch_size_for, on_ties, speckles
 from fedwitness.verification.blackbox.stand_in import StandIn
 from fedwitness.verification.references import References
-from fedwitness.verification.statistics.exposure import Exposure
-from fedwitness.verification.statistics.scoring import LayerReading, Reading, Score, marked_copies
-from fedwitness.verification.whitebox.search import CLEAR_CASE, ROUTINE_WORK
+from fedwitness.verification.search import Routine, Search, Source
+from fedwitness.verification.statistics.scoring import LayerReading, Reading, marked_copies
 from fedwitness.watermark.code.calibration import calibrate
 
 STEPS_BETWEEN_WAVES, FIRST_STEPS, MOST_STEPS = 8, 40, 250
@@ -46,12 +46,10 @@ def unmarked_scores(evidence: Evidence, model: nn.Module, state: State, images: 
     return torch.cat([functional_call(model, weights, batch, tie_weights=False) for batch in batches]).cpu()
 
 
-class BlackBoxSearch:
+class AnswerReader:
     """Reads a suspect against the unmarked model `nearest`. One reading serves for every round."""
 
-    def __init__(
-        self, evidence: Evidence, references: References, exposure: Exposure, model: nn.Module, nearest: int
-    ) -> None:
+    def __init__(self, evidence: Evidence, references: References, model: nn.Module, nearest: int) -> None:
         self._evidence, self._model, self._nearest = evidence, model, nearest
         self._reference = on_device_of(model, references.whole_near(nearest)[1])
         self._calibration = calibrate(
@@ -63,7 +61,6 @@ class BlackBoxSearch:
         )
         self._stand_in = self._new_stand_in()
         self._images = self._answers = torch.empty(0)
-        self._exposure = exposure
 
     def question(
         self, ask: Callable[[Tensor], Tensor], images: Tensor, answers: Tensor, queries: int
@@ -78,38 +75,27 @@ class BlackBoxSearch:
                 images, answers = torch.cat([images, fresh]), torch.cat([answers, ask(fresh)])
         self._images, self._answers = images, answers
 
-    def search(
-        self, ranked: list[int], threshold: float, all_rounds: bool, looks: int
-    ) -> tuple[list[Score], list[str]]:
-        """Scores for the copies of the models in `ranked`, and notes."""
-        coded = [number for number in ranked if self._evidence.amplitudes.get(number)]
-        scores, left = self._look(FIRST_STEPS, coded, threshold, all_rounds)
+    def feed(self, search: Search, ranked: list[int], looks: int) -> list[str]:
+        """Give the search up to `looks` readings for the models in `ranked`. Returns notes."""
+        scan = search.scan(self._source(FIRST_STEPS, ranked))
         # Labels are soon fitted. Scores hold finer detail, and more of them take more steps.
         steps = 0 if looks == 1 or are_labels(self._answers) else min(MOST_STEPS, len(self._images) // 4)
-        if steps > FIRST_STEPS and not any(score.z >= CLEAR_CASE * threshold for score in scores):
-            closer, left = self._look(steps, coded, threshold, all_rounds)
-            scores += closer
-        note = f"the {left} rounds least like the suspect were not searched; --all-rounds does that"
-        return scores, [note] if left else []
+        if steps > FIRST_STEPS and not scan.is_clear:
+            scan = search.scan(self._source(steps, ranked))
+        return scan.notes
 
-    def _look(
-        self, steps: int, models: list[int], threshold: float, all_rounds: bool
-    ) -> tuple[list[Score], int]:
-        """Fit the stand-in further and score the copies of `models`. Also counts the models left out."""
+    def _source(self, steps: int, ranked: list[int]) -> Source:
+        """Fit the stand-in for `steps` more, and offer its change for the copies of every model."""
         self._stand_in.fit(self._images, self._answers, steps)
         reading = self._read()
         values = sum(len(layer.vector) for layer in reading.values())
-        scores: list[Score] = []
-        found: set[str] = set()
-        for done, number in enumerate(models, 1):
-            marked = marked_copies(self._evidence, number)
-            new = self._exposure.score(marked, reading, self._nearest) if marked else []
-            scores += new
-            named = {score.copy.client for score in new if score.z >= threshold}
-            if found and named <= found and len(scores) * values > ROUTINE_WORK and not all_rounds:
-                return scores, len(models) - done
-            found |= named
-        return scores, 0
+        return Source(
+            models=[number for number in ranked if self._evidence.amplitudes.get(number)],
+            copies=partial(marked_copies, self._evidence),
+            read=lambda *_: [reading],
+            nearest=self._nearest,
+            routine=Routine(work=lambda copies: copies * values),
+        )
 
     def _new_stand_in(self) -> StandIn:
         evidence, calibration = self._evidence, self._calibration
