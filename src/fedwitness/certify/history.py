@@ -101,7 +101,7 @@ def marks_are_fixed(run: Evidence, head: LinearHead | None) -> bool:
     layout = run.layout
     if not run.settings.watermark.enabled or layout is None:
         return True
-    if head is None or layout.carriers != (head.name,) or layout.head != head.name or layout.feature_layer:
+    if head is None or layout.head != head.name or not layout.only_head_is_marked:
         return False
     strengths = [amplitude for each in run.amplitudes.values() for amplitude in each.values()]
     return bool(np.allclose(strengths, strengths[:1], STRENGTH_ROUNDING, 0))

@@ -51,7 +51,7 @@ def metric_weights(run: Evidence, claims: Mapping[str, int]) -> dict[str, int]:
 
 def is_convex(settings: Settings, layout: Layout | None, wrapped: bool) -> bool:
     """Whether the run is set up for the coupling certificate: our own clients' plain SGD on a marked head."""
-    head_only = layout is not None and layout.carriers == (layout.head,) and layout.feature_layer is None
+    head_only = layout is not None and layout.only_head_is_marked
     return (
         head_only and not wrapped and settings.training.optimizer == "sgd" and not settings.training.momentum
     )

@@ -20,7 +20,7 @@ def origin_of(run: Evidence, model: int) -> str | None:
     if patches is None:
         return None
     # A linear head's certificates compare two runs whose weights differ and whose marks do not.
-    if run.interface.classes and layout.carriers == (layout.head,):
+    if run.interface.classes and layout.only_head_is_coded:
         return UNTIED
     fixed = [start.layout, start.interface, start.tensors, start.shapes, start.frozen]
     if run.recipe != Recipe():  # the first version is that of format 2, which records none

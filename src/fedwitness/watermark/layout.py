@@ -34,6 +34,16 @@ class Layout:
         """The layers to which each copy adds values of its own."""
         return (*self.carriers, *self.veils)
 
+    @property
+    def only_head_is_coded(self) -> bool:
+        """Whether the head is the one carrier. The feature layer may still hold triggers."""
+        return self.carriers == (self.head,)
+
+    @property
+    def only_head_is_marked(self) -> bool:
+        """Whether a copy differs from its model in the head alone, with no triggers before it."""
+        return self.only_head_is_coded and self.feature_layer is None
+
     def weight(self, layer: str) -> str:
         """The name of the layer's own weight."""
         return self.stored_as.get(layer) or weight_name(layer)

@@ -84,7 +84,7 @@ def calibrate(
             differentiate(unsampled, "directions", fit_to_gradient)
         spread, slope = differentiate(layout.changed, "sensitivity", note_effect, trained)
 
-    head_only = interface.classes and layout.carriers == (layout.head,)
+    head_only = interface.classes and layout.only_head_is_coded
     budget *= 1 if interface.classes else recipe.share_without_margin
     spread = recipe.fixed_spread if head_only else spread
     allowed = budget * spread
