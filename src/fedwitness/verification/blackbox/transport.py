@@ -10,6 +10,7 @@ from pathlib import Path
 from time import monotonic, sleep, time
 
 import httpx
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from fedwitness.errors import InputError
 from fedwitness.verification.blackbox.wire import Message
@@ -49,22 +50,15 @@ class Transport:
 
     def request(self, suffix: str, body: Message | None) -> Message:
         """GET the address or, with a body, POST to it."""
-        attempts = 0
-        while True:
-            attempts += 1
-            pause = FIRST_PAUSE * 2 ** (attempts - 1)
-            try:
-                return self._attempt(f"{self.url}{suffix}", body)
-            except Refusal as refusal:
-                if refusal.status not in PASSING_TROUBLE or attempts > self._retries:
-                    raise
-                pause = max(pause, refusal.pause)
-            except httpx.RequestError as error:
-                if attempts > self._retries:
-                    raise InputError(
-                        f"No answer from {self.url} (attempts: {attempts}): {self.quote(str(error))}"
-                    ) from None
-            sleep(min(pause, LONGEST_PAUSE))
+        attempts = self._retries + 1
+        retrying = Retrying(
+            sleep, stop_after_attempt(attempts), _pause, retry_if_exception(_may_pass), reraise=True
+        )
+        try:
+            return retrying(self._attempt, f"{self.url}{suffix}", body)
+        except httpx.RequestError as error:
+            reason = self.quote(str(error))
+            raise InputError(f"No answer from {self.url} (attempts: {attempts}): {reason}") from None
 
     def quote(self, text: str) -> str:
         """The server's words, made safe to show. It may have repeated the token."""
@@ -121,6 +115,21 @@ class Transport:
         elif status in (401, 403) and not self._token:
             words += " If it needs a token, name the variable that holds it with --token-env."
         return Refusal(self.url, status, words, _asked_pause(response.headers))
+
+
+def _may_pass(error: BaseException) -> bool:
+    return (
+        error.status in PASSING_TROUBLE
+        if isinstance(error, Refusal)
+        else isinstance(error, httpx.RequestError)
+    )
+
+
+def _pause(state: RetryCallState) -> float:
+    """A pause that doubles with each attempt, or the server's if that is longer, up to a limit."""
+    error = state.outcome and state.outcome.exception()
+    asked = error.pause if isinstance(error, Refusal) else 0.0
+    return min(max(wait_exponential(FIRST_PAUSE)(state), asked), LONGEST_PAUSE)
 
 
 def _asked_pause(headers: httpx.Headers) -> float:
