@@ -113,9 +113,8 @@ class Patchwork:
             held = model.patches[layer]
             values, down = region.of(held.values, held.region), held.down
         else:
-            adapter = self._layout.adapters.get(layer)
             values = region.of(self._layout.carrier(layer, model))
-            down = model[adapter.down] if adapter else None
+            down = self._layout.down(layer, model)
         salt = torch.tensor(self._keys.stream("patch salt", layer, level).octets(32))
         return Patch(values, torch.tensor([region.rows.start, region.columns.start]), salt, down)
 
@@ -134,7 +133,7 @@ class Patchwork:
     def _nested(self, layer: str) -> list[Region]:
         shape = self.shapes[layer]
         depth = math.prod(shape[2:])
-        count = shape[0] if layer in self._layout.adapters else min(self._most_rows, shape[0])
+        count = shape[0] if self._layout.kind(layer).read_whole else min(self._most_rows, shape[0])
         (first,) = self._keys.stream("rows read", layer).below(shape[0] - count + 1, 1)
         rows, columns = range(first, first + count), range(shape[1])
         regions = [Region(rows, columns)]

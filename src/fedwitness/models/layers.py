@@ -1,12 +1,13 @@
 """The kinds of layer that can carry a mark, and where each keeps its weight matrices."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from torch import nn
 
 from fedwitness.errors import InputError
+from fedwitness.models.adapters import Adapter, adapters_of, merged_name, survives_merging
 
 # Where weight normalisation, spectral normalisation and pruning keep the trained tensor behind a weight.
 STORED_AS = ("{}", "{}_v", "{}_orig", "parametrizations.{}.original", "parametrizations.{}.original1")
@@ -14,28 +15,43 @@ STORED_AS = ("{}", "{}_v", "{}_orig", "parametrizations.{}.original", "parametri
 
 @dataclass(frozen=True)
 class LayerKind:
+    """All that marking and tracing need to know of a kind of matrix."""
+
     weights: tuple[str, ...] = ("weight",)  # patterns for its parameters' names
     transposed: bool = False  # the first axis counts inputs, and the second outputs
     table: bool = False  # each row is looked up, not multiplied
+    exposed: bool = False  # every row gets a gradient of its own, so training can reveal the whole code
+    has_units: bool = True  # a leaker can reorder and rescale its rows and columns, one by one
+    narrow: bool = False  # it has few inputs and data excites them all, so a mark can avoid none
+    starts_at_zero: bool = False  # so its own size says nothing of how large a mark may be
+    read_whole: bool = False  # its rows are so short that a trace reads them all
+
+
+DENSE, TRANSPOSED, TABLE = LayerKind(), LayerKind(transposed=True), LayerKind(table=True, exposed=True)
+# The two factors of an adapter: `up` carries the code, and `down` is veiled by noise that is never read.
+ADAPTER = LayerKind(exposed=True, has_units=False, narrow=True, starts_at_zero=True, read_whole=True)
+VEIL = LayerKind(narrow=True)
 
 
 @dataclass(frozen=True)
 class Matrix:
     """One weight of one layer."""
 
+    name: str  # its module's if the weight is called `weight`, and else its own
     tensor: str  # its name in the state_dict
     module: str
     kind: LayerKind
+    adapter: Adapter | None = None  # is trained, and marked, in its place
 
 
 # A class of another library is given by its name, so that the library need not be installed.
 _KINDS: dict[type | str, LayerKind] = {
-    **dict.fromkeys([nn.Linear, nn.Bilinear, nn.Conv1d, nn.Conv2d, nn.Conv3d], LayerKind()),
-    **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], LayerKind(transposed=True)),
-    **dict.fromkeys([nn.Embedding, nn.EmbeddingBag], LayerKind(table=True)),
+    **dict.fromkeys([nn.Linear, nn.Bilinear, nn.Conv1d, nn.Conv2d, nn.Conv3d], DENSE),
+    **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], TRANSPOSED),
+    **dict.fromkeys([nn.Embedding, nn.EmbeddingBag], TABLE),
     **dict.fromkeys([nn.RNNBase, nn.RNNCellBase], LayerKind(("weight_[ih][hr]*",))),
     nn.MultiheadAttention: LayerKind(("*_proj_weight",)),
-    "transformers.pytorch_utils.Conv1D": LayerKind(transposed=True),
+    "transformers.pytorch_utils.Conv1D": TRANSPOSED,
 }
 
 
@@ -53,7 +69,7 @@ def register_layer(
 
 
 def matrices_of(model: nn.Module) -> dict[str, Matrix]:
-    """Every weight matrix of a known kind. One called `weight` goes by its module's name."""
+    """Every weight matrix of a known kind, by its name."""
     found = {}
     for path, module in model.named_modules():
         if not (kind := _kind_of(module)):
@@ -64,8 +80,24 @@ def matrices_of(model: nn.Module) -> dict[str, Matrix]:
             is_own = "." not in stored or stored.startswith("parametrizations.")
             if pattern and is_own and parameter.ndim > 1 and not stored.endswith("_g"):
                 tensor = f"{path}.{stored}" if path else stored
-                found[path if pattern == "weight" else tensor] = Matrix(tensor, path, kind)
+                name = path if pattern == "weight" else tensor
+                found[name] = Matrix(name, tensor, path, kind)
     return found
+
+
+def as_layers(model: nn.Module, names: Iterable[str], trainable: Collection[str]) -> dict[str, Matrix]:
+    """The matrices with those names, as layers. A frozen weight and its trained adapter are one layer.
+
+    A layer goes by its name in the merged model, where the user and the verifier will see it.
+    """
+    matrices, adapters = matrices_of(model), adapters_of(model)
+    trained = {module: adapter for module, adapter in adapters.items() if adapter.up in trainable}
+    name_of = merged_name if adapters else str
+    return {
+        name_of(matrix.name): replace(matrix, adapter=trained.get(matrix.module))
+        for matrix in map(matrices.__getitem__, names)
+        if survives_merging(matrix.tensor)
+    }
 
 
 def _kind_of(module: nn.Module) -> LayerKind | None:

@@ -71,17 +71,13 @@ class References:
         """Read the blocks `theirs` against that part of a model. Also give a mark's energy in the reading."""
         ours = self.part(number, layer, region).reshape(theirs.shape)
         amplitude = self._evidence.amplitudes[number][layer]
-        vector, mark_energy = reader(theirs, ours, amplitude, layer not in self._layout.adapters)
+        vector, mark_energy = reader(theirs, ours, amplitude, self._layout.kind(layer).has_units)
         return LayerReading.of(region, vector, self._evidence.carrier_shapes[layer]), mark_energy
 
     def down(self, number: int, layer: str) -> Tensor:
         """The factor of the layer's adapter that holds no code."""
         model = self.stored(number)
-        down = (
-            model.patches[layer].down
-            if isinstance(model, Excerpt)
-            else model[self._layout.adapters[layer].down]
-        )
+        down = model.patches[layer].down if isinstance(model, Excerpt) else self._layout.down(layer, model)
         assert down is not None
         return down
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from fedwitness.models.adapters import Adapter
+from fedwitness.models.layers import ADAPTER, DENSE, TABLE, TRANSPOSED, VEIL, LayerKind
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,16 @@ class Layout:
         """Whether a copy differs from its model in the head alone, with no triggers before it."""
         return self.only_head_is_coded and self.feature_layer is None
 
+    def kind(self, layer: str) -> LayerKind:
+        """The kind of the tensor that holds the layer's code."""
+        if layer in self.adapters:
+            return ADAPTER
+        if layer in self.veils:
+            return VEIL
+        if layer in self.transposed:
+            return TRANSPOSED
+        return TABLE if layer in self.tables else DENSE
+
     def weight(self, layer: str) -> str:
         """The name of the layer's own weight."""
         return self.stored_as.get(layer) or weight_name(layer)
@@ -58,10 +69,14 @@ class Layout:
 
     def as_coded(self, layer: str, tensor: Tensor) -> Tensor:
         """A view of the coded tensor with its values in the code's order, or the way back."""
-        return tensor if layer in self.adapters else self.upright(layer, tensor)
+        return tensor.transpose(0, 1) if self.kind(layer).transposed else tensor
 
     def carrier(self, layer: str, state: Mapping[str, Tensor]) -> Tensor:
         return self.as_coded(layer, state[self.coded(layer)])
+
+    def down(self, layer: str, state: Mapping[str, Tensor]) -> Tensor | None:
+        """The factor that the layer's coded tensor is multiplied by, if it is an adapter's."""
+        return state[self.adapters[layer].down] if layer in self.adapters else None
 
 
 def weight_name(layer: str) -> str:

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from fedwitness.models.adapters import adapters_of, merged_name, survives_merging
+from fedwitness.models.adapters import adapters_of
 from fedwitness.models.discovery import Discovery, refusal
-from fedwitness.models.layers import Matrix, matrices_of
+from fedwitness.models.layers import Matrix, as_layers
 from fedwitness.models.running import probing
 from fedwitness.models.watching import watching
 from fedwitness.settings.watermark import WatermarkSettings
@@ -57,12 +57,7 @@ def find_layout(
         raise refusal(f"it is wrapped in {type(model).__name__}; give its .module instead")
     if isinstance(model, torch.jit.ScriptModule):
         raise refusal("it is TorchScript, whose layers cannot be watched; give the plain module instead")
-    every, adapters = matrices_of(model), adapters_of(model)
-    # An adapted layer goes by its name in the merged model, where the user and the verifier will see it.
-    name_of = merged_name if adapters else str
-    matrices = {
-        name_of(layer): every[layer] for layer in found.order if survives_merging(every[layer].tensor)
-    }
+    matrices = as_layers(model, found.order, trainable)
     if not matrices:
         raise refusal("it runs no layer of a known kind. fedwitness.register_layer adds one")
     layers = tuple(matrices)
@@ -76,11 +71,7 @@ def find_layout(
         stored_as={layer: m.tensor for layer, m in matrices.items() if m.tensor != weight_name(layer)},
         transposed=tuple(layer for layer, m in matrices.items() if m.kind.transposed),
         tables=tuple(layer for layer, m in matrices.items() if m.kind.table),
-        adapters={
-            layer: adapters[m.module]
-            for layer, m in matrices.items()
-            if m.module in adapters and adapters[m.module].up in trainable
-        },
+        adapters={layer: m.adapter for layer, m in matrices.items() if m.adapter},
     )
     markable = [layer for layer in layers if layout.coded(layer) in trainable]
     for chosen, allowed in [(head, layers), *((name, markable) for name in (feature_layer, *carriers))]:
@@ -92,7 +83,7 @@ def find_layout(
             f"its trained matrices hold {size} weights, and a verdict needs at least {MIN_CODE_WEIGHTS}"
         )
     # Every row of these gets a gradient of its own, so no part of their code is out of training's reach.
-    exposed = {*map(name_of, found.last), *layout.tables, *layout.adapters}
+    exposed = {layer for layer in coded if layout.kind(layer).exposed or matrices[layer].name in found.last}
     exposed |= {layer for layer in coded if layout.weight(layer) in found.interface.aliases.values()}
     downs = [layout.adapters[each].down for each in coded if each in layout.adapters]
     marked = {*map(layout.coded, coded), *downs}
@@ -105,7 +96,7 @@ def find_layout(
         marked_share=sum(sizes[name] for name in marked) / sizes.total(),
         unmarked=tuple(name for name, _ in sizes.most_common() if name not in marked)[:UNMARKED_NAMED],
     )
-    if found.interface.classes and found.takes_triggers and not adapters:
+    if found.interface.classes and found.takes_triggers and not adapters_of(model):
         layout = _with_triggers(layout, model, found, matrices, markable, feature_layer)
     if feature_layer not in (None, layout.feature_layer):
         raise refusal(f'the units of "{feature_layer}" are not the inputs of a classifier\'s head')

@@ -48,12 +48,12 @@ def shows_too_much(bundles: Iterable[Bundle]) -> bool:
 
 def is_readable(evidence: Evidence, excerpt: Excerpt) -> bool:
     """Whether its parts have sizes that the run's patches could have. No value is looked at."""
-    shapes, adapters, codes = evidence.carrier_shapes, evidence.marked_layout.adapters, 0
+    shapes, layout, codes = evidence.carrier_shapes, evidence.marked_layout, 0
     most_rows = max(evidence.recipe.patches.most_rows, evidence.recipe.patches.fewest_rows)
     for layer, patch in excerpt.patches.items():
         shape, size = shapes[layer], patch.values.shape
-        fits = size[2:] == shape[2:] and size[1] <= shape[1] and (layer in adapters or size[0] <= most_rows)
-        if not fits or patch.place.shape != (2,):
+        few_rows = size[0] <= most_rows or layout.kind(layer).read_whole
+        if not (few_rows and size[1] <= shape[1] and size[2:] == shape[2:]) or patch.place.shape != (2,):
             return False
         codes += size[0] * math.prod(shape[1:]) + (0 if patch.down is None else patch.down.numel())
     return codes <= MOST_CODE_VALUES and len(excerpt.digests) <= MOST_LEVELS * len(shapes)

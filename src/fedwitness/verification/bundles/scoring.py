@@ -73,13 +73,13 @@ class Examination:
         reading, choices = {}, 0.0  # the logarithm of their number
         for layer, patch in own.patches.items():
             placement = claim.placements[layer]
-            if layer in self._layout.adapters:
-                theirs = self._adapter(layer, patch, copy.model, shown, bundle.frozen)
-            else:
+            if self._layout.kind(layer).has_units:
                 weight = self.matrices.get(layer)
                 theirs = None if weight is None else _placed(weight, patch, placement)
                 if weight is not None and placement.rows is not None:
                     choices += len(placement.rows) * math.log(2 * len(weight) + 1)
+            else:
+                theirs = self._adapter(layer, patch, copy.model, shown, bundle.frozen)
             if theirs is None:
                 return None
             choices += math.log(FLAGS * len(own.digests))

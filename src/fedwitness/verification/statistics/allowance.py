@@ -97,7 +97,7 @@ class Allowance:
             # shows only in the update of an earlier layer.
             is_first = name == self._first_trained
             direction = len(layer.rows) + (0 if is_first else layer.columns)
-            faint.append(0 if name in self._layout.adapters else FAINT_DIRECTIONS * direction)
+            faint.append(0 if self._layout.kind(name).narrow else FAINT_DIRECTIONS * direction)
             # Every output direction of the head has a gradient of its own, so all of it can be learnt.
             whole = name in (self._layout.head, *self._layout.exposed) and not is_first
             most.append(size if whole else min(size, MOST_SHARE * size + MOST_DIRECTIONS * direction))
@@ -117,7 +117,7 @@ class Allowance:
     def _readable(self, copy: Copy) -> tuple[float, float]:
         """What others would learn if the holder's whole update were its code.
 
-        First the squared score through ordinary layers, then the capacity of the adapters.
+        First the squared score through ordinary layers, then the capacity of the narrow ones.
         """
         if copy.stage != "train":  # an app may have passed on what the holder said of its copy
             return math.inf if copy.stage == "evaluate" and hides_relays(self._evidence, copy) else 0.0, 0.0
@@ -154,7 +154,7 @@ class Allowance:
         return (
             torch.tensor(sizes, dtype=torch.float64),
             1 / torch.tensor([*self._precision.values()], dtype=torch.float64),
-            torch.tensor([layer in layout.adapters or layer in layout.veils for layer in self._precision]),
+            torch.tensor([layout.kind(layer).narrow for layer in self._precision]),
         )
 
     @cached_property

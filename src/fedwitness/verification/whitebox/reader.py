@@ -250,7 +250,7 @@ class WeightReader:
         return {
             layer: alignment[layer].apply(suspect[layer], slice(rows.start, rows.stop)).nan_to_num(0, 0, 0)
             for layer, window in self._windows.items()
-            if layer in alignment and layer not in self._layout.adapters and (rows := window.rows)
+            if layer in alignment and self._layout.kind(layer).has_units and (rows := window.rows)
         }
 
     def _within(self, blocks: Tensor, layer: str, region: Region) -> Tensor:

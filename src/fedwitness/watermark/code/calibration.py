@@ -77,8 +77,8 @@ def calibrate(
     with probing(model):
         samples = _sample_inputs(scheme, model, weights, anchors[0]) if interface.classes else {}
         metrics = {layer: fit(layer, rows) for layer, rows in samples.items()}
-        # An adapter has only a few inputs, and ordinary data excites them all.
-        metrics |= {n: Metric.plain(layout.carrier(n, weights)) for n in (*layout.adapters, *layout.veils)}
+        narrow = [layer for layer in layout.changed if layout.kind(layer).narrow]
+        metrics |= {layer: Metric.plain(layout.carrier(layer, weights)) for layer in narrow}
         differentiate = partial(_differentiate, scheme, model, weights, few)
         if unsampled := [layer for layer in layout.carriers if layer not in metrics]:
             differentiate(unsampled, "directions", fit_to_gradient)
@@ -91,8 +91,8 @@ def calibrate(
     share, amplitudes = allowed / math.sqrt(len(layout.changed)), {}
     for layer in layout.changed:
         weight, effect = layout.carrier(layer, weights), effects.get(layer, 0.0)
-        # A layer that starts at zero, as an adapter does, is measured against the size of a fresh one.
-        starts_empty = effect > 0 and share > 0 and (layer in layout.adapters or not weight.any())
+        # A layer that starts at zero is measured against the size of a fresh one.
+        starts_empty = effect > 0 and share > 0 and (layout.kind(layer).starts_at_zero or not weight.any())
         size = weight[0].numel() ** -0.5 if head_only or starts_empty else rms(weight)
         ceiling = (recipe.most_veil if layer in layout.veils else recipe.most_amplitude) * size
         amplitudes[layer] = min(ceiling, share / effect) if effect > 0 and share > 0 else ceiling
