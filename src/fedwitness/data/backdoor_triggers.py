@@ -18,6 +18,8 @@ PATCH_MARGIN = 2  # pixels above and to the left of A3FL's square
 
 @dataclass(frozen=True)
 class Trigger:
+    """A fixed pattern of pixels or features."""
+
     places: tuple[tuple[int, ...], ...]  # (row, column) in every channel, or (feature,) in a table
     step: float | None  # added at each place; None paints it white
 
@@ -68,6 +70,7 @@ def blank_patch(size: int, input_shape: tuple[int, ...]) -> Patch:
 
 
 def make_trigger(attack: AttackSettings, input_shape: tuple[int, ...]) -> Trigger:
+    """The attack's fixed trigger, for inputs of that shape. Raises InputError if it has none."""
     if attack.trigger == "optimised":
         raise InputError("The attack's trigger was optimised during the run, so it is no fixed pattern.")
     if len(input_shape) == 1:

@@ -19,7 +19,7 @@ MISSING = {"", "?", "#n/a", "<na>", "\\n", "n.a.", "n/a", "na", "nan", "null", *
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """Row i holds `texts[codes[i]]`, so that each distinct text is parsed once."""
+    """One column. Row i holds `texts[codes[i]]`, so that each distinct text is parsed once."""
 
     name: str
     texts: np.ndarray
@@ -27,16 +27,19 @@ class Cells:
 
     @classmethod
     def of(cls, name: str, rows: np.ndarray) -> Self:
+        """The column with that name and those texts."""
         codes, texts = pd.factorize(rows)
         return cls(tidied(name), texts, codes)
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
+        """The rows of several parts as one column."""
         if len(parts) == 1:
             return parts[0]
         return cls.of(parts[0].name, np.concatenate([part.texts[part.codes] for part in parts]))
 
     def at(self, rows: np.ndarray) -> Self:
+        """The column of some rows."""
         return self.of(self.name, self.texts[self.codes[rows]])
 
     @cached_property

@@ -75,6 +75,7 @@ def _moments(parts: Sequence[np.ndarray], flat_scale: float | None) -> tuple[flo
 
 
 def encode(table: Table, encoding: Encoding) -> Tensor:
+    """The table's rows as features. Raises InputError if it lacks a column of the encoding."""
     used = [column.name for column in encoding.columns]
     table.require(used)
     known = set(map(folded, (*used, *encoding.ignored, encoding.label or "")))
@@ -140,11 +141,12 @@ def encode_at_site(table: Table, encoding: Encoding) -> Tensor:
     features = encode(table, encoding)
     for column in encoding.columns:
         cells = table.columns[folded(column.name)]
-        is_telling, about = cells.counts.sum() >= TELLING_ROWS, f"The column {cells.name!r} of {table.path}"
+        has_enough_rows = cells.counts.sum() >= TELLING_ROWS
+        about = f"The column {cells.name!r} of {table.path}"
         if isinstance(column, TextColumn):
             # A lone value can be a category of the site's own, such as its town.
             is_varied = min(len(cells.counts), len(column.categories)) > 1
-            if is_telling and is_varied and not set(cells.keys) & set(column.categories):
+            if has_enough_rows and is_varied and not set(cells.keys) & set(column.categories):
                 raise InputError(
                     f"{about} has {listed([*cells.counts.index])}, and none of the federation's categories: "
                     f"{listed(column.categories)}. Spell them alike, or empty the cells if none applies."
@@ -152,7 +154,7 @@ def encode_at_site(table: Table, encoding: Encoding) -> Tensor:
         elif isinstance(column, NumberColumn) and not cells.missing.all():
             distance = abs(np.nanmedian(_scaled(table, cells, column)[cells.codes]))
             doubt = f"{about} lies far from the federation's, which is near {column.mean:.3g}."
-            if is_telling and distance > FAR_OFF:
+            if has_enough_rows and distance > FAR_OFF:
                 raise InputError(f"{doubt} Convert it to that unit, or empty the cells.")
             if distance > UNUSUAL:
                 logger.warning("%s Is the unit the same?", doubt)
@@ -168,10 +170,12 @@ def read_table(path: str | Path, encoding: str | Path) -> Tensor:
 
 
 def read_features(path: Path, encoding: Encoding) -> Tensor:
+    """Read a table's file, and encode it as a site does."""
     return encode_at_site(read_cells(path, column_names(path, encoding)), encoding)
 
 
 def column_names(path: Path, encoding: Encoding) -> list[str]:
+    """The names of the encoding's columns. Raises InputError, naming `path`, if it has none."""
     if not encoding.columns:
         raise InputError(
             f"{path} is a table, and the federation has no columns to read it by. For those, its server "

@@ -14,7 +14,7 @@ from fedwitness.tensors import digest
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Inputs are uint8 NCHW images, or float32: a table, N x D, or signals, N x channels x time.
+    """Training and test examples: uint8 NCHW images, or float32 rows (N x D) or signals (N x C x time).
 
     Labels and domains are int64, from 0.
     """
@@ -28,14 +28,17 @@ class Dataset:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
+        """The shape of one input."""
         return tuple(self.x_train.shape[1:])
 
     @property
     def classes(self) -> int:
+        """The number of classes: one more than the highest label."""
         return int(torch.cat([self.y_train, self.y_test]).max()) + 1
 
     @property
     def training_digest(self) -> str:
+        """A digest of the training inputs and labels."""
         return digest({"x": self.x_train, "y": self.y_train})
 
 
@@ -50,6 +53,7 @@ class Examples(NamedTuple):
 
 
 def is_table(path: Path) -> bool:
+    """Whether the file's suffix is that of a table."""
     return path.suffix.lower() in (".csv", ".tsv", ".tab", ".txt")
 
 

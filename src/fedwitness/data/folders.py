@@ -76,7 +76,7 @@ def _splits(folder: Path) -> list[Path]:
 
 
 def _split_named(folders: list[Path], words: tuple[str, ...]) -> Path | None:
-    """By its whole name, or by a part such as in training_set, if it holds folders in place of images."""
+    """The folder whose name is one of `words`, or has one in it, as training_set does, and holds folders."""
     if exact := [each for word in words for each in folders if folded(each.name) == word]:
         return exact[0]
     for word in words:
@@ -131,7 +131,7 @@ def _report_skipped(folder: Path, read: set[Path]) -> None:
 
 
 def _files(folder: Path) -> list[Path]:
-    """Links are followed, except into a folder above them."""
+    """The files under a folder. Links are followed, except into a folder above them."""
     files, above = [], {str(folder): {folder.resolve(), *folder.resolve().parents}}
     for parent, children, names in os.walk(folder, onerror=_raise, followlinks=True):
         on_the_way = above.pop(parent) | {Path(parent).resolve()}

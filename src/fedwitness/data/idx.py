@@ -30,6 +30,7 @@ def idx_files(folder: Path) -> dict[tuple[str, str], Path]:
 
 
 def read_idx_folder(folder: Path) -> Examples:
+    """The examples in a folder's IDX files of images and labels."""
     files = idx_files(folder)
     splits = []
     for split in sorted({split for split, _ in files}, reverse=True):
@@ -41,6 +42,7 @@ def read_idx_folder(folder: Path) -> Examples:
 
 
 def read_idx(path: Path) -> np.ndarray:
+    """The array in an IDX file, gzipped or not."""
     content = path.read_bytes()
     if content.startswith(b"\x1f\x8b"):  # by content: browsers unpack these files and keep the name
         try:

@@ -48,7 +48,7 @@ def _one_per_row(y: np.ndarray, source: str) -> np.ndarray:
 
 
 def number_classes(y: np.ndarray, source: str) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Numbers stand for themselves, also as text. Names are numbered in sorted order and returned too."""
+    """The labels as numbers, and any names. Numerals stand for themselves, and names go in sorted order."""
     if y.dtype.kind in "US":
         y = np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y
         if not np.char.isdecimal(y).all() or np.char.str_len(y).max() >= len(str(MAX_CLASSES)):

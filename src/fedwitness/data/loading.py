@@ -109,7 +109,7 @@ def load_local(
 
 
 def _numbered_here(path: Path, names: tuple[str, ...], classes: int | None, encoding: Encoding) -> Encoding:
-    """For a federation that has no list of classes."""
+    """The encoding with a site's own class names, for a federation that has no list of them."""
     fix = "The operator can give the names as deployment.classes."
     if encoding.columns:
         raise InputError(f"{path} has the labels {listed(names)}, and the federation's are numbers.")

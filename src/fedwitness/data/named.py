@@ -39,6 +39,7 @@ TORCHVISION["emnist"] = TORCHVISION["emnist-balanced"]
 
 
 def read_named(name: str, download_to: Path | None) -> Examples:
+    """The examples of the data set with that name."""
     known = {_plain(each): each for each in (DEMO_DATA.stem, *TORCHVISION)}
     if _plain(name) not in known:
         raise InputError(
@@ -69,7 +70,7 @@ def read_named(name: str, download_to: Path | None) -> Examples:
 
 @cache
 def _sample() -> Examples:
-    """Unpacked once for all the runs of a process. `load_dataset` copies the rows that it takes."""
+    """The shipped sample, unpacked once for a process. `load_dataset` copies the rows that it takes."""
     return read_npz(DEMO_DATA)
 
 

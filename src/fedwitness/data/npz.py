@@ -36,6 +36,7 @@ DAMAGE = (
 
 
 def read_npz(path: Path, signals: bool | None = False) -> Examples:
+    """The examples in an archive, with its test split if it has one."""
     with _open(path) as archive:
         train = _pair(archive, TRAIN, path) or _pair(archive, UNSPLIT, path)
         if train is None and sorted(archive.files) == ["arr_0", "arr_1"]:  # np.savez(path, x, y)
@@ -50,6 +51,7 @@ def read_npz(path: Path, signals: bool | None = False) -> Examples:
 
 
 def read_npz_images(path: Path) -> np.ndarray:
+    """The images in an archive, which needs no labels."""
     with _open(path) as archive:
         keys = [_key(archive, INPUTS, split, path) for split in (TRAIN, UNSPLIT, TEST)]
         keys += archive.files if len(archive.files) == 1 else [k for k in archive.files if k == "arr_0"]

@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 
 class Labelled(NamedTuple):
+    """A table with its labels as numbers."""
+
     table: Table  # without the rows that have no label
     y: np.ndarray
     names: tuple[str, ...]  # none where `y` holds the table's own numbers

@@ -16,6 +16,8 @@ from fedwitness.settings.task import DataSettings
 
 
 class Surveyed(NamedTuple):
+    """The server's tables, and how their columns would be read."""
+
     labelled: list[Labelled]
     sample: list[Table]  # the rows that may shape the encoding
     readings: list[Reading]
@@ -55,6 +57,7 @@ def read_tables(
 
 
 def read_at_site(path: Path, encoding: Encoding) -> Examples:
+    """A site's table as examples, in the federation's encoding and classes."""
     table = read_cells(path, column_names(path, encoding), encoding.label)
     table, y, names = match_labels(table, encoding.label or "", encoding.classes)
     return Examples(encode_at_site(table, encoding), y, 0, names)

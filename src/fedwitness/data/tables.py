@@ -27,16 +27,20 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """A file's columns, as text."""
+
     path: Path
     delimiter: str
     columns: dict[str, Cells]  # by folded name
     lines: np.ndarray  # of each row in the file
 
     def at(self, rows: np.ndarray) -> Self:
+        """The table of some rows."""
         columns = {name: cells.at(rows) for name, cells in self.columns.items()}
         return replace(self, columns=columns, lines=self.lines[rows])
 
     def require(self, names: Sequence[str]) -> None:
+        """Raise InputError unless the table has all these columns."""
         if absent := [name for name in names if folded(name) not in self.columns]:
             raise InputError(
                 f"{self.path} has no column {listed(absent)}. If its values are unknown, add it with empty "

@@ -10,7 +10,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.models.interface import Batch
 from fedwitness.tensors import State
 from fedwitness.watermark.images import make_anchors
-from fedwitness.watermark.probes import is_telling, make_probes
+from fedwitness.watermark.probes import has_variation, make_probes
 
 IMAGES, INPUT, ORDINARY = "anchors", "input {}", "ordinary"  # keys in the stored file
 
@@ -30,7 +30,7 @@ def anchors_of(run: Evidence, model: nn.Module) -> Batch:
     images = run.scheme.as_inputs(
         torch.cat([stored[IMAGES] / 255, made]) if IMAGES in stored else made, model
     )
-    return [(torch.cat([given[0].to(images), images]) if is_telling(given) else images)[:count]]
+    return [(torch.cat([given[0].to(images), images]) if has_variation(given) else images)[:count]]
 
 
 def ordinary_inputs(run: Evidence) -> Tensor | None:

@@ -18,7 +18,7 @@ _WRAPPING = re.compile(r"^base_model\.model\.|\.base_layer(?=\.|$)")
 
 @dataclass(frozen=True)
 class Adapter:
-    """It adds scale * up @ down to its layer's weight. The two are names in the state_dict."""
+    """The names of two factors in the state_dict. It adds scale * up @ down to its layer's weight."""
 
     up: str
     down: str
@@ -59,4 +59,5 @@ def merged_name(name: str) -> str:
 
 
 def survives_merging(name: str) -> bool:
+    """Whether the tensor is still there once the adapters are merged."""
     return ".lora_" not in name and ".original_module." not in name

@@ -26,10 +26,12 @@ def _image(shape: Shape) -> Shape:
 
 
 def softmax(shape: Shape, classes: int) -> nn.Module:
+    """Multinomial logistic regression."""
     return _sequence(flatten=nn.Flatten(), head=nn.Linear(math.prod(shape), classes))
 
 
 def mlp(shape: Shape, classes: int) -> nn.Module:
+    """A perceptron with two hidden layers."""
     return _sequence(
         flatten=nn.Flatten(),
         fc1=nn.Linear(math.prod(shape), 128),
@@ -41,6 +43,7 @@ def mlp(shape: Shape, classes: int) -> nn.Module:
 
 
 def small_cnn(shape: Shape, classes: int) -> nn.Module:
+    """Two convolutions and two dense layers."""
     channels, height, width = _image(shape)
     return _sequence(
         conv1=nn.Conv2d(channels, 16, 5, padding=2),
@@ -105,12 +108,14 @@ class PreActivationBlock(nn.Module):
         self.shortcut = nn.Conv2d(inputs, self.outputs, 1, stride, bias=False) if reshapes else None
 
     def forward(self, x: Tensor) -> Tensor:
+        """Add the branch to the input, or to its shortcut."""
         activated = self.relu1(self.bn1(x))
         skipped = x if self.shortcut is None else self.shortcut(activated)
         return self.branch(activated) + skipped
 
 
 def preresnet(shape: Shape, classes: int, depths: tuple[int, ...], bottleneck: bool) -> nn.Module:
+    """A ResNet of pre-activation blocks, with `depths` of them in each stage."""
     features = 64
     layers: dict[str, nn.Module] = {"stem": nn.Conv2d(_image(shape)[0], features, 3, padding=1, bias=False)}
     for stage, depth in enumerate(depths):

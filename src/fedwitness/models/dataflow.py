@@ -13,7 +13,7 @@ LOOKUPS = (nn.functional.embedding, nn.functional.embedding_bag)
 
 
 class Dataflow(TorchFunctionMode):
-    """Enter it, and run the model on `inputs`. `weights` are the tensors to follow, by layer."""
+    """Records how data reaches `weights`, by layer, while the model runs on `inputs` within it."""
 
     def __init__(self, weights: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class Dataflow(TorchFunctionMode):
             self._last[each] = ()
 
     def last_layers(self, outputs: Sequence[Tensor]) -> set[str]:
-        """Those with no other layer between them and one of `outputs`."""
+        """The layers with no other between them and one of `outputs`."""
         return {layer for each in outputs for layer in self._last.get(each, ())}
 
     def __torch_function__(

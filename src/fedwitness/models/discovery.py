@@ -25,6 +25,8 @@ MOST_EXAMPLES = 512  # of the user's batch; more would not change the mark
 
 @dataclass(frozen=True)
 class Discovery:
+    """What running a model on an example showed."""
+
     interface: Interface
     example: Batch  # empty where the user gave only a shape
     order: list[str]  # the layers that meet the data, by when they first do
@@ -72,6 +74,7 @@ def _try_inputs(model: nn.Module, input_shape: Sequence[int] | None, example: An
 
 
 def refusal(reason: str) -> InputError:
+    """The error for a model that cannot be marked."""
     return InputError(f"This model cannot be marked: {reason}.")
 
 

@@ -21,6 +21,7 @@ def accuracy(model: nn.Module, x: Tensor, y: Tensor) -> float:
 
 
 def loss_and_accuracy(model: nn.Module, x: Tensor, y: Tensor) -> tuple[float, float]:
+    """The model's mean cross-entropy and accuracy; NaN when there are no examples."""
     if not len(y):
         return math.nan, math.nan
     device = device_of(model)
@@ -32,21 +33,24 @@ def loss_and_accuracy(model: nn.Module, x: Tensor, y: Tensor) -> tuple[float, fl
 
 
 def device_of(model: nn.Module) -> torch.device:
+    """The device of the model's first parameter, or the CPU if it has none."""
     return next(model.parameters(), torch.empty(0)).device
 
 
 def on_device_of(model: nn.Module, state: State) -> State:
+    """The tensors of `state`, on the model's device."""
     device = device_of(model)
     return {name: tensor.to(device) for name, tensor in state.items()}
 
 
 def dtype_of(model: nn.Module) -> torch.dtype:
+    """The type of the model's first real parameter, or else float32."""
     return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients. Each layer gets its own mode back."""
+    """Put the model in eval mode, with no gradients. Each layer gets its own mode back."""
     modes = [(layer, layer.training) for layer in model.modules()]
     model.eval()
     try:

@@ -18,6 +18,7 @@ _imported: dict[Path, dict[str, ModuleType]] = {}
 
 
 def call_factory(factory: str, folder: Path) -> nn.Module:
+    """Import and call `module:function`. Raises InputError unless it returns a torch module."""
     with _imported_function(factory, folder) as function:
         model = function()
     if not isinstance(model, nn.Module):
@@ -26,7 +27,7 @@ def call_factory(factory: str, folder: Path) -> nn.Module:
 
 
 def find_factory(factory: str, folder: Path) -> None:
-    """Raises InputError unless the factory can be imported. It is not called."""
+    """Check that the factory can be imported, without calling it. Raises InputError."""
     with _imported_function(factory, folder) as function:
         inspect.signature(function).bind()
 

@@ -18,6 +18,8 @@ PLACE = "tensor at"  # stands in a stored call for the tensor with that place in
 
 @dataclass(frozen=True)
 class Input:
+    """One of the tensors that a model takes."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]  # of one example
@@ -26,7 +28,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Interface:
-    """Plain values, which a run's ledger records. None of them is a value of the user's example."""
+    """How a model is called, and what it shares. The ledger records it, so it has no value of the example."""
 
     inputs: tuple[Input, ...]
     arguments: list[Any] = field(default_factory=lambda: [{PLACE: 0}])
@@ -42,10 +44,12 @@ class Interface:
 
     @classmethod
     def of_classifier(cls, input_shape: Sequence[int], classes: int) -> Self:
+        """The interface of a model that takes one float32 tensor and returns class scores."""
         return cls((Input("input", "float32", tuple(input_shape)),), classes=classes)
 
     @property
     def takes_images(self) -> bool:
+        """Whether the model is a classifier of images."""
         return bool(self.classes) and len(self.inputs[0].shape) == 3
 
     def run(self, model: nn.Module, batch: Batch, weights: Mapping[str, Tensor] | None = None) -> Any:
@@ -56,10 +60,12 @@ class Interface:
         return functional_call(model, self.with_aliases(weights), arguments, keywords, tie_weights=False)
 
     def fitted(self, model: nn.Module, batch: Batch) -> list[Tensor]:
-        """On the model's device, and with real values in its precision."""
+        """The batch on the model's device, with real values in its precision."""
         return [t.to(device_of(model), dtype_of(model) if t.is_floating_point() else None) for t in batch]
 
     def call(self, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The model's positional and keyword arguments for the batch."""
+
         def filled(value: Any) -> Any:
             if isinstance(value, dict):
                 return batch[value[PLACE]] if PLACE in value else {k: filled(v) for k, v in value.items()}
@@ -68,6 +74,7 @@ class Interface:
         return tuple(filled(self.arguments)), filled(self.keywords)
 
     def with_aliases(self, state: Mapping[str, Tensor]) -> State:
+        """The state with each tied tensor under all its names."""
         return {**state, **{alias: state[first] for alias, first in self.aliases.items() if first in state}}
 
     def whole(self, shared: State, base: State) -> State:
@@ -76,6 +83,6 @@ class Interface:
         return {name: state[name] for name in self.tensors or shared}
 
     def as_held(self, state: State) -> State:
-        """What becomes of the values in a client's half-precision model. Their types stay."""
+        """The state, rounded as a client's half-precision model would hold it. The types stay."""
         narrowed = {name: state[name].to(getattr(torch, dtype)) for name, dtype in self.narrow.items()}
         return state | {name: tensor.to(state[name].dtype) for name, tensor in narrowed.items()}

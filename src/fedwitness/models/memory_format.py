@@ -14,6 +14,7 @@ def _is_safe(model: nn.Module) -> bool:
 
 
 def laid_out_for(model: nn.Module, inputs: Tensor) -> Tensor:
+    """The inputs with channels last, if they are images and the model is known to take that."""
     if inputs.ndim != 4 or not _is_safe(model):
         return inputs
     return inputs.clone(memory_format=torch.channels_last)  # one channel passes for contiguous either way
@@ -21,6 +22,7 @@ def laid_out_for(model: nn.Module, inputs: Tensor) -> Tensor:
 
 @contextmanager
 def kernels_channels_last(model: nn.Module) -> Iterator[None]:
+    """Keep the model's kernels with channels last meanwhile, if it is known to take that."""
     safe = _is_safe(model)
     kernels = [layer.weight for layer in model.modules() if safe and isinstance(layer, nn.Conv2d)]
     try:

@@ -76,7 +76,7 @@ def builds_the_same(build: Callable[[], nn.Module], model: nn.Module, found: Dis
 
 
 def _outputs(model: nn.Module, found: Discovery) -> Tensor:
-    """On the example, or else on random inputs. Calls draw the same numbers, since `probing` undoes draws."""
+    """The model's outputs on the example, or else on random inputs, which are the same at every call."""
     first = found.interface.inputs[0]
     with probing(model):
         batch = found.example or [torch.rand(4, *first.shape)]

@@ -25,14 +25,14 @@ def borrowed(model: nn.Module) -> nn.Module:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """At least float32: half precision would round a faint mark, or a small update, away."""
+    """The tensor in at least float32. Half precision would round a faint mark, or a small update, away."""
     return (
         tensor.to(torch.promote_types(tensor.dtype, torch.float32)) if tensor.is_floating_point() else tensor
     )
 
 
 def widened_model(model: nn.Module) -> nn.Module:
-    """Changes `model` itself. Unlike `float()`, it leaves float64 and quantised weights as they are."""
+    """Widen the model in place. Unlike `float()`, this leaves float64 and quantised weights as they are."""
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = widened(tensor.data)
     return model
@@ -40,7 +40,7 @@ def widened_model(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def probing(model: nn.Module) -> Iterator[None]:
-    """Eval mode, on the kernels that can be watched and differentiated. Random draws are undone."""
+    """Put the model in eval mode, on kernels that can be watched and differentiated. Draws are undone."""
     device, fast_attention = device_of(model), torch.backends.mha.get_fastpath_enabled()
     recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
     uses_cudnn = torch.backends.cudnn.enabled

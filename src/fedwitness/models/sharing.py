@@ -16,7 +16,7 @@ HALF = (torch.float16, torch.bfloat16)
 
 
 def usually_shared(model: nn.Module) -> list[str]:
-    """What to expect before the first message is seen."""
+    """The names of the tensors that an app is expected to send, before its first message is seen."""
     return trainable_names(model) if adapters_of(model) else list(model.state_dict())
 
 

@@ -14,6 +14,8 @@ CPU_BATCH = 32  # a larger batch's activations leave the cache, and take fresh p
 
 @dataclass
 class Passage:
+    """What a layer took and gave in one call."""
+
     input: Tensor
     output: Tensor
 
@@ -34,7 +36,7 @@ def watching(model: nn.Module, layers: Sequence[str]) -> Iterator[dict[str, Pass
 
 
 def in_batches(inputs: Tensor, most: int | None = None) -> tuple[Tensor, ...]:
-    """Of nearly equal sizes, and no larger than `most`, or than runs fastest."""
+    """Split the inputs into nearly equal batches, no larger than `most` or than runs fastest."""
     size = min(most or len(inputs), CPU_BATCH if inputs.is_cpu else len(inputs))
     return inputs.tensor_split(-(-len(inputs) // size))
 

@@ -18,6 +18,7 @@ CHOSEN, SIGNS = "topagg-chosen", "topagg-signs"
 
 
 def fill_in(update: Mapping[str, Tensor], top_k: int, clip: float) -> dict[str, Tensor]:
+    """Compress an update to its `top_k` votes, and pack those as bits."""
     flat = torch.cat([update[name].flatten().float() for name in sorted(update)])
     votes = compress(flat, top_k, clip)
     chosen = torch.zeros(len(flat), dtype=torch.bool).index_fill_(0, votes.indices, True)

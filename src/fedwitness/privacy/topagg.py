@@ -12,7 +12,7 @@ _VOTES_AT_ONCE = 1 << 19  # only bounds memory
 
 
 class Votes(NamedTuple):
-    """Both are shaped (voters, ..., k). Each position in `...` is a query of its own."""
+    """Voters' indices and signs, shaped (voters, ..., k). Each position in `...` is a query of its own."""
 
     indices: Tensor  # int64 coordinates
     positive: Tensor  # bool: +1 or -1
@@ -24,7 +24,7 @@ def sensitivity(top_k: int) -> float:
 
 
 def compress(gradients: Tensor, top_k: int, clip: float) -> Votes:
-    """Along the last axis: keep the k largest, clip each to `clip`, scale the largest to 1, draw signs.
+    """Turn the last axis into votes: keep the k largest, clip each, scale the largest to 1, draw signs.
 
     A sign's mean is its scaled value, so a small `clip` gives plain signs. NaN counts as zero.
     """

@@ -15,6 +15,7 @@ LEVELS = {"feature": "trigger norm", "sample": "poisoned share of each batch", "
 
 
 def write_certificate_page(result: Certification, path: Path) -> None:
+    """Write the page of a run's certificates to `path`."""
     used = {level.name for certificate in result.certificates for level in certificate.levels}
     curves = [
         (unit, plots.plot(partial(_draw, result, name), f"Certified accuracy against the {unit}"))

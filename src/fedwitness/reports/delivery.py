@@ -12,6 +12,8 @@ from fedwitness.evidence.timestamps import Roots
 
 @dataclass(frozen=True)
 class PaperTrail:
+    """The ledger's entries about one copy and its holder."""
+
     enrolment: Enrolment
     key_maker: str | None  # who made the site's key, in words
     bindings: list[str]
@@ -24,6 +26,7 @@ class PaperTrail:
 
 
 def paper_trail(run: Evidence, index: int, roots: Roots) -> PaperTrail:
+    """Gather the entries about the copy at that ledger index. Raises EvidenceError if it is no copy."""
     copy = run.entries[index]
     if not isinstance(copy, Copy):
         raise EvidenceError(f"Line {index + 1} of the ledger does not record a copy.")

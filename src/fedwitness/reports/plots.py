@@ -57,7 +57,7 @@ def plot(draw: Callable[[Axes], object], description: str, height: float = 3.0) 
 
 
 def legend(axes: Axes, columns: int = 3) -> None:
-    """Above the plot, where it hides nothing."""
+    """Add a legend above the plot, where it hides nothing."""
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0.2)
 
 

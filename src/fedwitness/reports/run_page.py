@@ -21,6 +21,7 @@ SERVER_ACTIVITIES = [name for name in ACTIVITIES if name != "training"]
 
 
 def write_run_report(path: Path, runs: Sequence[RunSummary]) -> None:
+    """Write the page that compares these runs to `path`."""
     scored = any(run.accuracy is not None or run.own_data_accuracy for run in runs)
     curves = [(False, "Accuracy by round"), (True, "Accuracy by time")][: min(len(runs), 2) * scored]
     write_page(

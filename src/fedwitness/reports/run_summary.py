@@ -22,6 +22,8 @@ TRAFFIC = ("bytes_sent", "bytes_received")
 
 
 class RoundMetrics(BaseModel):
+    """One line of a run's metrics."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     round: NonNegativeInt
@@ -34,6 +36,8 @@ class RoundMetrics(BaseModel):
 
 @dataclass(frozen=True)
 class RunSummary:
+    """A run's rounds, costs and warnings."""
+
     name: str
     settings: dict[str, Any]
     rounds: list[RoundMetrics]
@@ -46,10 +50,12 @@ class RunSummary:
 
     @property
     def accuracy(self) -> float | None:
+        """The last round's accuracy, if the server measured one."""
         return self.rounds[-1].accuracy
 
     @property
     def own_data_accuracy(self) -> dict[int, float]:
+        """The clients' mean accuracy on their own data, by round."""
         return {
             n: means["accuracy"]
             for n, means in self.site_means.items()
@@ -58,13 +64,16 @@ class RunSummary:
 
     @property
     def seconds(self) -> float:
+        """The time that all rounds took."""
         return sum(each.seconds for each in self.rounds)
 
     @property
     def seconds_a_round(self) -> float:
+        """The median time of a round."""
         return statistics.median(each.seconds for each in self.rounds)
 
     def as_json(self) -> dict[str, Any]:
+        """The summary, as `report --json` prints it."""
         return {
             "run": self.name,
             "rounds": len(self.rounds),
@@ -79,6 +88,7 @@ class RunSummary:
 
 
 def summarise(folder: Path) -> RunSummary:
+    """Read a run folder's ledger and metrics into a summary."""
     if (folder / paths.LEDGER).is_file() and not (folder / paths.METRICS).is_file():
         raise InputError(f"{folder} has no {paths.METRICS}. An export leaves it out: use the run folder.")
     run = Evidence.open(folder)

@@ -18,6 +18,7 @@ THRESHOLD_STYLE: dict[str, Any] = {"color": plots.INK, "linestyle": "--", "linew
 
 
 def score_plot(verdict: Verdict) -> Markup:
+    """Plot the clients' scores: as bars, or as dots if there are many."""
     if len(verdict.clients) <= MAX_BARS:
         return plots.plot(partial(_bars, verdict), DESCRIPTION, 1.0 + 0.24 * len(verdict.clients))
     return plots.plot(partial(_dots, verdict), DESCRIPTION, 3.2)

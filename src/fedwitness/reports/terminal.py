@@ -13,7 +13,7 @@ from rich.table import Table
 
 
 def one_line(text: str) -> str:
-    """Line breaks, control codes and direction overrides spelt out, so that no name passes for another."""
+    """The text with line breaks, control codes and direction overrides spelt out, so no name can be faked."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -25,12 +25,15 @@ def visible(text: str) -> str:
 
 
 class PlainFormatter(logging.Formatter):
+    """Formats log records with their control codes spelt out."""
+
     def format(self, record: logging.LogRecord) -> str:
+        """The record's text, made safe for a terminal."""
         return visible(super().format(record))
 
 
 def _write(text: str, stream: TextIO) -> None:
-    """Neither a narrow locale nor a reader that has left, as `head` does, may change how a command ends."""
+    """Print the text, and never fail on a narrow locale or a reader that has left, as `head` does."""
     encoding = stream.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
@@ -40,25 +43,27 @@ def _write(text: str, stream: TextIO) -> None:
 
 
 def say(text: str = "") -> None:
-    """A result, on standard output."""
+    """Print a result on standard output."""
     _write(visible(text), sys.stdout)
 
 
 def progress(text: str) -> None:
-    """Progress, a warning or an error, on standard error."""
+    """Print progress, a warning or an error on standard error."""
     _write(visible(text), sys.stderr)
 
 
 def complain(problem: str) -> None:
-    """Further lines are indented, so that no text which an error quotes can pass for a result."""
+    """Print a problem on standard error. Further lines are indented, so that none passes for a result."""
     progress(re.sub(r"\n(?! )", "\n  ", visible(f"error: {problem}")))
 
 
 def say_json(document: object) -> None:
+    """Print a result as JSON."""
     _write(json.dumps(document, indent=2, allow_nan=False), sys.stdout)
 
 
 def say_table(header: list[str], rows: list[list[str]]) -> None:
+    """Print a result as a table."""
     table = Table(*map(one_line, header), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(one_line, row))

@@ -46,7 +46,7 @@ def write_trace_report(
     particulars: Particulars | None = None,
     roots: Roots | None = None,
 ) -> None:
-    """One page for the verdicts that `command` reached on `runs`. Only `show_triggers` reveals a secret.
+    """Write one page for the verdicts that `command` reached. Only `show_triggers` reveals a secret.
 
     `key_supplied`: the examiner brought the public key. `unusable` has each unread suspect's `error`. `roots`
     are the certificates that timestamps are checked against.
@@ -91,7 +91,7 @@ def _case(verdict: Verdict, runs: Sequence[Evidence], show_triggers: bool, roots
 
 
 def _chance(log10_p: float) -> str:
-    """Rounded against an accusation."""
+    """A log10 p in words, rounded against an accusation."""
     if log10_p > -1:
         return "not unusual"
     power = math.floor(-log10_p)

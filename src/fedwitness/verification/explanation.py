@@ -35,6 +35,7 @@ BASES = {
 
 
 def headline(verdict: Verdict) -> str:
+    """The verdict in one sentence."""
     if verdict.verdict == "traced":
         *others, last = verdict.accused
         whose = f"copies given to {', '.join(others)} and {last}" if others else f"copy given to {last}"
@@ -45,7 +46,7 @@ def headline(verdict: Verdict) -> str:
 
 
 def reasons(verdict: Verdict) -> list[str]:
-    """A paragraph each."""
+    """The paragraphs that explain the verdict."""
     scale = (
         "Every copy holds a secret pattern of its own, and a score says how clearly a pattern shows in the "
         f"suspect. Naming someone takes a score of {verdict.threshold:.1f}. Chance alone brings any "
@@ -82,17 +83,21 @@ def bases_of(verdict: Verdict) -> list[str]:
 
 
 def basis_in_words(client: "ClientResult | CheckedVerdict") -> str:
+    """What the error bound on this client rests on."""
     return f'"{client.basis.capitalize()}": {BASES[client.assumes or client.basis]}'
 
 
 def grounds(client: ClientResult) -> str:
+    """The client's basis and allowance, as a short phrase."""
     return client.basis + (f", after an allowance of {client.allowance:.1f}" if client.allowance else "")
 
 
 def purpose(client: "ClientResult | CheckedVerdict") -> str:
+    """What the client's copy was for, as a phrase that follows "the copy"."""
     return PURPOSES.get(client.stage or "", "of the model released after round {}").format(client.round)
 
 
 def odds(chance: float) -> str:
+    """A chance in words, such as "once in a million times"."""
     named = (words for power, words in LARGE_NUMBERS.items() if chance == float(f"1e-{power}"))
     return f"once in {next(named, f'{1 / chance:,.0f}' if chance > 1e-12 else f'{1 / chance:.3g}')} times"

@@ -21,6 +21,8 @@ LayerReader = Callable[[Tensor, Tensor, float, bool], tuple[Tensor, float]]
 
 
 class References:
+    """One run's unmarked models, by number."""
+
     def __init__(self, evidence: Evidence) -> None:
         self._evidence, self._layout = evidence, evidence.marked_layout
         self.lost: dict[int, str] = {}  # what is wrong with each, as far as they were read
@@ -28,11 +30,12 @@ class References:
         self._load = lru_cache(max(2, CACHED_BYTES // size_in_bytes(evidence.blank)))(self._read)
 
     def whole(self, number: int) -> State | None:
-        """None if that model was pruned, or is lost."""
+        """That model's weights, or None if it was pruned or is lost."""
         model = None if self._evidence.is_pruned(number) else self._load(number)
         return None if isinstance(model, Excerpt) else model
 
     def whole_near(self, number: int) -> tuple[int, State]:
+        """The number and weights of the nearest model that is whole. Raises EvidenceError if none is."""
         for each in sorted(range(len(self._evidence.checkpoints)), key=lambda each: abs(each - number)):
             if model := self.whole(each):
                 return each, model
@@ -44,22 +47,24 @@ class References:
         return next((n for n in reversed(range(len(self._evidence.checkpoints))) if self._load(n)), 0)
 
     def has(self, number: int) -> bool:
-        """Whether it can be read, whole or pruned."""
+        """Whether that model can be read, whole or pruned."""
         return self._load(number) is not None
 
     def stored(self, number: int) -> State | Excerpt:
+        """That model, whole or pruned. Raises EvidenceError if it is lost."""
         if (model := self._load(number)) is None:
             raise EvidenceError(self.lost[number])
         return model
 
     def regions(self, number: int) -> Regions | None:
-        """All that is left of a pruned model. None for a whole one."""
+        """The regions that are left of a pruned model. None for a whole one."""
         if not self._evidence.is_pruned(number):
             return None
         levels, nested = self._evidence.prunings[number].levels, self._evidence.patchwork.regions
         return {layer: nested[layer][level] for layer, level in levels.items()}
 
     def part(self, number: int, layer: str, region: Region) -> Tensor:
+        """One region of a layer's coded tensor in that model, as float32."""
         model = self.stored(number)
         if isinstance(model, Excerpt):
             return region.of(model.patches[layer].values, model.patches[layer].region).float()
@@ -91,11 +96,13 @@ class References:
                 self._load(number)
 
     def problems(self) -> list[str]:
+        """What is wrong with the models that were found to be lost, a sentence each."""
         named = [self.lost[number] for number in sorted(self.lost)]
         more = len(named) - LOSSES_NAMED
         return named[:LOSSES_NAMED] + [f"{more} more models are lost or damaged."] * (more > 0)
 
     def notes(self) -> list[str]:
+        """A verdict's notes on lost and replaced models."""
         lost = [f"no copy that needs this was searched: {each.rstrip('.')}" for each in self.problems()]
         return lost + self._replaced
 
@@ -115,7 +122,7 @@ class References:
 
 
 def overlap(*held: Regions | None) -> Regions | None:
-    """What all of them have. None stands for everything."""
+    """The regions that all of them have. None stands for everything."""
     common = None
     for regions in filter(None, held):
         common = regions if common is None else {n: common[n] & regions[n] for n in common if n in regions}

@@ -70,7 +70,7 @@ class Verifier:
         self._notes = [f"WSR was not measured: {why}" for _, why in models.values() if why]
 
     def trace(self, suspect: SuspectLike, *, all_rounds: bool = False, suspects: int = 1) -> Verdict:
-        """`suspect` is a checkpoint's path or a state_dict. The bound is shared among `suspects` calls."""
+        """Trace a checkpoint's path or a state_dict. The bound is shared among `suspects` calls."""
         loaded, notes = self._load(suspect)
         needed = self.threshold(sum(reader.tests * len(each.states) for reader, each in loaded), suspects)
         findings = [
@@ -103,6 +103,7 @@ class Verifier:
     def conclude(
         self, findings: Sequence[Findings], about: SuspectInfo, suspects: int, notes: Sequence[str]
     ) -> Verdict:
+        """The verdict on what the searches found, without the copies that later models were made from."""
         needed = self.threshold(sum(each.tests for each in findings), suspects)
         findings = [without_spills(each, self._readers, needed) for each in findings]
         return decide(findings, about, self.error_bound, suspects=suspects, notes=notes)

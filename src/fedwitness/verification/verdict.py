@@ -32,6 +32,8 @@ class Findings:
 
 @dataclass(frozen=True)
 class SuspectInfo:
+    """What a verdict says of its suspect."""
+
     name: str
     sha256: str | None = None
     form: str | None = None
@@ -39,6 +41,8 @@ class SuspectInfo:
 
 @dataclass(frozen=True)
 class ClientResult:
+    """One client's best score, and the copy that has it."""
+
     name: str
     wsr: float | None
     log10_p: float  # the chance that any innocent client scores this high, with every test paid for
@@ -55,6 +59,8 @@ class ClientResult:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whom a suspect is traced to, with every client's score and the error bound."""
+
     verdict: Literal["traced", "inconclusive", "no-match"]
     accused: list[str]
     round: int | None
@@ -67,6 +73,7 @@ class Verdict:
     notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
+        """The fields, as `trace --json` prints them."""
         document = dict(vars(self))
         return document | {
             "clients": [dict(vars(c)) for c in self.clients],
@@ -75,6 +82,7 @@ class Verdict:
 
 
 def check_error_bound(bound: float) -> float:
+    """Return the bound, or raise InputError if it is out of range."""
     if not 0 < bound <= LOOSEST_ERROR_BOUND:
         raise InputError(f"The error bound must be above 0 and at most {LOOSEST_ERROR_BOUND}, not {bound}.")
     return bound
@@ -94,7 +102,7 @@ def decide(
     suspects: int = 1,
     notes: Sequence[str] = (),
 ) -> Verdict:
-    """`suspects` is how many are traced together: the bound holds for all of them at once."""
+    """Accuse each client with a passing score. The bound holds for `suspects` such calls together."""
     limit = math.log10(check_error_bound(error_bound))
     tests = max(1, sum(each.tests for each in findings)) * suspects
     needed = threshold(tests, error_bound)
@@ -129,7 +137,7 @@ def decide(
 
 
 def _rank(score: Score, needed: float) -> tuple[bool, float]:
-    """A client is named on a proved score, if it has one that passes."""
+    """Orders a client's scores, so that it is named on a proved one if any passes."""
     return score.basis == "proved" and score.z >= needed, score.z
 
 

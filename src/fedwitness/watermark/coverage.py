@@ -7,6 +7,7 @@ SMALL_SHARE = 0.5
 
 
 def coverage(layout: Layout, wrapped: bool) -> str:
+    """How much of the model is marked, and what that rules out, in words."""
     text = (
         f"{layout.marked_share:.1%} of the trained weights carry the mark, in {len(layout.carriers)} layers."
     )
@@ -22,6 +23,7 @@ def coverage(layout: Layout, wrapped: bool) -> str:
 
 
 def coverage_warning(layout: Layout | None) -> str | None:
+    """A warning if less than half of the trained weights carry the mark."""
     if layout is None or layout.marked_share >= SMALL_SHARE:
         return None
     return (

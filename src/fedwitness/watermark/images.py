@@ -11,6 +11,7 @@ Shape = tuple[int, ...]
 
 
 def eight_bit(images: Tensor) -> Tensor:
+    """The images, rounded to 256 levels in [0, 1]."""
     return images.clamp(0, 1).mul(255).round().div(255)
 
 

@@ -45,15 +45,17 @@ class Stream:
     key: bytes = field(repr=False)
 
     def octets(self, count: int, start: int = 0) -> npt.NDArray[np.uint8]:
+        """`count` bytes of the stream, from `start` on."""
         block, skip = divmod(start, 16)
         cipher = Cipher(algorithms.AES(self.key), modes.CTR(block.to_bytes(16, "big")))
         return np.frombuffer(cipher.encryptor().update(bytes(skip + count)), np.uint8, offset=skip)
 
     def gaussian(self, *shape: int, start: int = 0) -> Tensor:
+        """A tensor of nearly standard normal values, from `start` on."""
         return self.fill_gaussian(torch.empty(shape, dtype=torch.float32, device="cpu"), start)
 
     def fill_gaussian(self, out: Tensor, start: int = 0) -> Tensor:
-        """Write to a contiguous tensor of any floating-point type, on any device."""
+        """Write what `gaussian` gives to a contiguous tensor of any floating-point type, on any device."""
         octets = self.octets(out.numel(), start)
         if not (out.is_cpu and out.dtype == torch.float32):  # a quarter of the bytes on the bus
             indices = torch.tensor(octets, device=out.device).int()
@@ -67,7 +69,7 @@ class Stream:
         return out
 
     def uniform(self, *shape: int) -> Tensor:
-        """The 256 grey levels, in [0, 1]."""
+        """A tensor of values drawn evenly from the 256 grey levels in [0, 1]."""
         return torch.from_numpy(self.octets(math.prod(shape)) / np.float32(255)).reshape(shape)
 
     def below(self, limit: int, count: int) -> list[int]:
@@ -87,22 +89,25 @@ class CopyId:
 
 @dataclass(frozen=True)
 class Keys:
+    """The marking key, from which all of a run's streams derive."""
+
     secret: bytes = field(repr=False)
 
     def commitment(self) -> str:
-        """Safe to publish, and fixes every key and code of the run in advance."""
+        """A digest that is safe to publish, and fixes every key and code of the run in advance."""
         return hashlib.sha256(b"fedwitness commitment 1\0" + self.secret).hexdigest()
 
     def stream(self, *label: str | int) -> Stream:
+        """The stream for a label, which is independent of every other label's."""
         message = json.dumps(["fedwitness keys 1", *label], separators=(",", ":")).encode()
         return Stream(hmac.digest(self.secret, message, "sha256"))
 
     def of_copy(self, copy: CopyId) -> "CopyKey":
-        """It tells nothing of any other copy's."""
+        """The key of one copy, which tells nothing of any other copy's."""
         return CopyKey(self.stream("copy key", copy.client, copy.round, copy.stage, copy.origin or "").key)
 
     def code(self, copy: CopyId, layer: str) -> Stream:
-        """One value for each weight of the layer, in row-major order."""
+        """The copy's code for a layer: one value for each weight, in row-major order."""
         if copy.origin is None:
             return self.stream("code", copy.client, copy.round, copy.stage, layer)
         return self.of_copy(copy).code(copy, layer)
@@ -115,8 +120,9 @@ class CopyKey:
     secret: bytes = field(repr=False)
 
     def commitment(self) -> str:
+        """The digest by which the ledger commits to this key."""
         return hashlib.sha256(b"fedwitness copy commitment 1\0" + self.secret).hexdigest()
 
     def code(self, copy: CopyId, layer: str) -> Stream:
-        """The copy is named again here, so that its key gives another code for another client or model."""
+        """The copy's code for a layer. Under another client's name or origin, the key gives another code."""
         return Keys(self.secret).stream("code", copy.client, copy.round, copy.stage, copy.origin or "", layer)

@@ -11,7 +11,7 @@ from fedwitness.models.layers import ADAPTER, DENSE, TABLE, TRANSPOSED, VEIL, La
 
 @dataclass(frozen=True)
 class Layout:
-    """A layer is one weight matrix, under its module's name or else its own."""
+    """Which layers carry the mark. A layer is one weight matrix, under its module's name or else its own."""
 
     layers: tuple[str, ...]  # all, frozen ones too, in the order in which they run
     carriers: tuple[str, ...]  # those that carry the per-copy code
@@ -72,6 +72,7 @@ class Layout:
         return tensor.transpose(0, 1) if self.kind(layer).transposed else tensor
 
     def carrier(self, layer: str, state: Mapping[str, Tensor]) -> Tensor:
+        """The layer's coded tensor in `state`, with its values in the code's order."""
         return self.as_coded(layer, state[self.coded(layer)])
 
     def down(self, layer: str, state: Mapping[str, Tensor]) -> Tensor | None:
@@ -80,4 +81,5 @@ class Layout:
 
 
 def weight_name(layer: str) -> str:
+    """The usual name of a module's weight in the state_dict."""
     return f"{layer}.weight" if layer else "weight"

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class Marker:
-    """A copy gets a fresh code in every carrier, and its client's lasting triggers in the feature layer."""
+    """Gives each copy a fresh code in every carrier, and its client's triggers in the feature layer."""
 
     @torch.no_grad()
     def __init__(

@@ -14,7 +14,7 @@ from fedwitness.models.running import probing
 from fedwitness.models.watching import watching
 from fedwitness.settings.watermark import WatermarkSettings
 from fedwitness.watermark.layout import Layout, weight_name
-from fedwitness.watermark.probes import is_telling
+from fedwitness.watermark.probes import has_variation
 
 # An exact copy scores about the square root of its code's length, and the threshold is near 7.
 MIN_CODE_WEIGHTS = 256
@@ -29,7 +29,7 @@ def as_told(found: Discovery, settings: WatermarkSettings) -> Discovery:
     """
     interface = found.interface
     knows_range = (
-        is_telling(found.example)
+        has_variation(found.example)
         or "input_range" in settings.model_fields_set
         or bool(settings.anchors and not interface.takes_images)  # image files are scaled to `input_range`
     )

@@ -11,7 +11,7 @@ from fedwitness.watermark.recipe import AnchorRecipe
 INTERPOLATIONS = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
-def is_telling(given: Batch) -> bool:
+def has_variation(given: Batch) -> bool:
     """Whether the batch has any two different values, which a placeholder such as zeros has not."""
     return any(each.min() < each.max() for each in given)
 
@@ -24,7 +24,7 @@ def make_probes(
     for at, kind in enumerate(interface.inputs):
         like = given[at] if given else torch.ones(1, *kind.shape)
         made = _like(like, kind, keys.stream("probes", at), count, recipe).to(getattr(torch, kind.dtype))
-        batch.append(torch.cat([like.to(made.dtype), made])[:count] if is_telling(given) else made)
+        batch.append(torch.cat([like.to(made.dtype), made])[:count] if has_variation(given) else made)
     return batch
 
 

@@ -160,6 +160,8 @@ class PatchRecipe(_Frozen):
 
 
 class Recipe(_Frozen):
+    """All the constants of one run's marks."""
+
     version: Literal[1] = 1  # of the formulas that take these constants
     code: CodeRecipe = CodeRecipe()
     anchors: AnchorRecipe = AnchorRecipe()

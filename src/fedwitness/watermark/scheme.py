@@ -18,6 +18,8 @@ from fedwitness.watermark.triggers.encoders import Encoder
 
 @dataclass
 class Scheme:
+    """A run's keys, layout, triggers and decoder."""
+
     keys: Keys
     layout: Layout
     interface: Interface
@@ -30,6 +32,7 @@ class Scheme:
     _format: torch.memory_format | None = field(default=None, init=False, repr=False)
 
     def as_inputs(self, images: Tensor, model: nn.Module) -> Tensor:
+        """Images in [0, 1] as the model takes them: in its range, type and fastest layout, on its device."""
         low, high = self.input_range
         inputs = (low + (high - low) * images).to(next(model.parameters()))
         if inputs.ndim != 4:
@@ -59,6 +62,7 @@ class Scheme:
         return self._assorted[purpose, count]
 
     def decoder(self, clients: int) -> Tensor:
+        """The decoder's rows, enough for that many clients."""
         if len(self._rows) < clients:
             self._rows = decoder_rows(
                 self.keys, self.layout.features, clients, self.recipe.triggers.least_rows
@@ -68,11 +72,13 @@ class Scheme:
     def wsr(
         self, model: nn.Module, weights: Mapping[str, Tensor], client: str, index: int, clients: int
     ) -> float:
+        """The share of the client's triggers that `weights` decode to its row, `index`."""
         return self.wsr_on(self.as_inputs(self.triggers(client), model), model, weights, index, clients)
 
     def wsr_on(
         self, inputs: Tensor, model: nn.Module, weights: Mapping[str, Tensor], index: int, clients: int
     ) -> float:
+        """The share of `inputs` that `weights` decode to the row `index`."""
         return int((self.decoded(inputs, model, weights, self.decoder(clients)) == index).sum()) / len(inputs)
 
     def decoded(

@@ -8,7 +8,7 @@ from fedwitness.privacy.synthesis.job import Synthesis
 
 
 def as_npz(made: Synthesis, class_names: tuple[str, ...] = ()) -> bytes:
-    """Images are NHW if grey, else NHWC. Labels are names if the source's were."""
+    """The images and labels as an .npz. Images are NHW if grey, else NHWC, and labels keep any names."""
     labels = made.labels.numpy()
     archive = BytesIO()
     np.savez_compressed(

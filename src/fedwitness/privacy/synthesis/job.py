@@ -17,6 +17,8 @@ EPSILON_RANGE = (1e-3, 1e4)  # the same as privacy.epsilon takes
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """The private images, the budget, and how many images to make."""
+
     images: Tensor  # uint8 NCHW; private, but for its shape
     labels: Tensor  # private
     classes: int
@@ -32,7 +34,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Guarantee:
-    """`queries` Gaussian releases of deviation `sigma`, each of sensitivity 2 sqrt(top_k), cost `epsilon`."""
+    """The privacy spent by `queries` Gaussian releases of deviation `sigma` and sensitivity 2 sqrt(top_k)."""
 
     epsilon: float
     delta: float
@@ -44,6 +46,8 @@ class Guarantee:
 
 @dataclass(frozen=True, eq=False)
 class Synthesis:
+    """Synthetic images, their guarantee, and what may be wrong with them."""
+
     images: Tensor  # uint8 NCHW
     labels: Tensor  # the classes in turn, whatever their real frequencies
     guarantee: Guarantee

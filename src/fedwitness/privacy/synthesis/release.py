@@ -30,5 +30,6 @@ class Releases:
 
     @property
     def guarantee(self) -> Guarantee:
+        """The privacy that the queries so far have spent."""
         spent = epsilon_spent(self.multiplier, self.asked, self._delta)
         return Guarantee(spent, self._delta, self._top_k, self.sigma, self.asked, self._teachers)

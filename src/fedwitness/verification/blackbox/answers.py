@@ -20,7 +20,7 @@ Predict = Callable[[npt.NDArray[Any]], Any]
 
 
 class Questioner:
-    """Gives a row of probabilities for each image in [0, 1]. A bare label gives its class all of it."""
+    """Asks a suspect about images in [0, 1]. Each gets a row of probabilities, one-hot for a label."""
 
     def __init__(self, predict: Predict, classes: int, batch_size: int) -> None:
         self._predict, self._classes, self._batch_size = predict, classes, batch_size
@@ -28,7 +28,7 @@ class Questioner:
         self.asked = 0
 
     def __call__(self, images: Tensor, *, as_given: bool = False) -> Tensor:
-        """`as_given` is for a table's rows or signals, which eight bits cannot hold."""
+        """Ask about the images. `as_given` is for a table's rows or signals, which eight bits cannot hold."""
         batches = (
             (images.clone() if as_given else images.mul(255).round().byte()).cpu().split(self._batch_size)
         )
@@ -44,7 +44,7 @@ class Questioner:
 
 
 def _are_shares(rows: Tensor) -> bool:
-    """Probabilities, perhaps rounded or cut to the top few, or else percentages."""
+    """Whether the rows are probabilities, perhaps rounded or cut to the top few, or percentages."""
     totals = rows.sum(1)
     return bool(rows.min() >= 0 and (totals.max() < 1.5 or (totals - 100).abs().max() < 5))
 
@@ -79,6 +79,7 @@ def _from_single_numbers(numbers: Tensor, classes: int) -> Tensor:
 
 
 def are_labels(answers: Tensor) -> bool:
+    """Whether every answer is a bare label."""
     return bool((answers.amax(1) == 1).all())
 
 

@@ -31,7 +31,7 @@ _Read = TypeVar("_Read")
 
 
 class Endpoint:
-    """`url` is the model's own: http(s)://HOST/v2/models/NAME.
+    """A served model to query. `url` is the model's own: http(s)://HOST/v2/models/NAME.
 
     `token_env` names the environment variable that holds a bearer token. `input_range` is what black and
     white are to an endpoint that takes floats, if not what they are to the run's model. `output` names the
@@ -106,7 +106,7 @@ class Endpoint:
         return inputs[0] if inputs else None
 
     def _drop_unimplemented_version(self) -> bool:
-        """KServe keeps one model under a name, and answers 501 to any address with a version."""
+        """Take the version out of the address if the server answers 501 to it, as KServe does."""
         versioned = _VERSIONED.fullmatch(self.url)
         if not versioned or self._dropped_version:
             return False
@@ -140,7 +140,7 @@ class Endpoint:
 
 
 def _model_address(text: str) -> httpx.URL:
-    """No message repeats the address, since it may hold a password."""
+    """Check and normalise the address. No message repeats it, since it may hold a password."""
     try:
         url = httpx.URL(text.strip())
     except (httpx.InvalidURL, UnicodeError):

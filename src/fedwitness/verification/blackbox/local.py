@@ -16,6 +16,7 @@ from fedwitness.watermark.scheme import Scheme
 
 
 def predictor_of(model: nn.Module, state: State, scheme: Scheme) -> Predict:
+    """A function that answers queries as the model does with the weights `state`."""
     weights, dtype = runnable(model, state)
 
     @torch.no_grad()

@@ -21,6 +21,8 @@ Images = npt.NDArray[np.uint8]
 
 @dataclass(frozen=True)
 class Form:
+    """How a request writes its pixels."""
+
     datatype: str
     binary: bool
 
@@ -74,7 +76,7 @@ class Negotiator:
 
 
 def _summary(refusals: dict[Form, Refusal]) -> InputError:
-    """Only one form's refusal may name the real cause, so each different one is quoted."""
+    """One error that quotes each different refusal, since only one may name the real cause."""
     (_, first), *others = refusals.items()
     reasons = {refusal.reason: form for form, refusal in others if refusal.reason != first.reason}
     return InputError(str(first) + "".join(f"\nAs {form}, it got {why}" for why, form in reasons.items()))

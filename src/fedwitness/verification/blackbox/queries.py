@@ -24,12 +24,12 @@ CHOICE = 4  # given inputs looked at for each query: more would gain little
 
 
 def batch_size_for(images: Tensor) -> int:
-    """Bounds the memory of a backward pass."""
+    """How many such images go in a batch, so that a backward pass fits in memory."""
     return max(8, BATCH_VALUES // images[0].numel())
 
 
 def opening_queries(keys: Keys, budget: int, shape: Shape, recipe: AnchorRecipe) -> Tensor:
-    """A tenth of the budget, to tell which of the run's models the suspect is nearest to."""
+    """Images for a tenth of the budget, which tell the run's model that the suspect is nearest to."""
     count = max(budget // 10, min(budget, 32))
     scenes = make_anchors(keys, count // 2, shape, recipe)  # a model may give every speckle the same label
     return eight_bit(torch.cat([speckles(keys, 0, count - len(scenes), shape), scenes]))

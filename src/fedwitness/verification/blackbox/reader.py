@@ -26,6 +26,8 @@ STEPS_BETWEEN_WAVES, FIRST_STEPS, MOST_STEPS = 8, 40, 250
 
 @dataclass(frozen=True)
 class QueryPlan:
+    """How the queries are spent."""
+
     waves: int  # the stand-in is fitted again before each
     rivals: int  # classes that tie on a query
 
@@ -35,12 +37,13 @@ FOR_LABELS, FOR_SCORES = QueryPlan(waves=8, rivals=2), QueryPlan(waves=2, rivals
 
 
 def looks_for(given_inputs: bool) -> int:
-    """At the stand-in: a first, and for made-up queries a closer one, unless the case is clear."""
+    """How many readings of the stand-in a trace may take: made-up queries allow a second, closer one."""
     return 1 if given_inputs else 2
 
 
 @torch.no_grad()
 def unmarked_scores(evidence: Evidence, model: nn.Module, state: State, images: Tensor) -> Tensor:
+    """The class scores that the model gives the images, with the weights `state`."""
     weights = on_device_of(model, state)
     batches = (evidence.scheme.as_inputs(batch, model) for batch in images.split(batch_size_for(images)))
     return torch.cat([functional_call(model, weights, batch, tie_weights=False) for batch in batches]).cpu()

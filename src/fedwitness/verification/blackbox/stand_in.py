@@ -21,7 +21,10 @@ LABEL_NOISE = 1.0
 
 
 class StandIn:
-    """`spread` is the change expected in one weight, and `effect` that of a mark on the class scores."""
+    """A copy of the model that is fitted to answers.
+
+    `spread` is the change expected in one weight, and `effect` that of a mark on the class scores.
+    """
 
     def __init__(
         self,
@@ -42,9 +45,11 @@ class StandIn:
         self._start = {name: parameter.detach().clone() for name, parameter in self._free.items()}
 
     def scores(self, images: Tensor) -> Tensor:
+        """The stand-in's class scores for images in [0, 1]."""
         return self._model(self._scheme.as_inputs(images, self._model))
 
     def change(self) -> State:
+        """How far fitting has moved each trained tensor."""
         return {name: (p.detach() - self._start[name]).nan_to_num(0, 0, 0) for name, p in self._free.items()}
 
     def fit(self, images: Tensor, answers: Tensor, steps: int) -> None:
@@ -68,7 +73,7 @@ class StandIn:
             total = prior.detach().double()
             for batch, wanted in zip(images.split(size), answers.split(size), strict=True):
                 scores = self.scores(batch)
-                scores.register_hook(_without_dust)
+                scores.register_hook(_flush_subnormals)
                 loss = -weight * (wanted * (sharpness * scores.double()).log_softmax(1)).sum()
                 loss.backward()
                 total += loss.detach()
@@ -78,6 +83,6 @@ class StandIn:
         self.steps += steps
 
 
-def _without_dust(gradient: Tensor) -> Tensor:
-    """Set tiny gradients to zero. A hopeless class has subnormal ones, which are very slow to multiply."""
+def _flush_subnormals(gradient: Tensor) -> Tensor:
+    """Set tiny gradients to zero. Those of very unlikely classes are subnormal, and slow to multiply."""
     return nn.functional.hardshrink(gradient, 1e-12)

@@ -30,7 +30,7 @@ REJOINED = (
 
 
 def released_copies(evidence: Evidence) -> list[Copy]:
-    """Those that carry the code."""
+    """The released copies that carry the code against distillation."""
     if not evidence.settings.watermark.against_distillation:
         return []
     models = sorted({copy.model for copy in evidence.copies.where(stage="release")})
@@ -86,5 +86,5 @@ def _softened(probabilities: Tensor, temperature: float) -> Tensor:
 
 
 def _distances(first: Tensor, second: Tensor) -> Tensor:
-    """Hellinger's, squared, for each row."""
+    """The squared Hellinger distance between each pair of rows."""
     return (first.sqrt() - second.sqrt()).square().sum(1, keepdim=True)

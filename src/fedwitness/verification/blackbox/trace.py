@@ -37,6 +37,8 @@ MATCHING_INPUTS = 200  # of those given, to tell which of the run's models the s
 
 @dataclass(frozen=True)
 class BlackBoxVerdict(Verdict):
+    """A verdict that was reached from answers, with what was asked."""
+
     queries: int
     answers: Literal["scores", "labels"]
     ownership_log10_p: float | None  # of the common mark; None if the run has none
@@ -120,6 +122,7 @@ def trace_endpoint(
 
 
 def tests_of(evidence: Evidence, given_inputs: bool) -> int:
+    """The most tests that tracing one suspect's answers could make in this run."""
     views = views_of(len(evidence.scheme.layout.carriers)) * looks_for(given_inputs)
     return len(evidence.copies) * views + (len(released_copies(evidence)) if given_inputs else 0)
 

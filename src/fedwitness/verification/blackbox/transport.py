@@ -30,7 +30,7 @@ class Refusal(InputError):
 
 
 class Transport:
-    """Follows no redirect and uses no proxy, so nothing goes to an address that the user did not name."""
+    """Sends requests to the address that the user named, through no redirect and no proxy."""
 
     def __init__(
         self, url: httpx.URL, timeout: float, retries: int, token_env: str | None, ca_file: str | Path | None
@@ -49,7 +49,7 @@ class Transport:
             raise InputError(f"Cannot read certificates from {ca_file}: {error.strerror}.") from None
 
     def request(self, suffix: str, body: Message | None) -> Message:
-        """GET the address or, with a body, POST to it."""
+        """GET the address or, with a body, POST to it. Trouble that may pass is retried."""
         attempts = self._retries + 1
         retrying = Retrying(
             sleep, stop_after_attempt(attempts), _pause, retry_if_exception(_may_pass), reraise=True
@@ -133,7 +133,7 @@ def _pause(state: RetryCallState) -> float:
 
 
 def _asked_pause(headers: httpx.Headers) -> float:
-    """Retry-After is seconds or a date. A date is read on the server's clock, which may differ from ours."""
+    """The seconds that Retry-After asks for. A date is read on the server's clock, which may not be ours."""
     retry_after = headers.get("retry-after", "")
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after):
         return float(retry_after)

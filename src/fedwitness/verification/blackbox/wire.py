@@ -27,6 +27,8 @@ class Malformed(Exception):
 
 
 class Slot(BaseModel):
+    """The name, type and shape of a model's input."""
+
     name: str
     datatype: str
     shape: list[int] = Field(max_length=8, fail_fast=True)
@@ -54,12 +56,16 @@ class _Reply(BaseModel):
 
 @dataclass(frozen=True)
 class Message:
+    """The body and headers of a request or a reply."""
+
     content: bytes
     headers: Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class Reply:
+    """A decoded reply: the model's version, and its outputs by name."""
+
     version: str
     outputs: list[tuple[str, npt.NDArray[np.float64] | None]]  # flat, or None where they are no numbers
 
@@ -68,7 +74,7 @@ EMPTY_REQUEST = Message(b'{"inputs":[]}', _JSON)
 
 
 def write_request(slot: Slot, values: npt.NDArray[Any], output: str | None, binary: bool) -> Message:
-    """A binary request asks for a binary reply, since an FP16 output needs one whatever the input is."""
+    """Encode a request. A binary one asks for a binary reply, which an FP16 output always needs."""
     given = slot.model_dump()
     document: dict[str, Any] = {"inputs": [given]}
     if output:
@@ -85,11 +91,12 @@ def write_request(slot: Slot, values: npt.NDArray[Any], output: str | None, bina
 
 
 def read_inputs(metadata: Message) -> list[Slot]:
+    """The inputs that a model's metadata declares."""
     return _parsed(_Metadata, metadata.content).inputs or []
 
 
 def read_reply(message: Message) -> Reply:
-    """Only bytes that arrived are decoded, and each once. No declared shape or size is allocated."""
+    """Decode a reply. Only bytes that arrived are read, and no declared shape or size is allocated."""
     content = message.content
     length = message.headers.get(JSON_LENGTH, str(len(content)))
     if not re.fullmatch(r"[0-9]{1,18}", length) or int(length) > len(content):
@@ -126,7 +133,7 @@ def _decoded(tensor: bytes, datatype: str) -> npt.NDArray[np.float64] | None:
 
 
 def _strings(tensor: bytes) -> list[bytes]:
-    """Each has its length in the four bytes before it."""
+    """Split a BYTES tensor, in which each string follows its length in four bytes."""
     strings, end = [], 0
     while end < len(tensor):
         start = end + 4
@@ -138,7 +145,7 @@ def _strings(tensor: bytes) -> list[bytes]:
 
 
 def _numbers(data: list[Any]) -> npt.NDArray[np.float64] | None:
-    """Labels may come as strings of digits."""
+    """The data as a flat array, or None if it holds no numbers. Strings of digits count."""
     try:
         return np.array(data, np.float64).ravel()
     except (ValueError, TypeError, OverflowError):

@@ -25,6 +25,8 @@ _SENSELESS = LookupError, ValueError, TypeError, AttributeError, ArithmeticError
 
 @dataclass(frozen=True)
 class CheckedVerdict:
+    """What a checker found a bundle to prove."""
+
     accused: str
     round: int
     stage: str
@@ -43,6 +45,7 @@ class CheckedVerdict:
     assumes: Assumption | None = None  # where the basis is "conditional"
 
     def to_json(self) -> dict[str, Any]:
+        """The fields, as `check-verdict --json` prints them."""
         return dict(vars(self))
 
 
@@ -104,6 +107,7 @@ def _check(bundle: Bundle, path: Path, error_bound: float, roots: Roots) -> Chec
 
 
 def described(bundle: Bundle, copy: Copy, scored: Scored, error_bound: float, roots: Roots) -> CheckedVerdict:
+    """The verdict for a scored bundle, with what its ledger shows about the copy."""
     evidence, score = bundle.evidence, scored.score
     return CheckedVerdict(
         accused=copy.client,

@@ -17,7 +17,7 @@ MOST_LEVELS = 64  # of patches in a layer, since each is half of the one before
 
 
 def values_in(excerpt: Excerpt) -> Counter[str]:
-    """The number of unmarked weights that it shows of each layer."""
+    """The number of unmarked weights that the excerpt shows of each layer."""
     return Counter(
         {
             layer: patch.values.numel() + (0 if patch.down is None else patch.down.numel())
@@ -27,6 +27,7 @@ def values_in(excerpt: Excerpt) -> Counter[str]:
 
 
 def values_of(state: State) -> int:
+    """The number of values in all the tensors."""
     return sum(tensor.numel() for tensor in state.values())
 
 
@@ -47,7 +48,7 @@ def shows_too_much(bundles: Iterable[Bundle]) -> bool:
 
 
 def is_readable(evidence: Evidence, excerpt: Excerpt) -> bool:
-    """Whether its parts have sizes that the run's patches could have. No value is looked at."""
+    """Whether the excerpt's parts have sizes that the run's patches could have. No value is read."""
     shapes, layout, codes = evidence.carrier_shapes, evidence.marked_layout, 0
     most_rows = max(evidence.recipe.patches.most_rows, evidence.recipe.patches.fewest_rows)
     for layer, patch in excerpt.patches.items():

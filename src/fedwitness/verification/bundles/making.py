@@ -32,13 +32,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Written:
+    """A bundle that was written, and whom it accuses."""
+
     folder: Path
     accused: str
     revealed: str  # what it gives away, in words
 
 
 def write_bundles(readers: list[WeightReader], verdict: Verdict, suspect: Path, out: Path) -> list[Written]:
-    """One for each accused, in `out` itself if there is only one. Raises InputError if there is none."""
+    """Write a bundle for each accused, in `out` itself if there is one. Raises InputError if none holds."""
     if not verdict.accused:
         raise InputError("There is no bundle to write: the verdict names nobody.")
     target = check_new_folder(out, [reader.evidence.folder for reader in readers])
@@ -213,7 +215,7 @@ class _Attempts:
         return best
 
     def _selections(self) -> list[dict[str, int]]:
-        """A level for each of some layers. Those that were pruned away are not on offer."""
+        """The sets of patches to try, smallest first, as a level by layer. Pruned levels are left out."""
         evidence, patchwork = self._evidence, self._evidence.patchwork
         pruned = [evidence.prunings[number].levels for number in self._models if evidence.is_pruned(number)]
         clearest = sorted(self._by_layer, key=self._by_layer.__getitem__, reverse=True)
@@ -239,7 +241,7 @@ class _Attempts:
         ]
 
     def _placement(self, layer: str, level: int) -> Placement:
-        """As the trace found it, with the help of the whole model."""
+        """Where the trace found the patch's rows and columns, with the help of the whole model."""
         if layer not in self._located.direct or (alignment := self._located.alignment[layer]).is_plain:
             return Placement()
         window, region = (self._evidence.patchwork.regions[layer][at] for at in (0, level))

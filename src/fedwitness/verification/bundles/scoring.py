@@ -44,13 +44,15 @@ FLAGS = 8
 
 @dataclass(frozen=True)
 class Scored:
+    """A bundle's score, the threshold that it must reach, and the search's tests that are paid for."""
+
     score: Score
     threshold: float
     tests: int
 
 
 def template_of(evidence: Evidence) -> State:
-    """What a suspect is read by. It has no values, since the checker has none."""
+    """The names and shapes by which a checker reads a suspect. It has no values, as the checker has none."""
     return plain_state(evidence.marked_layout, evidence.interface.whole(evidence.blank, evidence.blank_base))
 
 
@@ -66,7 +68,7 @@ class Examination:
         self.exact, _ = identical_copies(evidence, weights, self._changes)
 
     def score(self, bundle: Bundle, copy: Copy, error_bound: float) -> Scored | None:
-        """None if the suspect lacks a layer, or the bundle a model that the allowance needs."""
+        """Score the copy on the bundle's patches. None if a layer, or a model that is needed, is missing."""
         evidence, claim, own = self._evidence, bundle.claim, bundle.excerpts[copy.model]
         shown = _Shown(evidence, bundle.excerpts, own)
         reader = read_layer_span if claim.within_span else read_layer

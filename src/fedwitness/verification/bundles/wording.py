@@ -20,6 +20,7 @@ RESTS_ON_LEDGER = (
 
 
 def paragraphs(checked: CheckedVerdict) -> list[str]:
+    """A checked verdict, explained for its reader."""
     allowance = f", after an allowance of {checked.allowance:.1f}" * bool(checked.allowance)
     proviso = ", on the assumption below" * (checked.basis != "proved")
     return [
@@ -38,6 +39,7 @@ def paragraphs(checked: CheckedVerdict) -> list[str]:
 
 
 def revealed(bundle: Bundle) -> str:
+    """What the bundle gives away, in words."""
     evidence = bundle.evidence
     values = values_in(next(iter(bundle.excerpts.values()))).total()
     share = values / values_of(evidence.blank)
@@ -55,6 +57,8 @@ def revealed(bundle: Bundle) -> str:
 
 
 def readme(checked: CheckedVerdict, reveals: str) -> str:
+    """The text of a bundle's README."""
+
     def filled(*texts: str) -> str:
         return "\n\n".join(textwrap.fill(text, 100, break_on_hyphens=False) for text in texts)
 

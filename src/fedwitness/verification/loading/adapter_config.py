@@ -21,13 +21,15 @@ _MAX_REPEATS = 2
 
 @dataclass
 class AdapterConfig:
+    """What an adapter's configuration says of its scale."""
+
     alpha: float | None = None  # None where the file does not say
     rank_stabilised: bool = False
     alpha_patterns: dict[re.Pattern[str], float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def scale(self, layer: str, rank: int) -> float:
-        """The factors give each layer's rank, which is all that `r` and `rank_pattern` say."""
+        """The multiplier of a layer's product. `rank` comes from its factors, so `r` is never needed."""
         if self.alpha is None:
             return 1
         alpha = next((a for pattern, a in self.alpha_patterns.items() if pattern.search(layer)), self.alpha)
@@ -35,10 +37,12 @@ class AdapterConfig:
 
 
 def unknown_scale(reason: str) -> AdapterConfig:
+    """A configuration with a scale of 1, and a note that gives the reason."""
     return AdapterConfig(notes=[f"took the adapter's scale as 1, because {reason}"])
 
 
 def config_in_gguf(metadata: dict[str, Any]) -> AdapterConfig:
+    """The adapter's configuration, from a GGUF file's metadata."""
     try:
         return AdapterConfig(_usable(metadata["adapter.lora.alpha"]))
     except (KeyError, TypeError, ValueError):

@@ -61,7 +61,7 @@ def _split(names: list[str], tensors: Tensors, blueprint: Blueprint) -> tuple[li
 
 
 def _arrangements(pairs: list[Factors], blueprint: Blueprint) -> Iterator[dict[str, Factors]]:
-    """PEFT picks layers by name, so layers that differ only in their numbers are adapted all or none."""
+    """The ways to give the pairs to layers. PEFT adapts all or none of those that differ only in numbers."""
     weights = [name for name in blueprint.matrices if name.rpartition(".")[2] == "weight"]
     # The layers of a plain Sequential have nothing but numbers, so each is picked by itself.
     kinds = [name if name.split(".")[-2:][0].isdecimal() else without_numbers(name) for name in weights]
@@ -86,13 +86,13 @@ def _arrangements(pairs: list[Factors], blueprint: Blueprint) -> Iterator[dict[s
 
 
 def _oddness(arrangement: dict[str, Factors], blueprint: Blueprint) -> tuple[int, int]:
-    """Only the first few are traced. Layers that fit only when transposed count most, then unusual ones."""
+    """A key that sorts unlikely arrangements last: layers that fit only transposed, then unusual ones."""
     turned = sum(f.up.shape[0] != blueprint.required[name].shape[0] for name, f in arrangement.items())
     return turned, sum(not _USUAL_TARGET.search(name) for name in arrangement)
 
 
 def _named(others: list[str], tensors: Tensors, prefix: str, blueprint: Blueprint) -> Tensors:
-    """What else the list holds is the whole base model, or else its last layers, which were trained whole."""
+    """Name the list's other tensors: the whole base model, or else its last layers, trained whole."""
     ours = list(blueprint.own)[len(blueprint.own) - len(others) :]
     if [tensors[name].shape for name in others] != [blueprint.own[name].shape for name in ours]:
         return {name: tensors[name] for name in others}

@@ -27,7 +27,7 @@ _REPLACED = re.compile(r"(^|\.)original_module\.")  # the untrained original of 
 
 
 class LowRank(NamedTuple):
-    """`up @ down` is the change to a layer, with a row for each output unit, however it stores its weight.
+    """An adapter's change to a layer, `up @ down`, with a row for each output unit.
 
     The factors are float32 or float64. Multiply before rounding: their scales may be extreme, and cancel.
     """
@@ -45,6 +45,7 @@ class Factors(NamedTuple):
     layer: str  # the file's name for the layer, to which the adapter's configuration refers
 
     def fit(self, weight: Stored) -> bool:
+        """Whether the factors' product has the weight's shape, or its transpose's."""
         if min(self.up.ndim, self.down.ndim) < 2 or not (self.up.size and self.down.size):
             return False
         rank = self.down.shape[0]

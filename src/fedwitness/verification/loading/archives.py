@@ -40,6 +40,7 @@ class Archive:
         budget.visits.spend(len(self.members))
 
     def open(self, name: str) -> Blob:
+        """One member's bytes. A compressed one is unpacked within the budget."""
         member = self.members[name]
         header = self._content.part(member.header_offset, _LOCAL_HEADER.size)
         signature, *lengths = _LOCAL_HEADER.unpack(header.read())
@@ -78,6 +79,7 @@ class Archive:
 
 
 def read_zip(content: Blob, budget: Budget) -> Contents:
+    """The tensors of a PyTorch checkpoint or an .npz. Any other zip file raises InputError."""
     archive = Archive(content, budget)
     base_names = {PurePosixPath(name).name for name in archive.members}
     if base_names & {"archive_format", "serialized_exported_program.json"}:

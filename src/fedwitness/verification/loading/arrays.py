@@ -103,6 +103,7 @@ def read_pickled(content: Blob, budget: Budget) -> tuple[Any, bool]:
 
 
 def is_storage(reference: Reference) -> bool:
+    """Whether a persistent id names one of torch's storages."""
     match reference.id:
         case ["storage", _, str(), *_]:
             return True
@@ -159,7 +160,7 @@ class Decoder:
         return decoded if isinstance(decoded, Stored) else None
 
     def _bytes(self, node: Any) -> bytes:
-        """Protocol 2 has no bytes type: it stores them as a call that encodes Latin-1 text."""
+        """The bytes that a node stands for. Protocol 2 stores them as a call that encodes Latin-1 text."""
         if isinstance(node, InertObject):
             node = node.args[0] if node.args else b""
         if isinstance(node, bytes):

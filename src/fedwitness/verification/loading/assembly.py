@@ -39,14 +39,17 @@ class Assembly:
 
     @property
     def missing(self) -> list[str]:
+        """The required tensors that were not placed."""
         return [name for name in self.blueprint.required if name not in self.tensors]
 
     @property
     def matrices(self) -> list[str]:
+        """The run's matrices that were placed."""
         return [name for name in self.blueprint.matrices if name in self.tensors]
 
     @property
     def resized(self) -> list[str]:
+        """The required tensors whose shape is not the run's."""
         ours = self.blueprint.required
         return [
             name for name in ours if name in self.tensors and self.tensors[name].shape != ours[name].shape
@@ -54,7 +57,7 @@ class Assembly:
 
     @property
     def size(self) -> tuple[int, int, int]:
-        """For comparing attempts: the matrices placed, those of the run's own shape, and all tensors."""
+        """A key that ranks attempts: the matrices placed, those of the run's own shape, and all tensors."""
         return len(self.matrices), len(set(self.matrices) - set(self.resized)), len(self.tensors)
 
     def resembles_ours(self) -> bool:
@@ -74,6 +77,7 @@ class Assembly:
 
 
 def assemble(prefix: str, pairs: Pairs, blueprint: Blueprint, *, may_be_fused: bool = True) -> Assembly:
+    """Put the paired layers' tensors under the run's names, and leave out those that cannot fit."""
     assembly = Assembly(prefix, blueprint, pairs)
     for ours, theirs in pairs.items():
         for leaf, tensor in theirs.tensors.items():
@@ -111,7 +115,7 @@ def _misfit(name: str, tensor: Stored, ours: Stored) -> str | None:
 
 
 def _check_input_widths(assembly: Assembly) -> None:
-    """Removing or adding units changes two layers. So a lone change of input width marks a new layer."""
+    """Leave out a layer whose input width alone has changed: adding or removing units changes two."""
     ours, theirs = assembly.blueprint.required, assembly.tensors
     other_rows = {name for name in assembly.matrices if theirs[name].shape[0] != ours[name].shape[0]}
     for name in assembly.matrices:
@@ -121,7 +125,7 @@ def _check_input_widths(assembly: Assembly) -> None:
 
 
 def _check_output_widths(assembly: Assembly, layer: Layer) -> None:
-    """Widths may differ from the run's, but a layer's vectors must have a value for each of its units."""
+    """Check that the layer's vectors have a value for each of its units, however many those are."""
     leaves = ("weight", "bias", "running_mean", "running_var")
     names = [name for leaf in leaves if (name := dotted(layer.name, leaf)) in assembly.tensors]
     ours, theirs = assembly.blueprint.tensors, assembly.tensors

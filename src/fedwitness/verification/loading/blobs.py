@@ -11,15 +11,19 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Blob:
+    """A run of bytes, which is fetched only when it is read."""
+
     fetch: Callable[[int, int], bytearray]  # from a start to a stop
     size: int
     start: int = 0
 
     @classmethod
     def of(cls, content: bytes) -> "Blob":
+        """A blob over bytes in memory."""
         return cls(lambda start, stop: bytearray(memoryview(content)[start:stop]), len(content))
 
     def part(self, start: int, size: int) -> "Blob":
+        """A stretch of the blob, unread. Raises ValueError or EOFError unless it lies within."""
         if not (isinstance(start, int) and isinstance(size, int)) or start < 0 or size < 0:
             raise ValueError("impossible offset or length")
         if start + size > self.size:
@@ -27,15 +31,19 @@ class Blob:
         return Blob(self.fetch, size, self.start + start)
 
     def read(self) -> bytearray:
+        """Fetch all the bytes."""
         return self.fetch(self.start, self.start + self.size)
 
     def head(self, most: int) -> bytes:
+        """Fetch the first bytes, up to `most`."""
         return bytes(self.part(0, min(most, self.size)).read())
 
     def tensor(self, dtype: torch.dtype) -> Tensor:
+        """Fetch the bytes as a flat tensor."""
         return torch.frombuffer(self.read(), dtype=dtype) if self.size else torch.empty(0, dtype=dtype)
 
     def stream(self) -> BinaryIO:
+        """The blob as a file that can be read and sought in."""
         return _Stream(self)
 
 
@@ -45,7 +53,7 @@ class _Stream(io.BufferedReader):
         self._size = blob.size
 
     def read(self, size: int | None = -1) -> bytes:
-        """Python reserves the memory before it reads, so a size that the file claims is cut down first."""
+        """Read no more than is left, since Python would reserve any size that the file claims."""
         return super().read(self._size if size is None or not 0 <= size <= self._size else size)
 
 

@@ -19,7 +19,7 @@ _COLOURS = 4  # an image has at most this many channels, so so narrow an input i
 
 
 class Blueprint:
-    """Holds shapes, and reads the template's values again when it needs them: the template may be lazy."""
+    """The run's layers and shapes. It keeps no values, since the template may be lazy."""
 
     def __init__(self, template: Mapping[str, Tensor]) -> None:
         self.own: Tensors = {}  # under the template's own names

@@ -99,21 +99,24 @@ class Folder:
         self._files: dict[str, _HashedFile] = {}
 
     def open(self, name: str) -> Blob:
-        """A file that the user named, which may be a link to anywhere."""
+        """Open a file that the user named, which may be a link to anywhere."""
         if name not in self._files:
             self._files[name] = _HashedFile(self.path / name, self._budget)
         return Blob(self._files[name].fetch, self._files[name].size)
 
     def has(self, name: str) -> bool:
+        """Whether the folder holds a file of that name."""
         return name in self._files or inside(self.path, name).exists()
 
     def open_named_by_suspect(self, name: str) -> Blob:
+        """Open a file that the suspect names. Raises InputError unless the folder holds it."""
         if not self.has(name):
             raise InputError(f"it needs the file {name[:200]!r} beside it, which is missing.")
         return self.open(name)
 
     @property
     def files_read(self) -> list[str]:
+        """The names of the files that were opened, sorted."""
         return sorted(self._files)
 
     def digest(self) -> str:

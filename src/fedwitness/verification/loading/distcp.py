@@ -20,10 +20,12 @@ _Piece = tuple[tuple[int, ...], Stored]  # where it starts in the whole tensor, 
 
 
 def is_index(root: Any) -> bool:
+    """Whether an unpickled object is a distributed checkpoint's index."""
     return isinstance(root, InertObject) and isinstance(root.state, dict) and "storage_data" in root.state
 
 
 def read_distcp(index: InertObject, folder: Folder, budget: Budget) -> Contents:
+    """The tensors that the index lists. The parts in missing shards read as zeros, with a note."""
     places = [(key.original.state, place.state) for key, place in index.state["storage_data"].items()]
     files = {_text(place["relative_path"]) for _, place in places}
     if len(files) > MAX_FILES:
@@ -56,7 +58,7 @@ def read_distcp(index: InertObject, folder: Folder, budget: Budget) -> Contents:
 
 
 def _text(name: Any) -> str:
-    """Checked before it is hashed: hashing a crafted tuple can take for ever."""
+    """The name, checked to be text before it is hashed: hashing a crafted tuple can take for ever."""
     if not isinstance(name, str) or len(name) > MAX_NAME:
         raise ValueError("impossible name in the index")
     return name

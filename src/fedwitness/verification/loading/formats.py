@@ -45,6 +45,7 @@ _SAFETENSORS_TYPES = {
 
 
 def format_of(head: bytes) -> Format | None:
+    """The format that a file's first bytes show, or None."""
     if head[8:9] == b"{" and head[4:8] == bytes(4):  # a JSON header, after its length in eight bytes
         return "safetensors"
     if head.startswith(b"PK\x03\x04"):
@@ -61,6 +62,7 @@ def format_of(head: bytes) -> Format | None:
 
 
 def read_contents(content: Blob, folder: Folder, budget: Budget, blueprint: Blueprint) -> Contents:
+    """The tensors of a file in any known format. Raises InputError, with advice, for any other."""
     head = content.head(HEAD)
     match format_of(head):
         case "safetensors":
@@ -97,7 +99,7 @@ def read_contents(content: Blob, folder: Folder, budget: Budget, blueprint: Blue
 
 
 def read_safetensors(content: Blob, budget: Budget) -> Contents:
-    """The library would map the file, which could then change after hashing. So we read the header."""
+    """The file's tensors, from its header. The library would map a file that can change after hashing."""
     header = content.part(8, int.from_bytes(content.head(8), "little"))
     if header.size > MAX_INDEX_BYTES:
         raise InputError(f"its header is too large: the limit is {MAX_INDEX_BYTES:,} bytes.")

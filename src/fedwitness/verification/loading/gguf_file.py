@@ -77,7 +77,7 @@ class _Header:
         return struct.unpack(f"<{code}", data)[0]
 
     def text(self) -> str:
-        """Cut to the length of a name: what is longer, such as a chat template, is of no use to us."""
+        """The next text, cut to the length of a name. Longer ones, such as chat templates, are of no use."""
         size = self.number("Q")
         start = self.stream.read(min(size, MAX_NAME))
         self.stream.seek(size - len(start), 1)

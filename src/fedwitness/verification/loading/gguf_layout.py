@@ -105,7 +105,7 @@ def _heads(layer: str, metadata: dict[str, Any]) -> int:
 
 
 def _unpaired(tensor: Stored, layer: str, head_size: int) -> Stored:
-    """Rotary attention turns rows in pairs. GGUF keeps a pair together, and torch half a head apart."""
+    """The rows in torch's order, which puts a rotary pair half a head apart. GGUF keeps it together."""
     if not (_is_rotary(layer) and head_size and tensor.ndim) or head_size % 2 or tensor.shape[0] % head_size:
         return tensor
     pairs = (-1, head_size // 2, 2)

@@ -22,6 +22,7 @@ _CONSTANT_TABLE = re.compile(r"mask|bias$")  # attention masks, which GPT-2 call
 
 
 def dotted(*parts: str) -> str:
+    """Join the parts of a name, leaving out empty ones."""
     return ".".join(filter(None, parts))
 
 
@@ -37,6 +38,8 @@ def is_matrix(name: str, tensor: Stored) -> bool:
 
 @dataclass(eq=False)
 class Layer:
+    """One module's tensors."""
+
     name: str
     tensors: Tensors  # by the last part of their names
 
@@ -48,18 +51,22 @@ class Layer:
 
     @cached_property
     def kind(self) -> tuple[tuple[str, tuple[int, ...]], ...]:
+        """The core tensors' names and outlines, which no change of width alters."""
         return tuple((leaf, outline(tensor)) for leaf, tensor in self.core.items())
 
     @cached_property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The core tensors' shapes."""
         return tuple(tensor.shape for tensor in self.core.values())
 
     @property
     def is_batch_norm(self) -> bool:
+        """Whether the layer keeps running statistics."""
         return "running_var" in self.tensors
 
     @property
     def has_matrix(self) -> bool:
+        """Whether the layer has a weight of two or more axes."""
         return "weight" in self.tensors and self.tensors["weight"].ndim > 1
 
     @cached_property
@@ -77,6 +84,7 @@ class Layer:
 
     @cached_property
     def quantiles(self) -> Tensor:
+        """The core tensors' quantiles, a row each."""
         return torch.stack([quantiles(tensor.read()) for tensor in self.core.values()])
 
 
@@ -86,6 +94,7 @@ def alone(name: str, tensor: Stored) -> Layer:
 
 
 def layers_of(tensors: Tensors) -> list[Layer]:
+    """Group the tensors by the module that owns them."""
     grouped: dict[str, Tensors] = {}
     for name, tensor in tensors.items():
         layer, _, leaf = name.rpartition(".")

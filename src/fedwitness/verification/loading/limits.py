@@ -20,19 +20,22 @@ _BASE_BYTES = 64 * MIB  # for what does not shrink with the model, such as a tok
 
 
 class Allowance:
+    """A limit on one resource, and how much of it is spent."""
+
     def __init__(self, limit: int, unit: str) -> None:
         self.limit = limit
         self.unit = unit
         self.spent = 0
 
     def spend(self, amount: int = 1) -> None:
+        """Count the amount. Raises InputError once the limit is passed."""
         self.spent += amount
         if self.spent > self.limit:
             raise InputError(f"it is too large: the limit for this model is {self.limit:,} {self.unit}.")
 
 
 class Budget:
-    """Room for wider layers, float64, optimiser state and further copies, in proportion to the model."""
+    """One suspect's allowances. They leave room for wider layers, float64, optimiser state and copies."""
 
     def __init__(self, template: Tensors) -> None:
         size = _BASE_BYTES + _ROOM * 4 * sum(tensor.size for tensor in template.values())

@@ -12,13 +12,15 @@ _Parts = tuple[str, ...]
 
 
 class NameMatch(NamedTuple):
+    """The layers that pair up by name, under one prefix."""
+
     prefix: str  # what the file's names have in front
     pairs: Pairs
     wrappers: list[str]  # the parts that were dropped from within the file's names
 
 
 def match_names(theirs: list[Layer], ours: list[Layer], blueprint: Blueprint) -> list[NameMatch]:
-    """Names match once a prefix is cut off and the parts that the run's model never uses are dropped.
+    """Pair layers whose names agree without a prefix, and without parts that the run's never have.
 
     The matches with the most layers come first.
     """

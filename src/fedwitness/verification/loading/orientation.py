@@ -13,6 +13,7 @@ from fedwitness.verification.loading.stored import Stored, Tensors
 
 
 def oriented(tensors: Tensors, blueprint: Blueprint) -> Tensors:
+    """The tensors, with each matrix of unknown orientation turned as the run's is."""
     unsure = {name: tensor for name, tensor in tensors.items() if tensor.may_be_transposed}
     if not unsure:
         return tensors

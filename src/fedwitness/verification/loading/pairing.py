@@ -24,6 +24,7 @@ _TIE = 1e-9  # added to every distance, so that two exact matches count as rival
 
 
 def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[Hashable, list[_Item]]:
+    """The items in lists, by their key."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -31,6 +32,7 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[Ha
 
 
 def without_numbers(name: str) -> str:
+    """The name with # in place of each number."""
     return re.sub(r"[0-9]+", "#", name)
 
 
@@ -63,7 +65,7 @@ class _Pool:
         self._pairs = pairs
 
     def split_by_shape(self) -> list["_Pool"]:
-        """Shapes decide if no width has changed; otherwise an equal shape may be a coincidence."""
+        """Split the pool by shape, if no width has changed. Otherwise equal shapes may be a coincidence."""
         if Counter(layer.shapes for layer in self.ours) - Counter(layer.shapes for layer in self.theirs):
             return [self]
         theirs = grouped(self.theirs, lambda layer: layer.shapes)
@@ -92,7 +94,7 @@ class _Pool:
         self._take(taken)
 
     def take_in_order(self, ordered: bool) -> None:
-        """By the file's order or, where it keeps none, by the numbers in names that are otherwise equal."""
+        """Pair layers by the file's order, or else by the numbers in names that are otherwise equal."""
         if len(self.ours) != len(self.theirs):
             return
         if ordered:

@@ -32,6 +32,7 @@ class InertObject:
 
     @property
     def name(self) -> str:
+        """The name of the class or function that would have made it, or ""."""
         return self.target.name if isinstance(self.target, Global) else ""
 
 
@@ -154,6 +155,7 @@ class _Machine:
 
 
 def key_text(key: Any, position: int) -> str:
+    """A dictionary key as text. Any but a string or a small integer is named by its position."""
     if isinstance(key, str):
         return key
     if isinstance(key, int) and key.bit_length() < 64:  # printing a huge integer takes quadratic time

@@ -103,7 +103,7 @@ def _decode_eight_bits(layer: str, tensors: Tensors) -> bool:
 
 
 def _decode_four_bits(state_name: str, tensors: Tensors) -> None:
-    """Each half byte picks one of 16 levels (nf4 or fp4), and each block of values has a scale."""
+    """Decode an nf4 or fp4 weight: each half byte picks one of 16 levels, and each block has a scale."""
     name, description = state_name.partition(_FOUR_BIT_STATE)[0], tensors.pop(state_name)
     if description.size > _MAX_STATE_BYTES:
         raise ValueError("a bitsandbytes state is too long")

@@ -32,6 +32,8 @@ _NEARLY_ALL = 0.75  # of the matrices: a new head or stem leaves more, and unrel
 
 
 class Search:
+    """Finds the whole and partial copies of the run's model among a file's tensors."""
+
     def __init__(self, tensors: Tensors, blueprint: Blueprint, *, ordered: bool) -> None:
         self._blueprint, self._ordered = blueprint, ordered
         self._tensors = {name: t for name, t in tensors.items() if t.size and not _MOMENT_LEAF.search(name)}
@@ -50,7 +52,7 @@ class Search:
             self._judge(self._without_names(prefix, members))
 
     def _unused(self, but_by: Assembly | None = None) -> Tensors:
-        """With `but_by`, the tensors of that copy are free, and so are parts that could be the rest of it."""
+        """The tensors that no copy has taken, but for `but_by` and parts that may be the rest of it."""
         rivals = (
             assembly
             for assembly in self.found
@@ -140,7 +142,7 @@ class Search:
         return self._by_position(prefix, tensors) or self._by_values(prefix, tensors)
 
     def _by_structure(self, prefix: str, tensors: Tensors, sure: Pairs) -> Assembly:
-        """The layers have other names, but their tensors are still called weight, bias and so on."""
+        """Place layers that have other names, but whose tensors are still called weight, bias and so on."""
         blueprint, leaves = self._blueprint, self._blueprint.leaves | {COUNTER}
         taken = {layer.name for layer in sure.values()}
         theirs = layers_of({name: t for name, t in tensors.items() if name.rpartition(".")[2] in leaves})
@@ -172,7 +174,7 @@ class Search:
         return assembly
 
     def _by_position(self, prefix: str, tensors: Tensors) -> Assembly | None:
-        """A list in the order of the state_dict, as Flower saves it, or of the parameters, as an EMA is."""
+        """Place a list in the state_dict's order, as Flower saves it, or the parameters', as an EMA is."""
         commonest = max(grouped(tensors, without_numbers).values(), key=len)
         numbered = sorted(commonest, key=natural_key)
         for names in (numbered, list(tensors)) if self._ordered else (numbered,):
@@ -186,7 +188,7 @@ class Search:
         return None
 
     def _by_values(self, prefix: str, tensors: Tensors) -> Assembly:
-        """Neither names nor order are left, so each tensor is paired alone."""
+        """Place each tensor alone by its values, where neither names nor order are left."""
         blueprint = self._blueprint
         ours = [alone(name, t) for name, t in _weights(blueprint).items()]
         theirs = [alone(name, tensor) for name, tensor in tensors.items()]
@@ -204,7 +206,7 @@ class Search:
         return assembly
 
     def _from_names(self, prefix: str, names: dict[str, str], note: str) -> Assembly:
-        """`names` gives the file's name for each of the template's own."""
+        """Assemble a copy. `names` gives the file's name for each of the template's own."""
         blueprint = self._blueprint
         plain, _ = plain_weights(
             {ours: self._tensors[name] for ours, name in names.items()}, blueprint.tensors

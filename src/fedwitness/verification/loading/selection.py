@@ -26,6 +26,8 @@ _MOMENTS = re.compile(
 
 @dataclass
 class Selection:
+    """The models to trace and their adapters, by label, and notes."""
+
     states: dict[str, SuspectState] = field(default_factory=dict)
     adapters: dict[str, dict[str, LowRank]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -84,7 +86,7 @@ def select(
 def _with_adapters(
     placements: list[Assembly], adapters: list[SavedAdapter], search: Search, blueprint: Blueprint
 ) -> list[tuple[Assembly, SavedAdapter | None]]:
-    """A copy appears once for each of its adapters: a file does not say which of several was in use."""
+    """Each copy once for each of its adapters, since a file does not say which was in use."""
     candidates: list[tuple[Assembly, SavedAdapter | None]] = []
     for assembly in placements:
         own = [adapter for adapter in adapters if adapter.prefix == assembly.prefix]

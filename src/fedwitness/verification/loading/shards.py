@@ -32,6 +32,8 @@ _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_stat
 
 
 class CheckpointFiles(NamedTuple):
+    """Which files make up one checkpoint."""
+
     path: Path  # the file to read, or one in the folder of `parts`
     parts: Sequence[str] = ()  # the files to read as shards instead
     notes: Sequence[str] = ()
@@ -59,6 +61,7 @@ def numbered_siblings(name: str) -> list[str]:
 
 
 def read_shards(names: Sequence[str], folder: Folder, budget: Budget, blueprint: Blueprint) -> Contents:
+    """The tensors of the named shards, as one file's."""
     if len(names) > MAX_FILES:
         raise InputError(f"it has more than {MAX_FILES:,} shards.")
     present = [name for name in names if folder.has(name)] or names

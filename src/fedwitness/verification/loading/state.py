@@ -40,7 +40,7 @@ def explained(source: str) -> Iterator[None]:
 
 
 class _Explained(InputError):
-    """Already names the suspect."""
+    """An error that already names the suspect."""
 
 
 class SuspectState(Mapping[str, Tensor]):

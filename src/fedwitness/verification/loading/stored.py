@@ -10,6 +10,8 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Stored:
+    """A tensor's shape and type, and the way to read its values."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]  # decodes the values at every call; the caller must not change them
@@ -20,17 +22,21 @@ class Stored:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Stored":
+        """Wrap a tensor that is already in memory."""
         return cls(tuple(tensor.shape), tensor.dtype, lambda: tensor)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     def values(self) -> Tensor:
+        """Read the values as float32, or as float64 if they are."""
         tensor = self.read()
         return tensor if tensor.dtype == torch.float64 else tensor.float()
 
@@ -40,6 +46,7 @@ class Stored:
         return Stored(self.shape if shape is None else shape, dtype, lambda: change(self.values()))
 
     def transposed(self) -> "Stored":
+        """The transposed matrix, still unread."""
         return Stored(self.shape[::-1], self.dtype, lambda: self.read().T)
 
 

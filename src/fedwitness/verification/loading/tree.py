@@ -31,11 +31,12 @@ class Contents:
 
 
 def natural_key(name: str) -> list[tuple[int, str]]:
-    """Sorts arr_2 before arr_10."""
+    """A key that sorts names by their numbers, so arr_2 comes before arr_10."""
     return [(len(part), part) if i % 2 else (0, part) for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def flatten(root: Any, form: str, budget: Budget, *, ordered: bool = True) -> Contents:
+    """Every tensor within `root`, under a dotted name."""
     walk = _Walk(budget)
     walk.visit(root, (), in_object=False)
     notes = ["dequantised integer weights"] if walk.decoder.saw_quantised else []
@@ -45,12 +46,13 @@ def flatten(root: Any, form: str, budget: Budget, *, ordered: bool = True) -> Co
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
+    """The first names, joined by commas, and how many more there are."""
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def printable(text: str) -> str:
-    """A suspect's words reach the terminal, so they may hold no control characters."""
+    """The text with control characters escaped, since a suspect's words reach the terminal."""
     return text if text.isprintable() else text.encode("unicode_escape").decode()
 
 

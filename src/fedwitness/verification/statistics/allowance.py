@@ -40,7 +40,7 @@ MOST_SHARE, MOST_DIRECTIONS = 0.25, 10
 
 
 class Allowance:
-    """Nothing here but the echo sees a code."""
+    """Estimates what others could score with a copy's code. Nothing here but the echo sees that code."""
 
     def __init__(self, evidence: Evidence, references: References, codes: Codes, echo: Echo) -> None:
         self._evidence, self._layout = evidence, evidence.marked_layout
@@ -62,7 +62,7 @@ class Allowance:
         return known.sqrt()
 
     def later_models(self, model: int, nearest: int | None) -> list[int]:
-        """Those in which the echo of that model's copies is measured."""
+        """The later models in which the echo of that model's copies is measured."""
         wanted = {model + 1, nearest or 0, self._references.last}
         return sorted(each for each in wanted if model < each <= self._evidence.latest.model)
 

@@ -23,6 +23,8 @@ BEYOND_MU = 4.0
 
 
 class Echo:
+    """Measures copies' codes in a run's later models."""
+
     def __init__(self, evidence: Evidence, references: References, codes: Codes) -> None:
         self._evidence, self._references, self._codes = evidence, references, codes
         # One suspect needs three later models for each round that it resembles.

@@ -27,7 +27,10 @@ from fedwitness.verification.statistics.scoring import (
 
 
 class Exposure:
-    """`codes` are the run's own unless they are given. `others` are further runs of the same clients."""
+    """Scores a run's copies, less what others could have learnt of their codes.
+
+    `codes` are the run's own unless they are given. `others` are further runs of the same clients.
+    """
 
     def __init__(
         self,
@@ -105,7 +108,7 @@ class Exposure:
         return not self.accounts.is_covered(copy) and self._whole(copy) == UNBOUNDED
 
     def _own_round(self, copy: Copy) -> Account:
-        """A release has no round of its own: it is there to be kept and used."""
+        """The account of the copy's own round, or the whole one for a release, which has no round."""
         has_round = copy.stage != "release" and self.accounts.is_covered(copy)
         return self.accounts.own_round(copy) if has_round else self._whole(copy)
 
@@ -135,7 +138,7 @@ class Exposure:
     def _measured(
         self, copies: Sequence[Copy], reading: Reading, z: Tensor, nearest: int | None, exact: Collection[int]
     ) -> list[Score]:
-        """Nobody learns every bit from an update, so an exact copy gets no allowance."""
+        """The scores less the measured allowance. An exact copy has none: no update shows every bit."""
         allowances, scores, views = z.new_zeros(z.shape), [], [*reading, ALL_LAYERS]
         if worn := [at for at, copy in enumerate(copies) if copy.index not in exact]:
             allowances[worn] = self._allowance.of([copies[at] for at in worn], reading, z[worn], nearest)

@@ -36,18 +36,21 @@ class LayerReading:
 
     @property
     def columns(self) -> int:
+        """The number of values that were read in each row."""
         return len(self.vector) // len(self.rows)
 
     @classmethod
     def of(cls, region: Region, vector: Tensor, shape: Sequence[int]) -> Self:
-        """`shape` is that of the whole layer."""
+        """The reading of a region, in a layer whose whole shape is `shape`."""
         return cls(region.rows, vector, region.columns.start * math.prod(shape[2:]), math.prod(shape[1:]))
 
     def region(self, shape: Sequence[int]) -> Region:
+        """Where the reading lies in a layer of that shape."""
         depth = math.prod(shape[2:])
         return Region(self.rows, range(self.first // depth, (self.first + self.columns) // depth))
 
     def cropped(self, region: Region, shape: Sequence[int]) -> Self:
+        """The part of the reading that lies in the region."""
         held = self.region(shape)
         values = self.vector.reshape(len(held.rows), len(held.columns), -1)
         return self.of(region & held, (region & held).of(values, held).flatten(), shape)
@@ -58,6 +61,8 @@ Reading = Mapping[str, LayerReading]
 
 @dataclass(frozen=True)
 class Score:
+    """How clearly one copy's code shows in the suspect, in its best view."""
+
     copy: Copy
     z: float  # less the allowance
     view: str  # the layer that was tested, or ALL_LAYERS
@@ -78,13 +83,13 @@ def threshold(tests: int, error_bound: float) -> float:
 
 
 def marked_copies(evidence: Evidence, model: int) -> list[Copy]:
-    """A copy that was sent again has the same code, so only its first entry is scored."""
+    """The model's marked copies. One that was sent again has the same code, and so is listed once."""
     copies = evidence.copies.where(model=model)
     return list({(c.client, c.round, c.stage): c for c in reversed(copies) if c.marked}.values())
 
 
 def views_of(layers: int) -> int:
-    """The tests made on one copy: each layer alone, since the others may be replaced, and all together."""
+    """The number of tests on one copy: each layer alone, as the others may be replaced, and all together."""
     return layers + (layers > 1)
 
 

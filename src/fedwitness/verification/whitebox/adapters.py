@@ -22,7 +22,7 @@ BEYOND_CHANCE = 5.0  # standard deviations; a mistake only turns no-match into i
 
 
 class AdapterReader:
-    """`models` are the numbers of the unmarked models that a suspect may descend from."""
+    """Reads a suspect's adapters against `models`, the unmarked ones that it may descend from."""
 
     def __init__(
         self, evidence: Evidence, references: References, models: Iterable[int], layers: Iterable[str]

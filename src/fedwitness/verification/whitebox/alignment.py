@@ -33,6 +33,8 @@ def _none() -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Match:
+    """Which of the suspect's units stands for each of the reference's, along one axis."""
+
     source: Tensor  # for each unit of the reference, the suspect's unit, or -1
     width: int  # the number of the suspect's units
     factors: Tensor | None = None  # for each unit of the reference
@@ -42,6 +44,7 @@ class Match:
 
     @classmethod
     def in_order(cls, units: int, width: int) -> "Match":
+        """The match that leaves every unit where it is."""
         source = torch.arange(units)
         return cls(source.masked_fill(source >= width, -1), width)
 
@@ -52,6 +55,7 @@ class Match:
         return values.index_select(axis, self.source.clamp(min=0)) * factors.view(shape)
 
     def columns_of(self, blocks: Tensor) -> Tensor:
+        """The blocks' columns in the reference's order, with split units joined again."""
         if len(self.twins):
             blocks = blocks.index_add(1, self.originals, blocks[:, self.twins] * self.ratios[:, None])
         return self.take(blocks, 1)
@@ -59,6 +63,8 @@ class Match:
 
 @dataclass(frozen=True, eq=False)
 class LayerAlignment:
+    """How one layer's rows and columns match the reference's."""
+
     rows: Match
     columns: Match
     likeness: float  # 0 for a chance match, 1 for equal weights
@@ -78,7 +84,7 @@ def align(
     tables: Collection[str] = (),
     vectors_after: Callable[[str, int], list[Tensor]] = lambda layer, units: [],
 ) -> dict[str, LayerAlignment]:
-    """Both give each layer's weight with a row for each unit, or in `tables` for each token.
+    """Match the layers' units. Both models give a row for each unit, or in `tables` for each token.
 
     `layers` are in the order in which they run. One that is missing or cannot fit is left out.
     """
@@ -130,7 +136,7 @@ def _blocks(weight: Tensor, columns: int) -> Tensor:
 
 
 def _likeness_in_place(theirs: Tensor, ours: Tensor) -> float:
-    """0 unless nearly every row and column is clearly its own. Then no matching is needed."""
+    """The likeness with no unit moved, or 0 unless nearly every row and column is clearly its own."""
     if theirs.shape != ours.shape:
         return 0.0
     products, squares = theirs * ours, (theirs.square(), ours.square())

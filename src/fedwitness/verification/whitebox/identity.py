@@ -13,7 +13,7 @@ from fedwitness.verification.whitebox.matrices import plain_name
 def identical_copies(
     evidence: Evidence, state: Mapping[str, Tensor], changes: Mapping[str, LowRank]
 ) -> tuple[list[int], list[str]]:
-    """The ledger indices of such copies, and a note."""
+    """The ledger indices of the copies that the suspect is, bit for bit, and a note."""
     layout, like = evidence.marked_layout, evidence.blank
     factors: State = {}
     for layer, adapter in layout.adapters.items():

@@ -22,11 +22,12 @@ def plain_name(layout: Layout, name: str) -> str:
 
 
 def plain_state(layout: Layout, whole: State) -> State:
+    """The model's tensors under their merged names, without the adapters' own."""
     return {plain_name(layout, n): t for n, t in whole.items() if not layout.adapters or survives_merging(n)}
 
 
 class Matrices(Mapping[str, Tensor]):
-    """By layer, each read from `state` when it is asked for.
+    """A model's weight matrices by layer, each read from `state` when it is asked for.
 
     `changes` are a suspect's own adapters. They are merged into its weights, or else into those of `start`.
     The changes of a run's adapted layers are left to `adapters.py`, unless their weight is skewed.

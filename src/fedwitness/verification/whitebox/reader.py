@@ -53,11 +53,12 @@ class Located:
     related: bool = False
 
     def blocks(self, number: int) -> dict[str, Tensor]:
+        """Each layer's blocks, as they are read against that model."""
         return self.direct | {layer: each[number] for layer, each in self.adapted.items()}
 
 
 def tests_of(evidence: Evidence) -> int:
-    """All that a search of one suspect's weights could make."""
+    """The most tests that tracing one suspect's weights could make in this run."""
     readings = len(READERS) + BLEND_READINGS * _is_blended(evidence)
     return len(evidence.copies) * views_of(len(evidence.marked_layout.carriers)) * readings
 
@@ -68,6 +69,8 @@ def _is_blended(evidence: Evidence) -> bool:
 
 
 class WeightReader:
+    """Finds a run's marked layers in suspects' weights, and gives them to the search as vectors."""
+
     def __init__(self, evidence: Evidence, model: nn.Module | None, others: Sequence[Evidence] = ()) -> None:
         """`others` are the further runs that are searched, in which the same clients may have trained on."""
         self.evidence, self._scheme, self._model = evidence, evidence.scheme, model
@@ -85,7 +88,7 @@ class WeightReader:
     def search(
         self, state: Mapping[str, Tensor], changes: Mapping[str, LowRank], threshold: float, all_rounds: bool
     ) -> Findings:
-        """Tries the rounds nearest to the suspect first. A large run's far ones may be left, with a note."""
+        """Search the rounds nearest to the suspect first. A large run's far ones may be left, with a note."""
         exact, notes = identical_copies(self.evidence, state, changes)
         located = self.locate(state, changes, exact)
         search = Search(self.exposure, self.tests, threshold, all_rounds)
@@ -118,7 +121,7 @@ class WeightReader:
     def locate(
         self, state: Mapping[str, Tensor], changes: Mapping[str, LowRank], exact: Sequence[int] = ()
     ) -> Located:
-        """`exact` has the ledger indices of the copies that the suspect is, bit for bit."""
+        """Align the suspect, and rank the run's models. `exact` has the copies that it is, bit for bit."""
         last, layout = self.evidence.latest.model, self._layout
         known = [each.model for at in exact[:1] if isinstance(each := self.evidence.entries[at], Copy)]
         suspect = Matrices(layout, state, changes, self._plain(0) if changes else None, despike=True)

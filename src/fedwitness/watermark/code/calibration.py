@@ -25,6 +25,8 @@ LEAST_SCORE_SPREAD = 1.0
 
 @dataclass(frozen=True)
 class Calibration:
+    """Each layer's metric and amplitude, for all the copies of one model."""
+
     metrics: dict[str, Metric]
     amplitudes: dict[str, float]
     allowed_change: float  # in the outputs, as a root mean square
@@ -34,10 +36,12 @@ class Calibration:
 
 
 def centred(scores: Tensor) -> Tensor:
+    """The scores less the mean of their row."""
     return scores - scores.mean(-1, keepdim=True)
 
 
 def rms(tensor: Tensor) -> float:
+    """The root mean square of the tensor's values."""
     return float(torch.linalg.vector_norm(tensor.detach())) / math.sqrt(tensor.numel())
 
 

@@ -35,6 +35,7 @@ class Sample:
     scores: Tensor
 
     def rows(self, which: Tensor | slice) -> "Sample":
+        """The sample of some of the inputs."""
         return Sample(self.coarse[which], self.features[which], self.scores[which])
 
 

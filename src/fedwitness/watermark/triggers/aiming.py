@@ -57,7 +57,7 @@ class Aim:
         return pooled(input_of(layout.head, self._model, self._weights, self._probes), layout.features)
 
     def _features_after(self, shifts: Tensor) -> Tensor:
-        """`shifts` has a row for each probe, which is added to the layer's output at every position."""
+        """The head's inputs once each probe's row of `shifts` is added to the layer's output everywhere."""
 
         def shift(module: nn.Module, _: object, output: Tensor) -> Tensor:
             positions = (1,) * (output.ndim - 2)

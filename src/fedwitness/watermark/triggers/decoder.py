@@ -10,7 +10,7 @@ from fedwitness.watermark.keys import Keys
 
 
 def decoder_rows(keys: Keys, features: int, clients: int, least_rows: int) -> Tensor:
-    """Row k is client k's target. Adding clients never changes the rows before theirs.
+    """The decoder, whose row k is client k's target. Adding clients never changes the earlier rows.
 
     Only `features` rows can be orthogonal, so further clients get further orthogonal blocks.
     """
@@ -30,6 +30,7 @@ def pooled(head_input: Tensor, features: int) -> Tensor:
 
 
 def decode(features: Tensor, rows: Tensor) -> Tensor:
+    """The row that each feature vector points along most."""
     return (features @ rows.to(features).T).argmax(1)
 
 
@@ -40,13 +41,15 @@ def success_rate(features: Tensor, rows: Tensor, target: int) -> float:
 
 @dataclass(frozen=True)
 class Tracking:
+    """The paper's measures, averaged over suspects: own WSR, the best one's lead, and the share tracked."""
+
     wsr: float
     gap: float
     accuracy: float
 
 
 def tracking(rates: Tensor, leakers: Sequence[int]) -> Tracking:
-    """`rates[i, k]` is suspect i's WSR on client k's triggers; `leakers[i]` is whose copy it really is."""
+    """Measure tracking from `rates[i, k]`, suspect i's WSR for client k. Suspect i is `leakers[i]`'s."""
     own = rates[range(len(rates)), list(leakers)]
     best, second = rates.topk(2, dim=1).values.T
     tracked = (own == best) & (best > second)  # a tie names nobody

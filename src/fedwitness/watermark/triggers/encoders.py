@@ -11,6 +11,8 @@ from fedwitness.watermark.recipe import TriggerRecipe
 
 
 class Encoder(Protocol):
+    """Writes a key into images."""
+
     def __call__(self, images: Tensor, key: Stream, /) -> Tensor: ...
 
 
@@ -41,6 +43,7 @@ class LearnedEncoder(nn.Module):
         self.leave = nn.Conv2d(16 + channels, channels, 1)
 
     def forward(self, images: Tensor, bits: Tensor) -> Tensor:
+        """The images with a row of bits written into each."""
         size = images.shape[2:]
         plane = functional.interpolate(self.spread(2 * bits - 1).view(len(bits), -1, 14, 14), size)
         fine = self.enter(torch.cat([images - 0.5, plane], 1)).relu()
@@ -49,6 +52,7 @@ class LearnedEncoder(nn.Module):
 
     @torch.no_grad()
     def encode(self, images: Tensor, key: Stream) -> Tensor:
+        """The images with the key's bits written into all."""
         return self(images, key.uniform(self.spread.in_features).round().expand(len(images), -1))
 
 

@@ -16,6 +16,8 @@ from fedwitness.watermark.triggers.decoder import pooled
 
 @dataclass(frozen=True)
 class PaperSolver:
+    """Embeds triggers by gradient descent."""
+
     steps: int = 10
     lr: float = 0.1
     beta: float = 0.1

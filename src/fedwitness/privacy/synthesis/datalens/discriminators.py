@@ -40,6 +40,8 @@ def weight_shapes(shape: tuple[int, ...], classes: int, width: int) -> dict[str,
 
 
 class Discriminators(nn.Module):
+    """`count` discriminators, whose weights are stacked along the first axis."""
+
     def __init__(
         self, count: int, shapes: dict[str, tuple[int, ...]], coins: torch.Generator, dtype: torch.dtype
     ) -> None:

@@ -48,6 +48,7 @@ class Generator(nn.Module):
                 nn.init.zeros_(layer.bias)
 
     def latents(self, count: int) -> Tensor:
+        """`count` fresh latent vectors, uniform in [-1, 1]."""
         return (2 * uniform_noise([count, self._latent_size]) - 1).to(next(self.parameters()).device)
 
     def forward(self, latents: Tensor, labels: Tensor) -> Tensor:

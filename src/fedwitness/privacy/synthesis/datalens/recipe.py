@@ -19,6 +19,8 @@ KERNEL, STRIDE = 5, 2  # of every convolution
 
 @dataclass(frozen=True)
 class DataLensRecipe:
+    """DataLens's sizes and numbers of steps."""
+
     shard_size: int = 15  # also the fakes in a step, each of which is one query
     steps: int = 150  # at which exact accounting gives the authors' sigmas, to within 3%
     first_teacher_steps: int = 10
@@ -29,10 +31,11 @@ class DataLensRecipe:
     generator_channels: int = 128
 
     def top_k(self, epsilon: float, dimension: int) -> int:
+        """The number of pixels that a teacher votes on, at that epsilon."""
         return max(1, round(_between(TOP_K_SHARES, epsilon) * dimension))
 
     def threshold(self, epsilon: float) -> float:
-        """In sigmas. A pixel whose noisy tally is smaller does not move."""
+        """The least noisy tally that moves a pixel, in sigmas."""
         return _between(THRESHOLDS, epsilon)
 
 

@@ -50,7 +50,7 @@ class Teachers:
         ]
 
     def learn(self, fakes: Tensor, steps: int) -> None:
-        """`fakes` is (shard size, classes, C, H, W). A teacher takes those that match its own labels.
+        """Train each teacher against the fakes of its labels. `fakes` is (shard size, classes, C, H, W).
 
         So no private label ever passes through the generator.
         """

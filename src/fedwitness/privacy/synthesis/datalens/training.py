@@ -20,6 +20,7 @@ LEAST_SIGNAL = 5.0
 
 @torch.enable_grad()
 def train_datalens(job: Job, recipe: DataLensRecipe) -> Synthesis:
+    """Train a generator by DataLens within the job's budget, and draw its images."""
     batch, shape, device = recipe.shard_size, tuple(job.images.shape[1:]), torch.device(job.device)
     if len(job.images) < batch:
         raise InputError(f"A DataLens teacher needs {batch} images, and there are {len(job.images)}.")

@@ -20,7 +20,7 @@ LONE_FAKE_FORGETTING = 4  # a class's only fake has settled after a step or two
 
 
 class Generator:
-    """The mixture's centres are the fakes that teachers vote on, shaped (classes, fakes, dimension)."""
+    """A mixture for each class. Its centres, (classes, fakes, dimension), are the fakes that get votes."""
 
     def __init__(self, basis: Basis, classes: int, teachers: int, recipe: MixtureRecipe) -> None:
         self.basis, self._recipe, self._teachers = basis, recipe, teachers

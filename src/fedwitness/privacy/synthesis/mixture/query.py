@@ -14,6 +14,8 @@ CLIP = 1e-5  # the paper's; nearly every kept coordinate then votes its plain si
 
 
 class Estimate(NamedTuple):
+    """A noisy value, and its variance."""
+
     value: Tensor
     variance: float  # of the privacy noise in each entry
 
@@ -35,18 +37,22 @@ class Ballot:
 
     @property
     def presence_signs(self) -> int:
+        """The number of signs that count a teacher as a voter."""
         return max(1, self.gradient_signs // 8)
 
     @property
     def length_signs(self) -> int:
+        """The number of signs that report the gradient's length."""
         return max(1, self.gradient_signs // 16)
 
     @property
     def top_k(self) -> int:
+        """The number of signs that a teacher casts in all."""
         return self.gradient_signs + self.presence_signs + self.length_signs
 
     @property
     def width(self) -> int:
+        """The number of places in one fake's tally."""
         return self.dimension + self.presence_signs + self.length_signs
 
     @cached_property
@@ -79,6 +85,7 @@ class Query:
         return Votes(indices + ballot.width * chosen[:, None], positive)
 
     def read(self, noisy_tally: Tensor, sigma: float, sigmas_to_count: float) -> Answer:
+        """The answer that a noisy tally gives. Pulls under `sigmas_to_count` sigmas count as 0."""
         ballot = self.ballot
         sums = noisy_tally.cpu().view(*self.fakes.shape[:2], ballot.width)
         pull, presence, length = sums.split(

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class MixtureRecipe:
+    """The mixture's stages, priors and rendering."""
+
     # Voting
     shard_size: int = 1
     dimension: int = 256  # basis images that a vote is about

@@ -19,6 +19,7 @@ FEWEST_VOTERS_PER_FAKE = 10  # a chosen floor, so that a fake is a mean of sever
 
 
 def fit_mixture(job: Job, recipe: MixtureRecipe) -> Synthesis:
+    """Fit the mixture within the job's budget, and draw its images."""
     basis = Basis(tuple(job.images.shape[1:]), recipe.dimension)
     ballot = Ballot(len(basis), math.ceil(recipe.top_k_share * len(basis)))
     teachers = Teachers(job.images, job.labels.long(), basis, recipe.shard_size, job.device)

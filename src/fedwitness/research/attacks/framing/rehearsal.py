@@ -40,7 +40,7 @@ class _SmoothKink(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """`leaker` holds data like the victim's, and the victim has `examples` of its own."""
+    """Repeats the training of a victim with `examples` examples, on the like data that `leaker` holds."""
 
     leaker: Leaker
     examples: int
@@ -99,6 +99,7 @@ class Rehearsal:
         return update, torch.stack(weighted).sum(0)
 
     def model(self) -> nn.Module:
+        """A copy of the model in training mode, whose ReLUs have a second derivative."""
         model = copy.deepcopy(self.leaker.model).train()
         for layer in model.modules():
             if isinstance(layer, nn.ReLU):
@@ -107,6 +108,7 @@ class Rehearsal:
 
     @property
     def steps(self) -> int:
+        """The number of steps that the victim trains for in a round."""
         training = self.leaker.training
         return training.steps or training.epochs * math.ceil(self.examples / training.batch_size)
 

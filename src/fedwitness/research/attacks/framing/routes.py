@@ -62,17 +62,17 @@ class Knowledge:
 
 
 def by_drift(known: Knowledge) -> Guess:
-    """A client that sends back a part of a copy puts that part's code straight into the model."""
+    """Guess from the model's drift, which holds the code of any part of a copy that was sent back."""
     return {name: known.update[name].flatten(1) for name in known.matrices}
 
 
 def by_decay(known: Knowledge) -> Guess:
-    """Weight decay takes a share of the copy, code and all, off each weight. Adam magnifies that."""
+    """Guess from weight decay, which takes a share of the code off each weight. Adam magnifies that."""
     return {name: -known.surprise[name].flatten(1) for name in known.matrices}
 
 
 def by_backpropagation(known: Knowledge) -> Guess:
-    """A layer's weights are written into the update of the linear layer before it. Regress them out."""
+    """Guess a layer's weights by regression, from the update of the linear layer before it."""
     model, guess = known.rehearsal.leaker.model, {}
     trained = [layer for layer in known.rehearsal.leaker.layers if weight_name(layer) in known.matrices]
     for earlier, later in pairwise(trained):
@@ -123,7 +123,7 @@ def by_differentiation(known: Knowledge) -> Guess:
 
 
 def by_statistics(known: Knowledge) -> Guess:
-    """BatchNorm's running means report what the marked layer before them gave on the victim's data."""
+    """Guess from BatchNorm's running means, which show what the marked layer before them gave."""
     rehearsal = known.rehearsal
     model = rehearsal.model()
     norms = {n: m for n, m in model.named_modules() if isinstance(m, _BatchNorm) and m.track_running_stats}
@@ -153,14 +153,14 @@ ROUTES: dict[str, Callable[[Knowledge], Guess]] = {
 
 
 def routes_named(names: Sequence[str]) -> list[str]:
-    """All of them, if `names` is empty."""
+    """The routes with these names, or all if there are none."""
     if unknown := [name for name in names if name not in ROUTES]:
         raise InputError(f"No route is named {', '.join(unknown)}. Choose from: {', '.join(ROUTES)}.")
     return list(dict.fromkeys(names or ROUTES))
 
 
 def _expected_size(known: Knowledge, name: str) -> float:
-    """Of a code's values. Beside weights of zero, as in a fresh adapter, their own marks show it."""
+    """The likely size of a code's values. Where weights are zero, the attackers' own marks show it."""
     shown = (rms(each[name]) for each in known.marks)
     return RELATIVE_CODE * rms(known.before[name]) or next(shown, 0.0)
 

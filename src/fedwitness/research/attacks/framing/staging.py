@@ -68,7 +68,7 @@ PLOTS = {
 
 
 def plots_named(names: Sequence[str]) -> dict[str, Plot]:
-    """All of them, if `names` is empty."""
+    """The plots with these names, or all if there are none."""
     if unknown := [name for name in names if name not in PLOTS]:
         raise InputError(f"No plot is named {', '.join(unknown)}. Choose from: {', '.join(PLOTS)}.")
     return {name: PLOTS[name] for name in names or PLOTS}
@@ -76,6 +76,8 @@ def plots_named(names: Sequence[str]) -> dict[str, Plot]:
 
 @dataclass(frozen=True)
 class Staged:
+    """A finished run of a plot, and what its hostile clients learnt."""
+
     run: Path
     victims: list[str]
     round: int  # whose copies are attacked

@@ -17,14 +17,14 @@ SILENT_BIAS = -3.0  # beyond the outputs even of a normalised layer
 
 
 def linearised(leaker: Leaker, state: State) -> State:
-    """The units before the head are always on, so their update is linear in the head's weights."""
+    """The state with the units before the head always on, so their update is linear in the head's weights."""
     return state | {
         name: state[name] + LINEAR_BIAS for name in _shifts(leaker, state, len(leaker.layers) - 2)
     }
 
 
 def with_readout(leaker: Leaker, state: State) -> State:
-    """Most units before the last hidden layer do nothing but collect that layer's code in their update.
+    """The state with most units before the last hidden layer set to collect its code in their update.
 
     The hidden layer gives them no weight, so all that flows back to them has passed through its mark.
     """
@@ -53,7 +53,7 @@ def with_readout(leaker: Leaker, state: State) -> State:
 
 
 def silenced(leaker: Leaker, state: State) -> State:
-    """The units before the head are always off. No gradient flows, so updates are pure weight decay."""
+    """The state with the units before the head always off, so that updates are pure weight decay."""
     return state | {
         name: state[name] + SILENT_BIAS for name in _shifts(leaker, state, len(leaker.layers) - 2)
     }

@@ -23,6 +23,8 @@ ENDPOINT_STRENGTH, ENDPOINT_QUERIES = 0.2, 400  # a stand-in fits a gentler chan
 
 @dataclass(frozen=True)
 class Attempt:
+    """One forged suspect, and how the victims scored in it."""
+
     route: str
     form: str  # "file", "endpoint", "inputs", or "guess": the bare guess, scored with nothing lost
     rank: int | None

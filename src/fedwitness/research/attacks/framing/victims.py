@@ -21,6 +21,7 @@ class SendsItsCode(_Victim):
     """The worst case of the theorem: its update is its code, at the length of an honest one."""
 
     def train(self, state: State, server_round: int) -> State:
+        """Reply with the copy plus its own code."""
         run, layout = self.issuer.run, self.issuer.run.marked_layout
         copy = CopyId(self.name, server_round, "train", run.origin())
         code = {
@@ -33,26 +34,29 @@ class SendsItsCode(_Victim):
 
 
 class KeepsItsHead(_Victim):
-    """It goes on from its own last layer, as in personalised learning, and sends that back too."""
+    """A client that goes on from its own last layer, as in personalised learning, and sends that too."""
 
     def train(self, state: State, server_round: int) -> State:
+        """Train the copy with the head of the round before."""
         trained, layout = self.fit(state | self.kept, server_round), self.issuer.run.marked_layout
         self.kept = {layout.weight(layout.head): trained[layout.weight(layout.head)]}
         return trained
 
 
 class KeepsItsModel(_Victim):
-    """It trains its first copy for ever, and ignores the others."""
+    """A client that trains its first copy for ever, and ignores the others."""
 
     def train(self, state: State, server_round: int) -> State:
+        """Train the kept model further."""
         self.kept = self.fit(self.kept or state, server_round)
         return self.kept
 
 
 class KeepsItsMomentum(_Victim):
-    """Its optimiser's state outlives a round, so each update holds a share of all earlier ones."""
+    """A client whose optimiser's state outlives a round, so each update holds a share of earlier ones."""
 
     def train(self, state: State, server_round: int) -> State:
+        """Train the copy, and add a share of the last update."""
         trained = plus(self.fit(state, server_round), scaled(self.kept, MOMENTUM))
         self.kept = {
             name: t for name, t in minus(trained, state).items() if name in self.issuer.run.start.trainable

@@ -17,14 +17,18 @@ from fedwitness.verification.loading.quantised import dequantise
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:
+    """A node's attributes, by name."""
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def input_name(node: NodeProto, position: int | None) -> str:
+    """The name of the node's input at that position, or "" if it has none."""
     return node.input[position] if position is not None and position < len(node.input) else ""
 
 
 class Graph:
+    """An ONNX graph's constants, and which of them a layer has taken."""
+
     def __init__(self, graph: onnx.GraphProto, folder: Folder, budget: Budget) -> None:
         self.nodes, self.budget, self.saw_quantised = graph.node, budget, False
         self.constants: State = {}
@@ -53,6 +57,7 @@ class Graph:
         return self._origins.get(name, name)
 
     def input(self, node: NodeProto, position: int | None) -> Tensor | None:
+        """The node's input at that position, if it is a constant."""
         name = input_name(node, position)
         return self.constants.get(name) if name else None
 
@@ -70,6 +75,7 @@ class Graph:
         return tensor
 
     def untaken(self) -> State:
+        """The initialisers that no layer has taken."""
         return {
             n: self.constants[n] for n in self._initialisers if n in self.constants and n not in self._taken
         }

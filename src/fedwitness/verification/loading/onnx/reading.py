@@ -19,6 +19,7 @@ from fedwitness.verification.loading.tree import Contents, flatten, listed, prin
 
 
 def read_onnx(file: Blob, folder: Folder, budget: Budget, blueprint: Blueprint) -> Contents:
+    """The weights of an ONNX file, named and laid out as PyTorch has them."""
     budget.held_bytes.spend(file.size)
     content = bytes(file.read())
     _count_fields(io.BytesIO(content), len(content), onnx.ModelProto.DESCRIPTOR, budget, 0)
