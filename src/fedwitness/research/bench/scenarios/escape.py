@@ -112,11 +112,6 @@ class Case:
     def accuracy(self) -> float:
         return self.task.accuracy(self.kit.copy)
 
-    @cached_property
-    def untouched(self) -> Figures:
-        accused = self.verifier.trace(self.kit.copy).accused
-        return {"strength": None, "accuracy": self.accuracy, "accused": accused}
-
     def facts(self) -> Figures:
         rounds = Evidence.open(self.run).of_kind(Disclosure)
         mu = next(each.mu[LEAKER] for each in rounds if each.round == self.leaked)
@@ -124,8 +119,6 @@ class Case:
 
     def trials(self, wash: Wash) -> Figures:
         """Bisects for the mildest strength at which the verdict goes, or the model is not worth leaking."""
-        if wash.label != DISTILLED.label and LEAKER not in self.untouched["accused"]:
-            return self.facts() | {"trials": [self.untouched]}
         tried = []
 
         def is_past(strength: float) -> bool:
