@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from fedwitness.data.labels import spread
 from fedwitness.errors import InputError
 from fedwitness.evidence.reading import Evidence
-from fedwitness.theorem.threshold import threshold, views_of
+from fedwitness.theorem.threshold import views_of
 from fedwitness.verification.blackbox.answers import Predict, Questioner, are_labels, likeness
 from fedwitness.verification.blackbox.endpoint import Endpoint
 from fedwitness.verification.blackbox.local import predictor_of
 from fedwitness.verification.blackbox.ownership import ownership_log10_p
 from fedwitness.verification.blackbox.queries import given_inputs, most_doubtful, opening_queries
-from fedwitness.verification.blackbox.search import BlackBoxSearch, looks_for, unmarked_scores
-from fedwitness.verification.blackbox.students import TAUGHT, read_students_code, released_copies
+from fedwitness.verification.blackbox.reader import AnswerReader, looks_for, unmarked_scores
+from fedwitness.verification.blackbox.students import TAUGHT, released_copies, students_source
 from fedwitness.verification.loading import load_suspect
 from fedwitness.verification.references import References
+from fedwitness.verification.search import Search
 from fedwitness.verification.statistics.exposure import Exposure
-from fedwitness.verification.statistics.scoring import Score
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import Findings, SuspectInfo, Verdict
 from fedwitness.watermark.triggers.common_mark import common_triggers
@@ -37,6 +37,8 @@ MATCHING_INPUTS = 200  # of those given, to tell which of the run's models the s
 
 @dataclass(frozen=True)
 class BlackBoxVerdict(Verdict):
+    """A verdict that was reached from answers, with what was asked."""
+
     queries: int
     answers: Literal["scores", "labels"]
     ownership_log10_p: float | None  # of the common mark; None if the run has none
@@ -84,25 +86,22 @@ def trace_endpoint(
     evidence = max(runs, key=lambda each: max(fits[each].values()))
 
     tests = {each: tests_of(each, given_inputs=pool is not None) for each in runs}
-    needed = threshold(max(1, sum(tests.values())) * suspects, verifier.error_bound)
-    scores: dict[Evidence, list[Score]] = {each: [] for each in runs}
+    needed = verifier.threshold(sum(tests.values()), suspects)
+    searches = {each: Search(exposures[each], tests[each], needed, all_rounds) for each in runs}
     for each in runs if pool is not None else ():
-        scores[each], more = read_students_code(
-            each, references[each], exposures[each], model, images, answers
-        )
+        source, more = students_source(each, references[each], exposures[each], model, images, answers)
+        searches[each].scan(source)
         notes += more
-    named = any(score.z >= needed for found in scores.values() for score in found)
+    named = any(search.passing for search in searches.values())
     if not evidence.settings.watermark.has_code:
         notes.append("this run's copies carry no code, and only a code can be read through queries")
     elif named and not all_rounds:
         notes.append("only the code against distillation was read; --all-rounds reads the other too")
     else:
         ranked = _ranked(fits[evidence], evidence)
-        search = BlackBoxSearch(evidence, references[evidence], exposures[evidence], model, ranked[0])
-        search.question(asking, images, answers, queries - asking.asked if pool is None else 0)
-        found, more = search.search(ranked, needed, all_rounds, looks_for(pool is not None))
-        scores[evidence] += found
-        notes += more
+        reader = AnswerReader(evidence, references[evidence], model, ranked[0])
+        reader.question(asking, images, answers, queries - asking.asked if pool is None else 0)
+        notes += reader.feed(searches[evidence], ranked, looks_for(pool is not None))
     if named:
         notes.append(TAUGHT)
     if pool is None and any(map(released_copies, runs)):
@@ -114,7 +113,8 @@ def trace_endpoint(
     related = owned or max(fits[evidence].values()) > RELATED
     kind: Literal["scores", "labels"] = "labels" if are_labels(answers) else "scores"
     findings = [
-        Findings(each, scores[each], tests[each], related, notes=references[each].notes()) for each in runs
+        Findings(each, search.scores, tests[each], related, notes=references[each].notes())
+        for each, search in searches.items()
     ]
     notes.insert(0, f"the suspect answered {asking.asked:,} queries with {kind}")
     verdict = verifier.conclude(findings, about, suspects, notes)
@@ -122,6 +122,7 @@ def trace_endpoint(
 
 
 def tests_of(evidence: Evidence, given_inputs: bool) -> int:
+    """The most tests that tracing one suspect's answers could make in this run."""
     views = views_of(len(evidence.scheme.layout.carriers)) * looks_for(given_inputs)
     return len(evidence.copies) * views + (len(released_copies(evidence)) if given_inputs else 0)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from time import monotonic, sleep, time
 
 import httpx
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from fedwitness.errors import InputError
 from fedwitness.verification.blackbox.wire import Message
@@ -29,7 +30,7 @@ class Refusal(InputError):
 
 
 class Transport:
-    """Follows no redirect and uses no proxy, so nothing goes to an address that the user did not name."""
+    """Sends requests to the address that the user named, through no redirect and no proxy."""
 
     def __init__(
         self, url: httpx.URL, timeout: float, retries: int, token_env: str | None, ca_file: str | Path | None
@@ -48,23 +49,16 @@ class Transport:
             raise InputError(f"Cannot read certificates from {ca_file}: {error.strerror}.") from None
 
     def request(self, suffix: str, body: Message | None) -> Message:
-        """GET the address or, with a body, POST to it."""
-        attempts = 0
-        while True:
-            attempts += 1
-            pause = FIRST_PAUSE * 2 ** (attempts - 1)
-            try:
-                return self._attempt(f"{self.url}{suffix}", body)
-            except Refusal as refusal:
-                if refusal.status not in PASSING_TROUBLE or attempts > self._retries:
-                    raise
-                pause = max(pause, refusal.pause)
-            except httpx.RequestError as error:
-                if attempts > self._retries:
-                    raise InputError(
-                        f"No answer from {self.url} (attempts: {attempts}): {self.quote(str(error))}"
-                    ) from None
-            sleep(min(pause, LONGEST_PAUSE))
+        """GET the address or, with a body, POST to it. Trouble that may pass is retried."""
+        attempts = self._retries + 1
+        retrying = Retrying(
+            sleep, stop_after_attempt(attempts), _pause, retry_if_exception(_may_pass), reraise=True
+        )
+        try:
+            return retrying(self._attempt, f"{self.url}{suffix}", body)
+        except httpx.RequestError as error:
+            reason = self.quote(str(error))
+            raise InputError(f"No answer from {self.url} (attempts: {attempts}): {reason}") from None
 
     def quote(self, text: str) -> str:
         """The server's words, made safe to show. It may have repeated the token."""
@@ -123,8 +117,23 @@ class Transport:
         return Refusal(self.url, status, words, _asked_pause(response.headers))
 
 
+def _may_pass(error: BaseException) -> bool:
+    return (
+        error.status in PASSING_TROUBLE
+        if isinstance(error, Refusal)
+        else isinstance(error, httpx.RequestError)
+    )
+
+
+def _pause(state: RetryCallState) -> float:
+    """A pause that doubles with each attempt, or the server's if that is longer, up to a limit."""
+    error = state.outcome and state.outcome.exception()
+    asked = error.pause if isinstance(error, Refusal) else 0.0
+    return min(max(wait_exponential(FIRST_PAUSE)(state), asked), LONGEST_PAUSE)
+
+
 def _asked_pause(headers: httpx.Headers) -> float:
-    """Retry-After is seconds or a date. A date is read on the server's clock, which may differ from ours."""
+    """The seconds that Retry-After asks for. A date is read on the server's clock, which may not be ours."""
     retry_after = headers.get("retry-after", "")
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after):
         return float(retry_after)

@@ -25,9 +25,10 @@ from fedwitness.tensors import State
 from fedwitness.theorem.threshold import tests_of
 from fedwitness.verification.loading import LowRank, Suspect
 from fedwitness.verification.references import References, Regions
+from fedwitness.verification.search import Search, Source
 from fedwitness.verification.statistics.exposure import Exposure
 from fedwitness.verification.statistics.residual import as_blocks, read_layer, read_layer_span
-from fedwitness.verification.statistics.scoring import LayerReading, Score
+from fedwitness.verification.statistics.scoring import Score
 from fedwitness.verification.whitebox.adapters import AdapterReader
 from fedwitness.verification.whitebox.alignment import Match, align, matched_columns
 from fedwitness.verification.whitebox.identity import identical_copies
@@ -43,13 +44,15 @@ FLAGS = 8
 
 @dataclass(frozen=True)
 class Scored:
+    """A bundle's score, the threshold that it must reach, and the search's tests that are paid for."""
+
     score: Score
     threshold: float
     tests: int
 
 
 def template_of(evidence: Evidence) -> State:
-    """What a suspect is read by. It has no values, since the checker has none."""
+    """The names and shapes by which a checker reads a suspect. It has no values, as the checker has none."""
     return plain_state(evidence.marked_layout, evidence.interface.whole(evidence.blank, evidence.blank_base))
 
 
@@ -65,33 +68,30 @@ class Examination:
         self.exact, _ = identical_copies(evidence, weights, self._changes)
 
     def score(self, bundle: Bundle, copy: Copy, error_bound: float) -> Scored | None:
-        """None if the suspect lacks a layer, or the bundle a model that the allowance needs."""
+        """Score the copy on the bundle's patches. None if a layer, or a model that is needed, is missing."""
         evidence, claim, own = self._evidence, bundle.claim, bundle.excerpts[copy.model]
-        shown, reader = (
-            _Shown(evidence, bundle.excerpts, own),
-            read_layer_span if claim.within_span else read_layer,
-        )
+        shown = _Shown(evidence, bundle.excerpts, own)
+        reader = read_layer_span if claim.within_span else read_layer
         reading, choices = {}, 0.0  # the logarithm of their number
         for layer, patch in own.patches.items():
-            placement, shape = claim.placements[layer], evidence.carrier_shapes[layer]
-            if layer in self._layout.adapters:
-                theirs = self._adapter(layer, patch, copy.model, shown, bundle.frozen)
-            else:
+            placement = claim.placements[layer]
+            if self._layout.kind(layer).has_units:
                 weight = self.matrices.get(layer)
                 theirs = None if weight is None else _placed(weight, patch, placement)
                 if weight is not None and placement.rows is not None:
                     choices += len(placement.rows) * math.log(2 * len(weight) + 1)
+            else:
+                theirs = self._adapter(layer, patch, copy.model, shown, bundle.frozen)
             if theirs is None:
                 return None
             choices += math.log(FLAGS * len(own.digests))
-            ours, amplitude = as_blocks(patch.values.float()), evidence.amplitudes[copy.model][layer]
-            vector, _ = reader(theirs, ours, amplitude, layer not in self._layout.adapters)
-            reading[layer] = LayerReading.of(patch.region, vector, shape)
+            reading[layer], _ = shown.compare(theirs, copy.model, layer, patch.region, reader)
         exposure = Exposure(evidence, shown, CopyKey(bytes.fromhex(claim.copy_key)))
         tests = max(claim.tests, tests_of(evidence) * self._states)
         threshold = math.sqrt(2 * (math.log(tests * TRIES) + choices - math.log(error_bound)))
-        scores = exposure.score([copy], reading, None, self.exact)
-        return Scored(scores[0].firmest(threshold), threshold, tests) if scores else None
+        search = Search(exposure, tests, threshold)
+        search.scan(Source([copy.model], lambda _: [copy], lambda *_: [reading], exact=self.exact))
+        return Scored(search.scores[0].firmest(threshold), threshold, tests) if search.scores else None
 
     def _adapter(
         self, layer: str, patch: Patch, model: int, shown: References, frozen: State

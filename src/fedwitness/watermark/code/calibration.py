@@ -25,6 +25,8 @@ LEAST_SCORE_SPREAD = 1.0
 
 @dataclass(frozen=True)
 class Calibration:
+    """Each layer's metric and amplitude, for all the copies of one model."""
+
     metrics: dict[str, Metric]
     amplitudes: dict[str, float]
     allowed_change: float  # in the outputs, as a root mean square
@@ -42,10 +44,12 @@ class Calibration:
 
 
 def centred(scores: Tensor) -> Tensor:
+    """The scores less the mean of their row."""
     return scores - scores.mean(-1, keepdim=True)
 
 
 def rms(tensor: Tensor) -> float:
+    """The root mean square of the tensor's values."""
     return float(torch.linalg.vector_norm(tensor.detach())) / math.sqrt(tensor.numel())
 
 
@@ -85,22 +89,22 @@ def calibrate(
     with probing(model):
         samples = _sample_inputs(scheme, model, weights, anchors[0]) if interface.classes else {}
         metrics = {layer: fit(layer, rows) for layer, rows in samples.items()}
-        # An adapter has only a few inputs, and ordinary data excites them all.
-        metrics |= {n: Metric.plain(layout.carrier(n, weights)) for n in (*layout.adapters, *layout.veils)}
+        narrow = [layer for layer in layout.changed if layout.kind(layer).narrow]
+        metrics |= {layer: Metric.plain(layout.carrier(layer, weights)) for layer in narrow}
         differentiate = partial(_differentiate, scheme, model, weights, few)
         if unsampled := [layer for layer in layout.carriers if layer not in metrics]:
             differentiate(unsampled, "directions", fit_to_gradient)
         spread, slope = differentiate(layout.changed, "sensitivity", note_effect, trained)
 
-    head_only = interface.classes and layout.carriers == (layout.head,)
+    head_only = interface.classes and layout.only_head_is_coded
     budget *= 1 if interface.classes else recipe.share_without_margin
     spread = recipe.fixed_spread if head_only else spread
     allowed = budget * spread
     share, amplitudes = allowed / math.sqrt(len(layout.changed)), {}
     for layer in layout.changed:
         weight, effect = layout.carrier(layer, weights), effects.get(layer, 0.0)
-        # A layer that starts at zero, as an adapter does, is measured against the size of a fresh one.
-        starts_empty = effect > 0 and share > 0 and (layer in layout.adapters or not weight.any())
+        # A layer that starts at zero is measured against the size of a fresh one.
+        starts_empty = effect > 0 and share > 0 and (layout.kind(layer).starts_at_zero or not weight.any())
         size = weight[0].numel() ** -0.5 if head_only or starts_empty else rms(weight)
         ceiling = (recipe.most_veil if layer in layout.veils else recipe.most_amplitude) * size
         amplitudes[layer] = min(ceiling, share / effect) if effect > 0 and share > 0 else ceiling
