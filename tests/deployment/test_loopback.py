@@ -18,8 +18,8 @@ from fedwitness.deployment.site.running import take_part
 from fedwitness.deployment.site.supernode import free_port
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Copy, Drop, Receipt
-from fedwitness.research.bench.lab import SERVER, open_lab
 from fedwitness.server import exchange
+from fedwitness_benchmarks.lab import SERVER, open_lab
 
 pytestmark = pytest.mark.filterwarnings("ignore:GitWildMatchPattern")  # from Flower's bundler
 

@@ -21,7 +21,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.entries import Drop, Revocation
 from fedwitness.evidence.reading import Evidence
-from fedwitness.research.bench.lab import OWN_APP, open_lab
+from fedwitness_benchmarks.lab import OWN_APP, open_lab
 
 pytestmark = pytest.mark.filterwarnings("ignore:GitWildMatchPattern")  # from Flower's bundler
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from fedwitness.evidence.reading import Evidence
-from fedwitness.research.bench.lab import DATA, open_lab
+from fedwitness_benchmarks.lab import DATA, open_lab
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from fedwitness import Verifier
-from fedwitness.research.bench.own_apps import OwnApp, federate_app
+from fedwitness_benchmarks.own_apps import OwnApp, federate_app
 
 
 def table():

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from fedwitness.research.bench.own_tasks import UNet
+from fedwitness_benchmarks.own_tasks import UNet
 
 
 class Text(nn.Module):

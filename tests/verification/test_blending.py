@@ -9,11 +9,11 @@ from runs import small_settings
 
 from fedwitness.evidence.reading import Evidence
 from fedwitness.research.attacks.removal.catalogue import apply_attack
-from fedwitness.research.bench.washes import AFTER_CHEATING, Kit
 from fedwitness.verification.statistics.scoring import view_scores, views_of
 from fedwitness.verification.trace import Verifier
 from fedwitness.verification.whitebox import search as searching
 from fedwitness.verification.whitebox.blending import Blend
+from fedwitness_benchmarks.washes import AFTER_CHEATING, Kit
 
 ROUNDS = 12
 LEAKED = ROUNDS - 1  # the model that the last round's copies are of

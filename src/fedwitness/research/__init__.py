@@ -1,1 +1,1 @@
-"""Attacks on our own guarantees, and the benchmarks behind every figure."""
+"""Attacks on our own guarantees."""

@@ -18,7 +18,7 @@ from fedwitness.certify.prediction import predict
 from fedwitness.certify.request import Sampling
 from fedwitness.certify.results import rounded_down
 from fedwitness.data import load_dataset
-from fedwitness.research.bench import certified_tasks
+from fedwitness_benchmarks import certified_tasks
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 

@@ -11,8 +11,8 @@ from fedwitness.certify.certification import certify_run
 from fedwitness.certify.request import Sampling, Threat
 from fedwitness.data import load_dataset
 from fedwitness.evidence.reading import Evidence
-from fedwitness.research.bench import strikes
 from fedwitness.tensors import norm
+from fedwitness_benchmarks import strikes
 
 QUICK = Sampling(samples=10)
 WEIGHTS = 650  # of softmax regression on 8 x 8 pixels

@@ -4,7 +4,7 @@ import pytest
 from certify.runs.convex import GROUPED, convex_settings
 
 from fedwitness.certify.request import Sampling, Threat
-from fedwitness.research.bench.twins import Trial, twins_for
+from fedwitness_benchmarks.twins import Trial, twins_for
 
 SMALL_STEPS = {"rounds": 8, "training": {"steps": 4}}
 TRIGGERED = {"rounds": 4, "data": {"size": 10}, "training": {"lr": 0.03}}

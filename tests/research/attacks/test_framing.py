@@ -15,9 +15,9 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import serialised
 from fedwitness.research.attacks.framing.staging import PLOTS, stage
 from fedwitness.research.attacks.framing.trial import attempts
-from fedwitness.research.bench.framing_models import OTHERS, perceptron, residual
 from fedwitness.verification.verdict import WITHHELD
 from fedwitness.watermark.keys import CopyId
+from fedwitness_benchmarks.framing_models import OTHERS, perceptron, residual
 
 UNBOUNDED = {"update_clip": "off", "model_clip": "off"}
 ADAM = {"optimizer": "adam", "lr": 0.001}
@@ -133,9 +133,3 @@ def test_the_command_stages_a_plot_on_a_configuration(cli, tmp_path):
     ]:
         outcome = cli("attack", *arguments)
         assert (outcome.code, problem in outcome.err) == (2, True)
-
-
-def test_the_benchmark_shows_attackers_who_win_only_without_the_defence(cli, tmp_path):
-    assert cli("bench", "framing", "--size", "smoke", "--out", tmp_path).code == 0
-    (row,) = json.loads((tmp_path / "framing/smoke/framing.json").read_text())["rows"]
-    assert (row["framed"], row["framed, defence off"] > 0) == (0, True)

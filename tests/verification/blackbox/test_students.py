@@ -14,7 +14,6 @@ from fedwitness import InputError, Verifier, release, simulate, trace_endpoint
 from fedwitness.data import as_inputs, load_dataset
 from fedwitness.evidence.export import export
 from fedwitness.evidence.recording import Recorder
-from fedwitness.research.attacks.removal.students import taught
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rules.table import rule_for
 from fedwitness.server.training_round import TrainingRound
@@ -22,6 +21,7 @@ from fedwitness.verification.blackbox.students import LABEL, TAUGHT, surprises
 from fedwitness.watermark.code.distillation import DistillationCode, Sample
 from fedwitness.watermark.keys import Stream
 from fedwitness.watermark.recipe import CURRENT
+from fedwitness_benchmarks.students import taught
 
 MARK = {"against_distillation": True, "distillation_strength": 0.03, "budget": 0.01}
 # The pixels are this model's features, so even a briefly trained one has ample room for the code.
@@ -211,13 +211,3 @@ def test_a_change_of_temperature_is_no_surprise(sharpness):
         surprises((sharpness * scores).softmax(1), scores, CURRENT.distillation.temperature).abs().max()
         < 1e-6
     )
-
-
-def test_the_benchmark_runs(cli, tmp_path):
-    assert cli("bench", "distillation", "--size", "smoke", "--out", tmp_path).code == 0
-    rows = json.loads((tmp_path / "distillation" / "smoke" / "students.json").read_text())["rows"]
-    assert [(row["student"], row["innocents"]) for row in rows] == [
-        ("perceptron", 0),
-        ("lenet", 0),
-        ("residual", 0),
-    ]

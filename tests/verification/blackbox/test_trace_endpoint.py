@@ -12,10 +12,10 @@ from fedwitness import InputError, Verifier, release, simulate, trace_endpoint
 from fedwitness.data import load_dataset
 from fedwitness.models import build_model
 from fedwitness.research.attacks.removal.catalogue import apply_attack
-from fedwitness.research.bench.leaks import federate
 from fedwitness.simulation.sites import client_name
 from fedwitness.verification.blackbox.ownership import ownership_log10_p
 from fedwitness.verification.verdict import WITHHELD
+from fedwitness_benchmarks.leaks import federate
 
 LEAKER = 1
 
@@ -174,9 +174,3 @@ def test_the_ownership_bound_is_the_binomial_tail_rounded_up(hits, classes):
     ways = sum(math.comb(32, k) * (classes - 1) ** (32 - k) for k in range(hits, 33))
     exact = min(0, math.log10(3 * ways) - 32 * math.log10(classes))
     assert exact - 1e-9 <= ownership_log10_p(hits, 32, classes, tests=3) <= exact + 1e-3
-
-
-def test_the_benchmark_runs(cli, tmp_path):
-    assert cli("bench", "black-box", "--size", "smoke", "--seed", 0, "--out", tmp_path).code == 0
-    rows = json.loads((tmp_path / "black-box" / "smoke" / "black-box.json").read_text())["rows"]
-    assert [(row["answers"], row["innocents accused"]) for row in rows] == [("scores", 0), ("labels", 0)]

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fedwitness.errors import InputError
-from fedwitness.research.attacks.gguf_export import write_gguf
 from fedwitness.verification.loading import load_suspect
+from fedwitness_benchmarks.gguf_export import write_gguf
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 MODELS = [("llama", {}), ("llama", {"tie_word_embeddings": True, "attention_bias": True}), ("gpt2", {})]

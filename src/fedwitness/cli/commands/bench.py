@@ -1,62 +1,21 @@
-import importlib
-import pkgutil
-from enum import StrEnum
-from pathlib import Path
-from typing import Annotated
+"""`fedwitness bench`, which comes from the distribution in `benchmarks/`."""
+
+from importlib.metadata import entry_points
 
 import typer
 
 from fedwitness.errors import InputError
-from fedwitness.reports.terminal import say
-from fedwitness.research.bench import scenarios
-
-SCENARIOS = [module.name.replace("_", "-") for module in pkgutil.iter_modules(scenarios.__path__)]
-# Released names, which measure the default method of `synthesize` and not DataLens.
-FORMER_NAMES = {f"datalens{part}": f"synthesis{part}" for part in ("", "-tuning", "-anchors")}
 
 
-class Size(StrEnum):
-    smoke = "smoke"
-    standard = "standard"
-    full = "full"
-
-
-def bench(
-    names: Annotated[list[str], typer.Argument(metavar="SCENARIO...", help=", ".join(SCENARIOS))],
-    data: Annotated[Path | None, typer.Option(help="Folder of data sets, as NAME.npz or NAME/.")] = None,
-    out: Annotated[Path, typer.Option(help="Results go here; a second call resumes.")] = Path(
-        "fedwitness-bench"
-    ),
-    size: Annotated[Size, typer.Option(help="smoke: seconds. full: the papers' sizes.")] = Size.standard,
-    seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for several. Default: 0.")] = None,
-    only: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATTERN", help="Take only the measurements with such a key, as in 'digits-*'."),
-    ] = None,
-) -> None:
-    """Run benchmark scenarios, and write JSON, tables and plots.
-
-    Start the same command several times, and the processes share the work.
-    """
-    if unknown := [name for name in names if FORMER_NAMES.get(name, name) not in SCENARIOS]:
-        raise InputError(f"No scenario is named {', '.join(unknown)}. Choose from: {', '.join(SCENARIOS)}.")
-    from fedwitness.research.bench.harness import Bench, Unfinished
-
-    for name in names:
-        folder = out.resolve() / name / size.value
-        folder.mkdir(parents=True, exist_ok=True)
-        current = FORMER_NAMES.get(name, name)
-        if current != name:
-            say(f"{name} is a former name of {current}. For DataLens itself, run synthesis-datalens.")
-        scenario = importlib.import_module(f"{scenarios.__name__}.{current.replace('-', '_')}")
-        seeds = list(dict.fromkeys(seed or [0]))
-        try:
-            scenario.run(Bench(folder, data and data.resolve(), size.value, seeds, say, only or ()))
-        except Unfinished as unfinished:
-            say(f"{name} has its tables once these are measured too: {', '.join(unfinished.args[0])}")
-        else:
-            say(f"Results are in {folder}")
+def bench() -> None:
+    """Run benchmark scenarios. They are installed apart from fedwitness."""
+    raise InputError(
+        "The benchmarks are not installed. In a checkout of fedwitness, run: pip install . ./benchmarks"
+    )
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(bench)
+    if installed := entry_points(group="fedwitness.commands", name="bench"):
+        installed["bench"].load()(app)
+    else:
+        app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(bench)

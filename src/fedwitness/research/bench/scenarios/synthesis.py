@@ -1,8 +1,0 @@
-"""The default method of `synthesize`: train a classifier on its images, and test it on real ones."""
-
-from fedwitness.research.bench import synthetic
-from fedwitness.research.bench.harness import Bench
-
-
-def run(bench: Bench) -> None:
-    synthetic.compare(bench, synthetic.names(bench))
