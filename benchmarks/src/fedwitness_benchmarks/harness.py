@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
@@ -19,8 +20,10 @@ from matplotlib.figure import Figure
 
 from fedwitness.errors import InputError
 from fedwitness.files import write_atomically
+from fedwitness_benchmarks import settings_log
+from fedwitness_benchmarks.results import Origin, Result, Table, batches
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 
 class Unfinished(Exception):
@@ -35,7 +38,25 @@ class Bench:
     seeds: Sequence[int]
     say: Callable[[str], None]
     only: Sequence[str] = ()  # patterns for the keys to measure; none means all
-    _machines: set[str] = field(default_factory=set, init=False)
+    revision: tuple[str | None, bool] = (None, False)  # the code's commit, and whether it has changes
+    # What the result file will hold. A copy made with `replace` adds to the same.
+    _origins: dict[str, Origin] = field(default_factory=dict)
+    _settings: settings_log.Log = field(default_factory=dict)
+    _tables: dict[str, Table] = field(default_factory=dict)
+
+    def run(self, name: str, scenario: Callable[["Bench"], None]) -> Result:
+        """Run a scenario, and return its tables with their origins."""
+        with settings_log.collecting(self._settings):
+            scenario(self)
+        return Result(
+            scenario=name,
+            size=self.size,
+            seeds=list(self.seeds),
+            needs_data=self.data_folder is not None,
+            settings=dict(sorted(self._settings.items())),
+            measurements=batches(self._origins),
+            tables=self._tables,
+        )
 
     def data(self, name: str) -> Path:
         """`name`.npz, or the folder `name`, in the data folder."""
@@ -46,11 +67,11 @@ class Bench:
                 return path
         raise InputError(f"{self.data_folder} holds neither {name}.npz nor {name}/.")
 
-    def measure(self, key: str, compute: Callable[[], Result]) -> Result:
+    def measure(self, key: str, compute: Callable[[], Value]) -> Value:
         """`compute()`, which returns JSON values, unless an earlier call already stored it under `key`."""
         return self.measure_all({key: compute})[key]
 
-    def measure_all(self, computations: Mapping[str, Callable[[], Result]]) -> dict[str, Result]:
+    def measure_all(self, computations: Mapping[str, Callable[[], Value]]) -> dict[str, Value]:
         """Independent measurements, which processes that share the folder divide among themselves.
 
         Only a process that then finds all of them stored goes on. The others get Unfinished.
@@ -76,28 +97,34 @@ class Bench:
         try:
             if not path.exists():
                 self.say(f"measuring {key}")
-                started = time.monotonic()
-                record = {"result": compute(), "seconds": time.monotonic() - started, "hardware": hardware()}
-                write_atomically(path, json.dumps(record, indent=1).encode())
+                write_atomically(path, json.dumps(self._record_of(compute), indent=1).encode())
         finally:
             lock.release()
+
+    def _record_of(self, compute: Callable[[], object]) -> dict[str, Any]:
+        started, (commit, dirty) = time.monotonic(), self.revision
+        with settings_log.collecting({}) as settings:
+            record = {"result": compute(), "seconds": time.monotonic() - started, "settings": settings}
+        today = datetime.now(UTC).date().isoformat()
+        return record | Origin(commit=commit, dirty=dirty, date=today, hardware=hardware()).model_dump()
 
     def _stored(self, key: str) -> Any:
         try:
             record = json.loads(self._path(key).read_bytes())
-            self._machines.add(record["hardware"])
+            self._origins[key] = Origin.model_validate(record)
+            settings_log.extend(self._settings, record.get("settings", {}))
             return record["result"]
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise InputError(f"{self._path(key)} is damaged. Delete it to measure it again.") from None
 
     def table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         """Write `name`.json and `name`.md, and show the table."""
-        rows = list(rows)
-        records = [dict(zip(header, row, strict=True)) for row in rows]
-        machines = "; ".join(sorted(self._machines)) or hardware()  # where the figures were measured
+        table = self._tables[name] = Table(columns=list(header), rows=[list(row) for row in rows])
+        machines = "; ".join(sorted({each.hardware for each in self._origins.values()})) or hardware()
+        records = table.records()
         document = {"size": self.size, "seeds": list(self.seeds), "hardware": machines, "rows": records}
         (self.out / f"{name}.json").write_text(json.dumps(document, indent=1), encoding="utf-8")
-        lines = [header, ["---"] * len(header), *([_cell(value) for value in row] for row in rows)]
+        lines = [header, ["---"] * len(header), *([_cell(value) for value in row] for row in table.rows)]
         text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
         (self.out / f"{name}.md").write_text(text, encoding="utf-8")
         self.say(f"\n{name}\n{text}")
@@ -107,7 +134,7 @@ class Bench:
 
 
 @contextmanager
-def shared(build: Callable[[str, int, Path], Result]) -> Iterator[Callable[[str, int], Result]]:
+def shared(build: Callable[[str, int, Path], Value]) -> Iterator[Callable[[str, int], Value]]:
     """`build(name, seed, scratch folder)`, done once for consecutive measurements that need the same."""
     with TemporaryDirectory() as scratch:
         yield lru_cache(maxsize=1)(lambda name, seed: build(name, seed, Path(scratch, f"{name}-{seed}")))

@@ -31,6 +31,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.settings import load_settings
 from fedwitness.settings.task import DataSettings
 from fedwitness.verification.trace import Verifier
+from fedwitness_benchmarks import settings_log
 
 SERVER = "server"
 SITES = ("site-a", "site-b", "site-c")
@@ -69,6 +70,7 @@ class Lab:
 
     def configure(self, **changes: Any) -> None:
         self.config |= changes
+        settings_log.note(self.config)
         table = dict(self.config)
         if "app" in table:  # it reads its own data, and counts its own rounds
             del table["data"]

@@ -18,6 +18,7 @@ from fedwitness.models.adapters import adapters_of
 from fedwitness.models.evaluation import evaluating
 from fedwitness.models.outputs import main_scores
 from fedwitness.tensors import State
+from fedwitness_benchmarks import settings_log
 from fedwitness_benchmarks.extras import needs
 
 Examples = tuple[Tensor, Tensor]
@@ -88,6 +89,9 @@ def federate_app(app: OwnApp, rounds: int, seed: int, **wrapping: Any) -> Federa
     server, client, outcome = ServerApp(), ClientApp(), Federated()
     local = copy.deepcopy(app.model)
     strategy: Strategy = FedAvg(fraction_evaluate=0, min_available_nodes=len(app.shares))
+    settings_log.note({"rounds": rounds, "clients": {"count": len(app.shares)}})
+    if isinstance(table := wrapping.get("settings"), dict):
+        settings_log.note(table)
     if wrapping:
         strategy = WitnessStrategy(strategy, app.model, **wrapping)
 

@@ -83,7 +83,10 @@ def synthesize_and_score(
 
 
 def compare(bench: Bench, data_names: Sequence[str], recipe: Recipe | None = None) -> None:
-    """A table of each data set at both budgets, over the seeds, beside DataLens's figures and real images."""
+    """A table of each data set at both budgets, over the seeds, beside DataLens's figures and real images.
+
+    With a `recipe`, it also has the accuracy of the nearest class mean.
+    """
     cases = list(product(data_names, EPSILONS))
     results = bench.measure_all(
         {
@@ -102,9 +105,15 @@ def compare(bench: Bench, data_names: Sequence[str], recipe: Recipe | None = Non
         real = mean(results[f"{name}-real-{seed}"]["accuracy"] for seed in bench.seeds)
         seconds = mean(result["seconds"] for result in measured)
         published = PUBLISHED.get((name, epsilon))
-        rows.append([name, epsilon, mean(scores), min(scores), max(scores), published, real, seconds])
+        by_means = _spread([result["class_means"] for result in measured]) if recipe else []
+        rows.append([name, epsilon, *_spread(scores), published, real, seconds, *by_means])
     header = ["data", "epsilon", "accuracy", "lowest", "highest", "published", "on real images", "seconds"]
+    header += ["class means", "their lowest", "their highest"] if recipe else []
     bench.table("accuracy", header, rows)
+
+
+def _spread(scores: list[float]) -> list[float]:
+    return [mean(scores), min(scores), max(scores)]
 
 
 def _on_synthetic(

@@ -7,6 +7,7 @@ import torch
 
 from fedwitness.data import DEMO_DATA, Dataset
 from fedwitness.settings import Settings, parse_settings
+from fedwitness_benchmarks import settings_log
 from fedwitness_benchmarks.harness import Bench
 
 Table = dict[str, Any]
@@ -42,7 +43,9 @@ def merged(*tables: Table) -> Table:
 
 
 def settings_of(seed: int, *tables: Table) -> Settings:
-    return parse_settings(merged({"seed": seed, "simulation": {"backend": "inline"}}, *tables))
+    table = merged({"seed": seed, "simulation": {"backend": "inline"}}, *tables)
+    settings_log.note(table)
+    return parse_settings(table)
 
 
 def split_test(data: Dataset) -> tuple[Dataset, Dataset]:

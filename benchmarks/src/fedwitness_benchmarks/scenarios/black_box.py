@@ -209,7 +209,8 @@ def run(bench: Bench) -> None:
             rows.append([name, case.suspect, case.channel, case.form, case.queries, *_summary(outcomes)])
     header = ["part", "suspect", "images", "answers", "queries", "accuracy", "leakers named", "round found"]
     header += ["lowest score", "median score", "threshold", "innocents accused", "highest innocent score"]
-    bench.table("black-box", [*header, "ownership shown", "seconds"], rows)
+    header += ["ownership shown", "seconds", "scores", "verdict", "weakest ownership"]
+    bench.table("black-box", header, rows)
 
 
 def _summary(outcomes: list[Figures]) -> list[Any]:
@@ -229,6 +230,9 @@ def _summary(outcomes: list[Figures]) -> list[Any]:
         round(max(outcome["innocent_score"] for outcome in outcomes), 1),
         f"{sum(owned)}/{len(owned)}" if owned else None,
         round(total("seconds") / len(outcomes)),
+        " to ".join(dict.fromkeys(f"{end(scores):.1f}" for end in (min, max))) if scores else None,
+        " or ".join(sorted({outcome["verdict"] for outcome in outcomes})),
+        max(outcome["ownership"] for outcome in outcomes) if owned else None,
     ]
 
 

@@ -38,7 +38,12 @@ def run(bench: Bench) -> None:
         "traced",
         "clients",
     ]
-    rows = [[*case, *(results[key][column] for column in columns)] for case, key in keys.items()]
+    rows = []
+    for (name, seed), key in keys.items():
+        found = results[key]
+        rows.append([name, seed, *(found[column] for column in columns)])
+        if majority := found.get("majority"):
+            rows.append([f"{name}, by majority", seed, *((found | majority)[column] for column in columns)])
     bench.table("certificates", ["run", "seed", *columns], rows)
 
 
@@ -58,15 +63,22 @@ def _measure(bench: Bench, name: str, seed: int) -> dict[str, Any]:
         traced = sum(_traced(each, Path(scratch, "copy.safetensors")) for each in run_folders(folder))
     described = result.document()["certificates"]
     found = next(each for each in described if each["kind"] == kind)
+    if kind == "run-off":  # the same models also vote by majority
+        vote = next(each for each in described if each["kind"] == "disjoint-groups")
+        found["majority"] = {key: vote[key] for key in ("kind", "proved", "accuracy")} | _certified(vote)
     return found | {
+        **_certified(found),
         "attackers": attackers,
         "examples": len(result.rows),
-        "certified": found["certified_accuracy"],
-        "median": found["levels"][0]["median"] if found["levels"] else None,
         "traced": traced,
         "clients": settings.clients.count,
         "curves": {e["kind"]: e["levels"][-1]["curve"] for e in described if e["levels"]},
     }
+
+
+def _certified(described: dict[str, Any]) -> dict[str, Any]:
+    median = described["levels"][0]["median"] if described["levels"] else None
+    return {"certified": described["certified_accuracy"], "median": median}
 
 
 def _traced(run: Path, file: Path) -> int:

@@ -44,12 +44,13 @@ def run(bench: Bench) -> None:
             for panel, label in variants
         }
     )
-    header = ["varied", "value", "seed", "certificate", "proved", "accuracy", "certified at 0.1"]
+    header = ["run", "varied", "value", "seed", "certificate", "proved", "accuracy", "certified at 0.1"]
     bench.table(
         "crfl",
         [*header, "median radius", "largest radius"],
         [
             [
+                _name(panel, label),
                 panel,
                 label,
                 seed,
@@ -64,8 +65,12 @@ def run(bench: Bench) -> None:
     bench.plot("crfl", _figure({v: results[_key(*v, bench.seeds[0])] for v in variants}))
 
 
+def _name(panel: str, label: str) -> str:
+    return "base" if (panel, label) in BASE else f"{panel}-{label}".replace(" ", "-")
+
+
 def _key(panel: str, label: str, seed: int) -> str:
-    return f"{'base' if (panel, label) in BASE else f'{panel}-{label}'}-seed{seed}".replace(" ", "-")
+    return f"{_name(panel, label)}-seed{seed}"
 
 
 def _measure(bench: Bench, seed: int, changes: Table) -> dict[str, Any]:

@@ -56,10 +56,12 @@ def run(bench: Bench) -> None:
         changes = [unit * (a["score"] - b["score"]) for a, b in zip(ours, plain, strict=True)]
         error = round(stdev(changes) / math.sqrt(len(changes)), 2) if len(changes) > 1 else None
         score, clipped = (fmean(each[figure] for each in ours) for figure in ("score", "clipped"))
-        return [name, arm, score, round(fmean(changes), 2), error, round(100 * clipped, 1)]
+        units = ("", "%") if name == "regression" else ("%", "")
+        return [name, arm, score, round(fmean(changes), 2), error, round(100 * clipped, 1), *units]
 
     header = ["task", "arm", "accuracy (%) or RMSE", "change (points, or % of RMSE)", "standard error"]
-    bench.table("defaults", [*header, "clipped (%)"], [row(name, arm) for name in names for arm in ARMS])
+    header += ["clipped (%)", "unit", "unit of change"]
+    bench.table("defaults", header, [row(name, arm) for name in names for arm in ARMS])
 
 
 def _task(bench: Bench, name: str, seed: int) -> OwnApp:

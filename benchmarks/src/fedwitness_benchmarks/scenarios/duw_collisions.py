@@ -28,7 +28,9 @@ from fedwitness_benchmarks.survey import sites_of, survey
 
 MARKED_ROUNDS = {"smoke": 2, "standard": 3, "full": 4}
 LEAKERS = 20  # two for each class
-PUBLISHED_TACC = {"paper": "1.0", "no-decoder": "0.06", "badnets-noise": "<= 0.13", "badnets-0-1": "<= 0.13"}
+PUBLISHED_TACC = {"paper": 1, "no-decoder": 0.06} | dict.fromkeys(
+    ["badnets-noise", "badnets-0-1"], "At most 0.13"
+)
 
 
 def _with_patch(scheme: Scheme, client: str, binary: bool) -> Tensor:

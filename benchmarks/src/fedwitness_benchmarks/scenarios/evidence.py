@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from safetensors.torch import load_file
 
 from fedwitness.client.site import Site
@@ -48,6 +49,21 @@ SCENES = (
     "weight decay, format 1",
     "Adam with weight decay, format 1",
 )
+# The kinds of leak that each row of the two summaries counts together.
+RELEASES = ("release", *(f"release, {wash}" for wash in WASHES))
+TRACED_TOGETHER = {
+    "sent": ("sent",),
+    "trained": ("trained",),
+    "washed": ("sent, fine-tune", "sent, quantise", "sent, disguise"),
+    "zeroed": ("sent, prune",),
+    "release": RELEASES,
+}
+BUNDLED_TOGETHER = {
+    "release": RELEASES,
+    "sent": ("sent",),
+    "worn": ("trained", "sent, fine-tune", "sent, quantise", "sent, prune"),
+    "disguised": ("sent, disguise",),
+}
 
 
 def run(bench: Bench) -> None:
@@ -68,8 +84,32 @@ def run(bench: Bench) -> None:
     for table in ("size", "leaks"):
         rows = [row for key in long for row in results[key][table]]
         bench.table(table, list(rows[0]), [list(row.values()) for row in rows])
+    _summarise(bench, [results[key] for key in list(long)[: len(bench.seeds)]])
     tried = [row for key in framings for row in results[key] if row["form"] != "guess"]
     bench.table("framing", framing.HEADER, [framing.summary(tried)])
+
+
+def _summarise(bench: Bench, runs: list[dict[str, list[Row]]]) -> None:
+    """Write the tables `traces` and `bundles`, for the runs on the largest images."""
+
+    def of(kinds: tuple[str, ...], column: str) -> list[Any]:
+        return [row[column] for run in runs for row in run["leaks"] if row["leak"] in kinds]
+
+    traces, bundles = [], []
+    for name, kinds in TRACED_TOGETHER.items():
+        medians = of(kinds, "median score")
+        # A release is one leak of its kind. The others' medians cannot be joined, so they give a range.
+        ends = [statistics.median(medians)] if kinds == RELEASES else [min(medians), max(medians)]
+        median = " to ".join(dict.fromkeys(f"{end:.{int(end < 10)}f}" for end in ends))
+        traced = f"{sum(of(kinds, 'traced'))}/{sum(of(kinds, 'leaks'))}"
+        traces.append([name, traced, min(of(kinds, "lowest score")), median])
+    weights = runs[0]["size"][0]["model MB"] * 1e6 / torch.float32.itemsize
+    for name, kinds in BUNDLED_TOGETHER.items():
+        shown = max(filter(None, of(kinds, "most weights shown")), default=None)
+        hold = f"{sum(of(kinds, 'bundles that hold'))}/{sum(of(kinds, 'bundles tried'))}"
+        bundles.append([name, hold, shown, shown and shown / weights])
+    bench.table("traces", ["leaks", "traced", "lowest score", "median score"], traces)
+    bench.table("bundles", ["leaks", "bundles that hold", "most weights shown", "share"], bundles)
 
 
 class _HardPruner(Pruner):

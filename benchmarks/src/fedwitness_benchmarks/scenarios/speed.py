@@ -51,6 +51,12 @@ def run(bench: Bench) -> None:
     if not smoke:
         peaks = [results["memory-40"], results["memory-400"]]
         rows.append(_row("peak memory, 45 MB model: 400 clients against 40", "MB", peaks))
+    times = {model: results[f"marking-{model}"] for model in reversed(brief)}
+    bench.table(
+        "marking",
+        ["model", "paper's solver, s", "default, s", "times faster"],
+        [[model, paper, ours, paper / ours] for model, (paper, ours) in times.items()],
+    )
     bench.table("speed", ["measure", "unit", "cost", "baseline", "ratio"], rows)
 
 

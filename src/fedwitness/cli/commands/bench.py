@@ -10,7 +10,7 @@ from fedwitness.errors import InputError
 def bench() -> None:
     """Run benchmark scenarios. They are installed apart from fedwitness."""
     raise InputError(
-        "The benchmarks are not installed. In a checkout of fedwitness, run: pip install . ./benchmarks"
+        "The benchmarks are not installed. In a checkout of fedwitness, run: pip install -e . -e benchmarks"
     )
 
 
