@@ -29,8 +29,8 @@ MOST_RELATIVE_NOISE = 0.4
 # Below this mu, the threshold decides a verdict, and more noise would outgrow the updates that repair it.
 AMPLE_MU = 4.0
 # Where mu would take over this share of what a trained model scores, as in small models, the noise may be a
-# few times larger. A regression's error then rises by about 2%, and its sites' checkpoints trace.
-MOST_OF_SCORE, MOST_RAISED, MOST_RAISED_WITHOUT_MARGIN = 0.4, 2, 3
+# few times larger. Its sites' checkpoints then trace, for a few per cent more of a regression's error.
+MOST_OF_SCORE, MOST_RAISED, MOST_RAISED_WITHOUT_MARGIN = 0.6, 2, 3
 MOST_HALVINGS, LEVEL_BITS = 13, 4  # so the noise has one of 16 levels, which tells of the round before
 STATISTICS_SHARE = 0.5  # of the parameters' effect on the outputs: that of the noise on all buffers together
 LEAST_VARIANCE = 1e-5  # BatchNorm adds as much before it divides
@@ -41,12 +41,12 @@ Influence = Callable[[str], float]
 BufferInfluence = Iterable[tuple[Sequence[str], State]]  # some clients, and what they add to each buffer
 
 
-def calibrated_noise(run: Evidence, sensitivity: float, gain: float = 1.0) -> float:
+def calibrated_noise(run: Evidence, sensitivity: float, is_classifier: bool, gain: float) -> float:
     """The next round's deviation, for a model of that `Calibration.sensitivity` and a rule of that gain.
 
     It is the largest that leaves the outputs nearly alone, unless the last round needed less, or more.
     """
-    is_classifier, cap = bool(run.interface.classes), MOST_RELATIVE_NOISE * bounds_of(run).noise / AUTO_NOISE
+    cap = MOST_RELATIVE_NOISE * bounds_of(run).noise / AUTO_NOISE
     share = NOISE_OVER_CODE if is_classifier else NOISE_OVER_CODE_WITHOUT_MARGIN
     allowed = share * run.settings.watermark.budget
     harmless = min(cap, allowed / sensitivity if sensitivity > 0 else math.inf) / gain
@@ -63,11 +63,11 @@ def calibrated_noise(run: Evidence, sensitivity: float, gain: float = 1.0) -> fl
 
 
 class Noise:
-    """One round's noise, of a deviation that was fixed before the round."""
+    """One round's noise, of deviation `sigma`. Its `effect` on the outputs sets the buffers' noise."""
 
-    def __init__(self, run: Recorder, round: int, reference: State, sigma: float, sensitivity: float) -> None:
+    def __init__(self, run: Recorder, round: int, reference: State, sigma: float, effect: float) -> None:
         self.sigma, self._run, self._round, self._reference = sigma, run, round, reference
-        self._effect = sigma * sensitivity or STATISTICS_SHARE * run.settings.watermark.budget
+        self.effect = effect
         self._squares, self._bits = defaultdict[str, float](float), defaultdict[str, float](float)
         self.unmoved: set[str] = set()  # parameters that no reply changed, and so got no noise
 
@@ -89,7 +89,9 @@ class Noise:
         moved = self._moved({n: t for n, t in step.items() if n not in counters}, clients)
         if not moved:
             return step | counters
-        sigma = STATISTICS_SHARE * self._effect / math.sqrt(len(moved))
+        sigma = (
+            STATISTICS_SHARE * (self.effect or self._run.settings.watermark.budget) / math.sqrt(len(moved))
+        )
         before = {name: self._reference[name].double() for name in step}
         values = {name: before[name] + change for name, change in moved.items()}
         # A mean's unit is the deviation beside it, so the variances come first.
