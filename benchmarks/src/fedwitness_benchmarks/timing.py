@@ -32,7 +32,7 @@ from fedwitness.watermark.images import make_anchors
 from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.marker import Marker
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
-from fedwitness_benchmarks.harness import Result
+from fedwitness_benchmarks.harness import Value
 from fedwitness_benchmarks.survey import accuracy_of
 
 MARKING_SECONDS = 40  # the two sides take turns for this long, since a machine's speed drifts
@@ -114,7 +114,7 @@ def peak_memory(settings: Settings) -> float:
     return in_fresh_process(_simulate_and_weigh, settings)
 
 
-def in_fresh_process(job: Callable[..., Result], *arguments: object) -> Result:
+def in_fresh_process(job: Callable[..., Value], *arguments: object) -> Value:
     # A process that is forked or spawned from this one would inherit its peak memory.
     with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
         return pool.submit(job, *arguments).result()
