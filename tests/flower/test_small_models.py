@@ -6,7 +6,7 @@ from torch import nn
 
 from fedwitness import Verifier
 from fedwitness.evidence.reading import Evidence
-from fedwitness.research.bench.own_apps import OwnApp, federate_app
+from fedwitness_benchmarks.own_apps import OwnApp, federate_app
 
 
 def table():
