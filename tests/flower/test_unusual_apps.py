@@ -92,7 +92,8 @@ def test_a_round_is_certified_only_if_no_reply_could_move_the_frozen_tensors(sta
             trained, *rest = super().answer(context, stage, number, arrays, about)
             return [*arrays[:2], *trained[2:]], *rest
 
-    app, aggregation = HeadOnly(model=with_frozen_backbone()), {"update_clip": 1.0, "weights": "equal"}
+    app = HeadOnly(model=with_frozen_backbone())
+    aggregation = {"update_clip": 1.0, "weights": "equal", "noise": 0.01}
     settings = {"device": "cpu", "aggregation": aggregation, "model": {"freeze_backbone": stays_frozen}}
     app.run("message", make("message", "FedAvg", app), tmp_path, 1, settings)
     result = certify_run(tmp_path, data=(torch.rand(4, *SHAPE), torch.zeros(4).long()), model=app.model)
