@@ -31,7 +31,7 @@ def held(tmp_path_factory):
 def suspects(held):
     copies = [held.sent["client-0", number] for number in range(1, ROUNDS + 1)]
     kit = Kit(held.leaker(), held.globals[0], copies, steps=1)
-    narrowed = AFTER_CHEATING.make(kit, 0.03)
+    narrowed = AFTER_CHEATING.make(kit, 0.015)
     return {
         "mean": apply_attack("mean", kit.leaker, copies),
         "change": narrowed,

@@ -91,7 +91,7 @@ def test_a_client_cannot_frame_another_with_the_echo_of_its_code(tmp_path, noise
         rounds=2,
         data={"size": 8, "train_limit": 480},
         clients={"count": 2},
-        training={"weight_decay": 0.5},
+        training={"weight_decay": 1.0},
         aggregation={"noise": noise},
     )
     held = federate(settings, tmp_path / "run", network())

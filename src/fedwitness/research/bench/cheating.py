@@ -24,7 +24,7 @@ from fedwitness.tensors import State, norm, state_of
 
 LEAKER = client_name(0)
 LARGEST_CLAIM = 10_000_000  # that the default settings accept
-PADDING = 30  # times the update's norm, which is beyond any client's clip
+PADDING = 30.0  # times the update's norm, which is beyond any client's clip
 ECHO = 3.0  # times the update's norm: a longer reply would only be clipped
 
 
