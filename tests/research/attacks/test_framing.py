@@ -58,7 +58,7 @@ def test_a_route_that_frames_without_the_allowance_fails_with_it(tmp_path, plot,
 
 
 def test_an_update_that_is_its_code_lets_a_forger_score_mu_and_no_more(tmp_path):
-    staged, model = staged_by("code-as-update", tmp_path, clients=2, noise="auto")
+    staged, model = staged_by("code-as-update", tmp_path, noise=0.005)
     tried = [attempt for attempt, _ in attempts(staged, model, ["drift"])]
     best = max(tried, key=lambda attempt: attempt.unguarded)
     assert best.mu > 3 * best.threshold and 0.9 * best.mu < best.unguarded < best.mu + 4
