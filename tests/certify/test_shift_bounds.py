@@ -1,4 +1,4 @@
-"""Each step of the derivations in docs/certificates.md, against random and worst cases."""
+"""Each step of the derivations in docs/explanation/certificates.md, against random and worst cases."""
 
 import math
 from itertools import product

@@ -1,4 +1,4 @@
-"""docs/api.md gives every public name with its real signature, and explains each parameter."""
+"""docs/reference/api.md gives every public name with its real signature, and explains each parameter."""
 
 import inspect
 import re
@@ -9,7 +9,7 @@ from manual import FENCED, PAGES, read
 
 import fedwitness
 
-SECTIONS = dict(re.findall(r"(?ms)^### `([\w.]+)`\n(.*?)(?=^#|\Z)", read("docs/api.md")))
+SECTIONS = dict(re.findall(r"(?ms)^### `([\w.]+)`\n(.*?)(?=^#|\Z)", read("docs/reference/api.md")))
 NEVER_CALLED = {"Verdict", "FedwitnessError", "InputError", "EvidenceError"}
 
 

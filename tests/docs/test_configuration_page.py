@@ -1,4 +1,4 @@
-"""Every setting can be looked up from docs/configuration.md."""
+"""Every setting can be looked up from docs/reference/configuration.md."""
 
 import re
 import tomllib
@@ -29,7 +29,7 @@ def test_every_key_has_a_row(name):
         assert name in keys_listed(INDEX)
         return
     link = re.search(rf"(?m)^\| `\[{name}\]` \|.*\]\(([\w-]+\.md)", INDEX)
-    assert link, f"docs/configuration.md has no row for [{name}]"
+    assert link, f"docs/reference/configuration.md has no row for [{name}]"
     listed = {
         key.removeprefix(f"{name}.") for key in keys_listed((DOCS / link[1]).read_text(encoding="utf-8"))
     }

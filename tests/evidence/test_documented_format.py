@@ -1,4 +1,4 @@
-"""docs/run-folder.md, followed to the letter with none of our own code, gives what a run holds."""
+"""docs/reference/run-folder.md, followed to the letter with none of our own code, gives what a run holds."""
 
 import hashlib
 import hmac
@@ -16,7 +16,7 @@ from scipy.stats import norm
 from fedwitness.evidence.entries import Entry, Linked
 from fedwitness.watermark.keys import CopyId, Keys
 
-PAGE = Path(__file__).parents[2] / "docs/run-folder.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/run-folder.md"
 
 
 def sha256(content):

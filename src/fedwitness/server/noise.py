@@ -1,7 +1,7 @@
 """The noise that hides what an update tells of its client's code, and the account of how much still shows.
 
 A client's *influence* is the distance from a released value to a stand-in that was computed without its
-update. Over the noise's deviation, that is its mu. docs/threat-model.md has the theorem that rests on this.
+update. Over the noise's deviation, that is its mu. docs/explanation/threat-model.md has the theorem.
 """
 
 import math

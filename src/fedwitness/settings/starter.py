@@ -9,7 +9,7 @@ from fedwitness.settings.schema import parse_settings
 
 HEADER = """\
 # A fedwitness run. Paths are relative to this file. A setting that is commented out shows its default.
-# docs/configuration.md lists every setting.
+# docs/reference/configuration.md lists every setting.
 
 """
 NOTES = {

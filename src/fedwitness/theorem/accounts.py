@@ -1,7 +1,7 @@
 """How much of a copy's holder's replies reached other clients, added up from the ledger.
 
-docs/threat-model.md proves what an account is worth: a suspect that was made without the copy scores over
-mu + t with a chance of at most 2^bits exp(-t^2 / 2).
+docs/explanation/threat-model.md proves what an account is worth: a suspect that was made without the
+copy scores over mu + t with a chance of at most 2^bits exp(-t^2 / 2).
 """
 
 import math

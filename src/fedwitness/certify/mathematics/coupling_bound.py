@@ -1,4 +1,7 @@
-"""How far one poisoned round can move a linear head under cross-entropy. Derived in docs/certificates.md."""
+"""How far one poisoned round can move a linear head under cross-entropy.
+
+docs/explanation/certificates.md has the derivation.
+"""
 
 import math
 from dataclasses import dataclass

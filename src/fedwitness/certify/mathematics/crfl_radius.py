@@ -1,7 +1,8 @@
-"""CRFL's Theorem 1 and Corollary 1 (Xie et al., 2021), as published. docs/certificates.md lists their gaps.
+"""CRFL's Theorem 1 and Corollary 1 (Xie et al., 2021), as published.
 
 An attacker's effect is p * gamma * tau * eta * q / n: its share of the aggregate, its scale, its local
 steps, its learning rate and the poisoned share of each batch.
+docs/explanation/certificates.md lists the gaps in those results.
 """
 
 import math

@@ -9,7 +9,7 @@ def run_off(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     `scores` is models by inputs by classes, with no NaN.
 
     The two classes that most models put first meet in a final, where each model votes for the one that it
-    scores higher. Every tie goes to the lower class. docs/certificates.md has the proof.
+    scores higher. Every tie goes to the lower class. docs/explanation/certificates.md has the proof.
     """
     models, count, classes = scores.shape
     inputs, labels = np.arange(count), np.arange(classes)
