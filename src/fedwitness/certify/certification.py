@@ -106,16 +106,26 @@ def certify_run(
     device: str = "auto",
     progress: Callable[[str], None] = lambda _: None,
 ) -> Certification:
-    """Certify one run's model, or the majority vote of several.
+    """Work out every kind of certificate for one run's model, or for the vote of several.
 
     A certificate is `proved` only if the ledger shows that its conditions held. Then, under its
     `assumptions`, no attack that it `covers` changes a certified prediction, except with a chance of `error`
     for each example. That is `sampling.alpha` where votes are sampled, plus 1e-12 where an attack could
-    change the level of noise, and otherwise 0. A certificate that is not proved guarantees nothing.
+    change the level of noise, and otherwise 0. A certificate that is not proved guarantees nothing. The
+    result's `document()` gives what `certify --json` prints.
 
-    `data` is a file, a folder, or inputs and labels; by default, the test split that the ledger names. `copy`
-    is a marked copy's file, to be certified in place of the unmarked model; one for each run. `model` gives
-    the architecture for a run that was started with a model object.
+    Args:
+        runs: A run folder, or several, which vote.
+        threat: The attack to certify against.
+        sampling: How the model is smoothed.
+        data: Labelled data: a path, or a tuple of inputs and labels. By default, the ledger's test split.
+        examples: The size of a fixed random subset. By default, all, or under a minute's worth.
+        copy: A marked copy's file, in place of the unmarked model. With several runs, one for each.
+        model: The architecture, for a run that was started with a model object.
+        public_keys: For exports: the operator's key file for each run, in order.
+        trust_model_code: Run the model code in an export.
+        device: Where the model runs.
+        progress: Is called with each line that the command would print as it works.
     """
     opened = open_runs(runs, public_keys, trust_model_code or model is not None)
     threat = resolve_threat(threat or Threat(), opened)

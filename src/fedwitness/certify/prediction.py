@@ -45,13 +45,18 @@ def predict(
 ) -> list[Prediction]:
     """Give the answers that the certificates are about, one for each input.
 
-    For one run, each is the smoothed model's answer or an abstention, and its label, share and reach are
-    wrong with a chance of at most `sampling.alpha`. A linear head's label and reach are exact. For several
-    runs it is their `vote`, "majority" or "run-off". That is exact, and `attackers` is None unless their
-    clients are disjoint.
+    Each has `input` and `label`, which is None for an abstention. For one run, it is the smoothed model's
+    answer, and its label, `share` and `reach` are wrong with a chance of at most `sampling.alpha`. A linear
+    head's label and reach are exact. For several runs it is their vote. That is exact, and `attackers` is
+    None unless their clients are disjoint.
 
-    `inputs` is a file or folder, or a tensor: uint8 images, or floats as the model takes them. `copy` is a
-    marked copy's file, which answers in place of the unmarked model; one for each run.
+    `runs`, `sampling`, `copy`, `model`, `public_keys`, `trust_model_code`, `device` and `progress` are as for
+    `certify_run`.
+
+    Args:
+        inputs: An image, a folder of images, an `.npz` file, or a tensor: uint8 images, or floats as the
+            model takes them.
+        vote: How several runs decide: `"majority"`, which `disjoint-groups` certifies, or `"run-off"`.
     """
     opened = open_runs(runs, public_keys, trust_model_code or model is not None)
     if vote not in VOTES:

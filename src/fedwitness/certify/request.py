@@ -26,12 +26,22 @@ class Options(Section):
 class Threat(Options):
     """The attack to certify against. Each size is an upper limit: a certificate covers smaller attacks too.
 
-    What is left out comes from the run's [attack] table, if it has one.
+    What is left out comes from the run's `[attack]` table, if it has one. A value out of range raises
+    ValueError.
+
+    Attributes:
+        attackers: The number of malicious clients.
+        suspects: Names to count among them. The rest are whichever would do the most harm.
+        round: The poisoned round. By default, any one.
+        scale: The factor on an attacker's update.
+        poison_ratio: The poisoned share of each batch.
+        radius: The L2 norm of the backdoor's trigger.
+        label_flips: Whether poisoning may change labels.
     """
 
     attackers: int = Field(default=1, ge=1, le=100_000)
-    suspects: tuple[str, ...] = ()  # by default, whichever clients would do the most harm
-    round: PositiveInt | None = None  # by default, any one round
+    suspects: tuple[str, ...] = ()
+    round: PositiveInt | None = None
     scale: float = Field(default=1.0, ge=1, le=1e9)
     poison_ratio: float = Field(default=0.05, gt=0, le=1)
     radius: float = Field(default=0.1, ge=0, le=1e9)
@@ -45,12 +55,17 @@ class Threat(Options):
 
 
 class Sampling(Options):
-    """How a model is smoothed: `samples` noisy models vote, with noise `sigma` on each trained weight.
+    """How a model is smoothed: noisy copies of it vote. A value out of range raises ValueError.
 
-    `alpha` is the chance that what is said of one example is false.
+    Attributes:
+        sigma: The noise on each trained weight. By default `aggregation.noise` if it is a number, or else
+            0.01.
+        samples: The noisy models that bound the vote. By default 1000, or 100 for a large network.
+        alpha: The chance that what is said of one example is false.
+        bound: How the vote is bounded. CRFL's paper uses `"hoeffding"`.
     """
 
-    sigma: float | None = Field(default=None, ge=1e-12, le=1e6)  # by default, see `subject.default_sigma`
-    samples: int | None = Field(default=None, ge=10, le=1_000_000)  # by default, see `workload`
+    sigma: float | None = Field(default=None, ge=1e-12, le=1e6)
+    samples: int | None = Field(default=None, ge=10, le=1_000_000)
     alpha: float = Field(default=0.001, ge=1e-12, le=0.5)
     bound: Bound = "clopper-pearson"

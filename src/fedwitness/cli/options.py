@@ -22,13 +22,17 @@ ModelFactory = Annotated[
 PublicKey = Annotated[
     Path | None,
     typer.Option(
-        metavar="FILE.pem", help="The run's public key, from a source that you trust. An export needs it."
+        metavar="FILE.pem",
+        help="The run's public key, from a source that you trust. An export needs it. The folder's own key "
+        "cannot reveal a folder that was replaced whole.",
     ),
 ]
 TimestampCa = Annotated[
     Path | None,
     typer.Option(
-        metavar="FILE.pem", help="The root certificates of the timestamp authorities that you trust."
+        metavar="FILE.pem",
+        help="The root certificates of the timestamp authorities that you trust. Without them, a "
+        "timestamp's signature is not checked.",
     ),
 ]
 

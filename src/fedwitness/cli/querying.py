@@ -13,27 +13,53 @@ _option = partial(typer.Option, rich_help_panel="Tracing by queries")
 BlackBox = Annotated[
     bool, _option("--black-box", help="Read files through their predictions too, as for a distilled model.")
 ]
-Queries = Annotated[int, _option(help="Images to send to each suspect. For bare labels, give about 5000.")]
+Queries = Annotated[
+    int,
+    _option(help="The most inputs to send to each suspect: 32 to 100,000. For bare labels, give about 5000."),
+]
 Inputs = Annotated[
     Path | None,
-    _option(metavar="FILE", help="Ordinary inputs to ask about: an .npz file, images or a table."),
+    _option(
+        metavar="FILE",
+        help="Ordinary inputs to ask about: an .npz file, images or a table. Implies --black-box.",
+    ),
 ]
 BatchSize = Annotated[int, _option(help="Images in one request.")]
-Timeout = Annotated[float, _option(metavar="SECONDS", help="The longest that one request may take.")]
+Timeout = Annotated[
+    float,
+    _option(
+        metavar="SECONDS", help="The longest that one request may take. A reply may have at most 16 MiB."
+    ),
+]
 Retries = Annotated[
-    int, _option(help="Further attempts after a time-out, a lost connection or a busy server.")
+    int,
+    _option(
+        help="Further attempts with the same images, at most 10, after a time-out, a lost connection, or "
+        "status 408, 429, 500, 502, 503 or 504."
+    ),
 ]
 TokenEnv = Annotated[
-    str | None, _option(metavar="NAME", help="The environment variable that holds a bearer token.")
+    str | None,
+    _option(
+        metavar="NAME",
+        help="The environment variable that holds a bearer token. The token is never printed, and goes only "
+        "over https or to loopback.",
+    ),
 ]
 CaFile = Annotated[
     Path | None, _option(metavar="FILE.pem", help="Certificates to trust instead of the system's.")
 ]
 InputRange = Annotated[
     str | None,
-    _option(metavar="BLACK,WHITE", help="Pixel values for an endpoint that takes floats, if not the run's."),
+    _option(
+        metavar="BLACK,WHITE",
+        help="Pixel values for an endpoint that takes floats, such as 0,255. Default: watermark.input_range.",
+    ),
 ]
-OutputName = Annotated[str | None, _option(metavar="NAME", help="Which of the endpoint's outputs to read.")]
+OutputName = Annotated[
+    str | None,
+    _option(metavar="NAME", help="The endpoint's output to read. Default: scores, or else labels."),
+]
 
 
 def black_and_white(text: str | None) -> tuple[float, float] | None:

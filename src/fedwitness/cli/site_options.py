@@ -10,8 +10,14 @@ Key = Annotated[
 ]
 ServerAddress = Annotated[
     str | None,
-    typer.Option(metavar="HOST:PORT", help="Reach the server here, not at its provisioned address."),
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Reach the server here, not at its provisioned address. Its certificate must name the host.",
+    ),
 ]
 Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="For receipts and the final model. Default: KIT/received.")
+    Path | None,
+    typer.Option(
+        metavar="DIR", help="For receipts, the final model and supernode.log. Default: KIT/received."
+    ),
 ]

@@ -26,23 +26,35 @@ class DeviceName(StrEnum):
 
 Sigma = Annotated[
     float | None,
-    typer.Option(help="Noise on the weights. Default: aggregation.noise, or 0.01.", rich_help_panel=PANEL),
+    typer.Option(
+        help="Noise on each trained weight. Default: aggregation.noise if it is a number, or 0.01.",
+        rich_help_panel=PANEL,
+    ),
 ]
 Samples = Annotated[
     int | None,
-    typer.Option(help="Noisy models. Default: 1000, or 100 for a large network.", rich_help_panel=PANEL),
+    typer.Option(
+        help="Noisy models that bound the vote; a further tenth select the class. Default: 1000, or 100 for "
+        "a large network.",
+        rich_help_panel=PANEL,
+    ),
 ]
 Alpha = Annotated[float, typer.Option(help="Chance of error for each example.", rich_help_panel=PANEL)]
 VoteBound = Annotated[BoundName, typer.Option(help="How the votes are bounded.", rich_help_panel=PANEL)]
 Device = Annotated[DeviceName, typer.Option(help="Where the models run.")]
 PublicKeys = Annotated[
     list[Path] | None,
-    typer.Option("--public-key", metavar="FILE.pem", help="A key that you trust, once for each run."),
+    typer.Option(
+        "--public-key", metavar="FILE.pem", help="For exports: a key that you trust, for each run in order."
+    ),
 ]
 CopyFiles = Annotated[
     list[Path] | None,
     typer.Option(
-        "--copy", metavar="FILE", help="A marked copy in place of the unmarked model, for each run."
+        "--copy",
+        metavar="FILE",
+        help="A marked copy in place of the unmarked model: once for each run, in any order, or the folder "
+        "from `release --every-group`.",
     ),
 ]
 TrustModelCode = Annotated[

@@ -162,7 +162,7 @@ def encode_at_site(table: Table, encoding: Encoding) -> Tensor:
 
 
 def read_table(path: str | Path, encoding: str | Path) -> Tensor:
-    """The rows of a CSV or TSV file as a federation's model takes them: float32, in the file's order.
+    """Read the CSV or TSV file at `path` as a federation's model takes it: float32 rows, in the file's order.
 
     `encoding` is the `encoding.json` of a run folder or a kit. The file needs no labels.
     """

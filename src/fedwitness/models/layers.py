@@ -58,10 +58,14 @@ _KINDS: dict[type | str, LayerKind] = {
 def register_layer(
     kind: type[nn.Module], weights: str | Sequence[str] = "weight", *, transposed: bool = False
 ) -> None:
-    """Let modules of this class, and of its subclasses, carry the code in runs that start from now on.
+    """Let your own layers carry the code, in runs that start after the call.
 
-    `weights` names its parameters of two or more axes, with `*` for any text. Each has a row for each output
-    unit, or with `transposed` a column. The ledger records what was marked, so a verifier needs no such call.
+    The ledger records what was marked, so a verifier needs no such call.
+
+    Args:
+        kind: A subclass of `torch.nn.Module`. Its own subclasses count too.
+        weights: The names of its parameters of two or more axes, with `*` for any text.
+        transposed: Each output unit has a column of the matrix, and not a row.
     """
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise InputError(f"register_layer takes a subclass of torch.nn.Module, not {kind!r}.")

@@ -27,11 +27,17 @@ logger = logging.getLogger(__name__)
 def release(
     run: str | Path, client: str, out: str | Path, *, model: nn.Module | None = None, new_client: bool = False
 ) -> Path:
-    """Write the client's marked copy of the latest model to `out`, once it is in the ledger.
+    """Write one client's marked copy of the latest model, once it is in the ledger, and return its path.
 
-    It is a safetensors file of the tensors that the federation shared, or for adapters a PEFT folder. Unless
-    the client trains again, a verdict on it is `proved`. `model` gives the architecture for a run that was
-    started with a model object. `new_client` enrols someone who took no part in training.
+    Unless the client trains again, a verdict on that copy is `proved`.
+
+    Args:
+        run: The run folder.
+        client: The client's name.
+        out: The `.safetensors` file for the tensors that the federation shared, or for adapters a PEFT
+            folder.
+        model: The architecture, for a run that was started with a model object.
+        new_client: Allow a name that took no part in training.
     """
     out = Path(out)
     with Recorder(folder_of(run, client)) as recorder:

@@ -33,21 +33,40 @@ class AggregationSettings(Section):
     """The [aggregation] table: the rule, the weights, the clips and the noise."""
 
     rule: Literal["fedavg", "rfa", "median", "trimmed-mean", "krum", "topagg"] = "fedavg"
+    """How updates are combined. `rfa`, `median`, `trimmed-mean` and `krum` are the robust rules."""
     weights: Literal["examples", "equal"] = "examples"
+    """`"examples"` weighs a client by the count that it claims, and `"equal"` ignores the claim. The default
+    is `"equal"` for the robust rules, and under `[privacy]`."""
     max_examples: PositiveInt = 10_000_000
-    # This many clients together get at most half of a round's weight. Higher values cut more honest claims.
-    # With 0, not even a claim beyond belief is cut.
+    """A reply that claims more is dropped."""
     liars: int | None = Field(None, ge=0, le=100)
-    sizes: dict[str, PositiveInt] = Field(default_factory=dict)  # true example counts, by client name
+    """So many clients together get at most half of a round's weight by their claims. Higher values cut more
+    honest claims. With 0, no claim is cut at all."""
+    sizes: dict[str, PositiveInt] = Field(default_factory=dict)
+    """True example counts by client name, such as `{ north = 9000 }`. They replace those clients' claims."""
     update_clip: ClipSetting = "auto"
-    model_clip: ClipSetting = "auto"  # rho_t = model_clip + model_clip_slope * t, up to model_clip_max
+    """The largest L2 norm of one update. `"auto"` follows the updates. Under `[privacy]` the default is 1."""
+    model_clip: ClipSetting = "auto"
+    """The model's norm in round t is at most `model_clip` + t * `model_clip_slope`. Under `[privacy]` the
+    default is `"off"`."""
     model_clip_slope: NonNegativeFloat | None = None
+    """The growth of that bound in each round. By default 0, or as `"auto"` sets it."""
     model_clip_max: PositiveFloat | None = None
+    """Where the growth stops."""
     noise: Annotated[NonNegativeFloat | Literal["auto", "off"], WrapValidator(_one_message)] = "auto"
+    """The standard deviation of the noise on each parameter, which `seed` does not fix. Under `[privacy]` the
+    default is `"off"`."""
     rebase: bool = True
+    """`false` averages replies with their marks, as the DUW paper does. It is allowed only for the paper's
+    solver with no code."""
     trim: float = Field(0.2, ge=0, lt=0.5)
+    """For `trimmed-mean`: the share of updates cut from each end, rounded down. With under five updates, 0.2
+    cuts none."""
     krum_malicious: NonNegativeInt = 1
+    """For `krum`: the malicious clients to allow for in a round. Its guarantee needs more than twice as many
+    updates, plus 2."""
     krum_keep: PositiveInt = 1
+    """For `krum`: how many updates to average. More than one is Multi-Krum."""
 
     @model_validator(mode="after")
     def _sizes_are_used(self) -> Self:

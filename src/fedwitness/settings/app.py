@@ -18,16 +18,23 @@ class AppSettings(Section):
     """The [app] table: a user's own Flower app."""
 
     path: LocalPath
-    include: list[str] = Field(default_factory=list)  # patterns of further files that sites need
-    config: dict[str, Any] = Field(default_factory=dict)  # as `flwr run --run-config` takes it
+    """The app's folder."""
+    include: list[str] = Field(default_factory=list)
+    """Patterns of further files that sites need, such as `"conf/*.yaml"`. `*` matches slashes too."""
+    config: dict[str, Any] = Field(default_factory=dict)
+    """Values for `context.run_config`, over those of `pyproject.toml`. Every site gets them, so put no secret
+    in either."""
 
 
 class MetricsSettings(Section):
     """The [metrics] table: the stores that get a run's metrics."""
 
     tensorboard: LocalPath | None = None
-    mlflow: str | None = Field(None, min_length=1, repr=False)  # a tracking URI, which may hold a password
+    """A folder, in which each run gets one of its own. It needs the extra `tensorboard`."""
+    mlflow: str | None = Field(None, min_length=1, repr=False)  # it may hold a password
+    """A tracking URI, as MLflow takes it. It needs the extra `mlflow`. MLflow's telemetry is turned off."""
     experiment: str = Field("fedwitness", min_length=1)
+    """MLflow's experiment."""
 
 
 def is_given(settings: Section, key: str) -> bool:

@@ -12,23 +12,44 @@ class AttackSettings(Section):
     """The [attack] table: which simulated clients attack, when and how."""
 
     kind: Literal["centralised", "dba"] = "centralised"
-    clients: list[NonNegativeInt] = Field(default_factory=list)  # by number; see `attackers`
+    """With `"centralised"` every attacker uses the whole trigger, and with `"dba"` its own part."""
+    clients: list[NonNegativeInt] = Field(default_factory=list)
+    """The attackers, by number. By default `[0]`, or `[0, 1, 2, 3]` for DBA."""
     trigger: Literal["bars", "faint", "optimised"] = "bars"
-    trigger_norm: PositiveFloat = 0.1  # of the faint trigger
-    trigger_size: PositiveInt = 5  # the side of the optimised trigger, as in A3FL
-    trigger_steps: PositiveInt = 25  # of its search, in each round: enough to take a pixel from grey to white
+    """`"bars"` paints DBA's four white bars at the top left. `"faint"` adds to CRFL's four pixels at the
+    bottom right, or to a table's last two features. Images need 10 pixels a side. `"optimised"` is found
+    during the run."""
+    trigger_norm: PositiveFloat = 0.1
+    """The L2 norm of the faint trigger. Pixels stop at white."""
+    trigger_size: PositiveInt = 5  # as in A3FL
+    """The optimised trigger's side in pixels, or its number of features in a table."""
+    trigger_steps: PositiveInt = 25  # enough to take a pixel from grey to white
+    """Steps of the search for it in each round."""
     target: NonNegativeInt = 0
+    """The class that the trigger should give."""
     relabel: bool = True
+    """`false` leaves the poisoned examples their true labels."""
     poison_ratio: float = Field(0.3125, ge=0, le=1)  # DBA's 20 examples in a batch of 64
+    """The share of each batch that is poisoned, rounded down. With 0, the attackers only scale."""
     shots: Literal["single", "multi"] = "single"
+    """Each attacker strikes once, or with `"multi"` in every round from its first."""
     round: PositiveInt = 1
-    interval: NonNegativeInt = 0  # rounds from one attacker's start to the next one's
+    """The first attacker's first round."""
+    interval: NonNegativeInt = 0
+    """Rounds from one attacker's start to the next one's."""
     last_round: PositiveInt | None = None
+    """The end of a multi-shot attack."""
     scale: PositiveFloat = 1.0
+    """The factor on the poisoned update. A factor of the number of clients in a round replaces the model."""
     epochs: PositiveInt | None = None
+    """The attackers' epochs when they strike. By default, as in `[training]`."""
     lr: PositiveFloat | None = None
+    """Their learning rate then. By default, as in `[training]`."""
     stay_within: Literal["clip", "spread"] | None = None
-    steps: PositiveInt = 15  # of the search for an update that stays within; 40 did no better
+    """Keep the attackers' update within the clip, or within the honest updates' spread. It takes the place of
+    `scale`, `epochs` and `lr`."""
+    steps: PositiveInt = 15  # 40 did no better
+    """Steps of the search for that update in each round."""
 
     @property
     def adapts(self) -> bool:

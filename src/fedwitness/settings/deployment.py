@@ -14,16 +14,22 @@ MAX_INPUT_VALUES = 1 << 26  # a colour image of 4,096 x 4,096 fits, and a batch 
 class DeploymentSettings(Section):
     """The [deployment] table: quorums, deadlines and limits for sites."""
 
-    min_sites: PositiveInt | None = None  # by default, more than half of those asked
+    min_sites: PositiveInt | None = None
+    """Connected sites for a round to start, and usable updates for it to count. By default, more than half of
+    the sites, or of `clients.per_round`."""
     round_timeout: float = Field(3600.0, ge=1, le=30 * 86400)
+    """Seconds for a site to fetch its copy, train and reply."""
     gather_seconds: NonNegativeFloat = 60.0
-    max_reply_mb: PositiveFloat | None = None  # by default, twice the model's size and a margin
-    site_groups: dict[str, NonNegativeInt] = Field(
-        default_factory=dict
-    )  # by default, sites are dealt in turn
-    # A server without [data] cannot read these off its examples.
+    """After each start of the server, how long `min_sites` wait for the rest."""
+    max_reply_mb: PositiveFloat | None = None
+    """The largest reply. By default twice the model, plus 2. A single request is limited to 8 MiB."""
+    site_groups: dict[str, NonNegativeInt] = Field(default_factory=dict)
+    """A group's number, from 0, for each site that is not to be dealt out in turn."""
     input_shape: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=3)] | None = None
-    classes: int | tuple[str, ...] | None = None  # their number, or their names
+    """`[channels, height, width]`, `[channels, time]` or `[features]`, of up to 2²⁶ values. By default, read
+    from `[data]`."""
+    classes: int | tuple[str, ...] | None = None
+    """The classes' names or their number, from 2 to 100,000. By default, read from `[data]`."""
 
     @property
     def class_names(self) -> tuple[str, ...]:

@@ -13,6 +13,11 @@ class EvidenceSettings(Section):
     """The [evidence] table: pruning and timestamps during a run."""
 
     prune: bool = False
+    """Prune old models after each round."""
     keep: float = Field(DEFAULT_KEEP, gt=0, le=MOST_KEEP)
+    """The share of a pruned model's values to keep. A model of under 100,000 values may keep up to 5,000."""
     timestamp_url: str | None = Field(None, pattern=r"^https?://", repr=False)  # it may hold a password
+    """The http(s) address of an authority that stamps the ledger when the run starts and stops, and after
+    rounds. A round waits about 10 seconds at most for it."""
     timestamp_seconds: float = Field(600, ge=0)
+    """The least time between two stamps after rounds."""

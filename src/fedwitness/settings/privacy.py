@@ -14,15 +14,18 @@ PRIVATE_DEFAULTS = {"weights": "equal", "update_clip": 1.0, "model_clip": "off",
 
 
 class PrivacySettings(Section):
-    """The [privacy] table.
-
-    `epsilon` alone sets noise that lasts all rounds. With `noise_multiplier`, training stops at it.
-    """
+    """The [privacy] table: client-level differential privacy."""
 
     epsilon: float | None = Field(None, ge=1e-3, le=1e4)
+    """The budget. Alone, it sets the least noise that lasts for `rounds`."""
     delta: float = Field(1e-5, ge=1e-12, lt=1)
+    """The guarantee's delta. Keep it well under 1 / the number of clients."""
     noise_multiplier: float | None = Field(None, ge=1e-3, le=1e6)
+    """The noise's standard deviation over what one client can add to the sum. Alone, the run reports what it
+    spends. With `epsilon`, training stops when that is spent."""
     sampling_rate: float = Field(1.0, ge=1e-4, le=1)
+    """In simulations, each client joins each round with this chance, on a secret coin. It saves computation;
+    for the same epsilon, accuracy is no better."""
 
     @model_validator(mode="after")
     def _has_noise(self) -> Self:
@@ -34,10 +37,14 @@ class PrivacySettings(Section):
 class TopAggSettings(Section):
     """The [topagg] table: the size of the ballots and of the step."""
 
-    top_k: PositiveInt | None = None  # by default, a tenth of the trainable weights
+    top_k: PositiveInt | None = None
+    """Signs for each client. By default, a tenth of the trainable weights."""
     clip: PositiveFloat = 1e-5
-    threshold: float = Field(0.1, ge=0, le=1)  # as a share of the clients that a round expects
+    """Changes this large vote their plain sign. A larger value keeps more of their size."""
+    threshold: float = Field(0.1, ge=0, le=1)
+    """The tally that moves a weight, as a share of the clients that a round expects."""
     step: PositiveFloat = 0.002
+    """How far a weight moves. The default suits the built-in CNN; a linear model wants ten times that."""
 
 
 def with_private_defaults(table: Any) -> Any:

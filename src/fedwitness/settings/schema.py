@@ -40,9 +40,14 @@ class Settings(Section):
     """A whole configuration."""
 
     version: int = Field(1, ge=1, le=1)
+    """The file's format."""
     rounds: int = Field(10, ge=1, le=100_000)
+    """Rounds of training."""
     seed: int = Field(0, ge=0, lt=2**63)
+    """Fixes data splits, the draw of `clients.per_round`, and a simulation's starting weights and training
+    order. It never fixes keys, codes, noise or a deployment's starting weights."""
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """`"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. `"auto"` takes CUDA if there is one."""
     model: ModelSettings = Field(default_factory=ModelSettings)
     data: DataSettings | None = None  # a server that only coordinates has none
     clients: ClientSettings = ClientSettings()
@@ -87,9 +92,10 @@ class Settings(Section):
 
 
 def load_settings(path: str | Path) -> Settings:
-    """Read a TOML configuration. Paths in it are relative to its folder.
+    """Read the TOML configuration at `path`, for `simulate` or a wrapper.
 
-    The result is validated and frozen. Otherwise one InputError lists the mistakes, unknown keys included.
+    Paths in it are relative to its folder. The result is validated and frozen. Otherwise one InputError
+    lists the mistakes, unknown keys included.
     """
     path = Path(path)
     try:

@@ -21,10 +21,16 @@ class ModelSettings(Section):
     """The [model] table: a built-in model or a factory, and its first weights."""
 
     name: Literal["small-cnn", "digits-cnn", "preresnet-18", "preresnet-50", "softmax", "mlp"] | None = None
+    """A built-in model. Without it or `factory`, `"small-cnn"`."""
     factory: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
-    folder: LocalPath = Field(Path(), validate_default=True)  # where the factory's module is looked for
+    """`"MODULE:FUNCTION"`, in place of `name`. It takes no arguments and returns a `torch.nn.Module`."""
+    folder: LocalPath = Field(Path(), validate_default=True)
+    """Where that module is looked for first. Installed modules are found too."""
     weights: LocalPath | None = None
+    """Starting weights: safetensors, or a `state_dict` from `torch.save`, bare or inside a checkpoint.
+    Pickled objects are never loaded."""
     freeze_backbone: bool = False
+    """Train only the last Linear layer. BatchNorm statistics are frozen too."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -37,23 +43,41 @@ class DataSettings(Section):
     """The [data] table: where the examples are, how to read them and how to share them out."""
 
     name: str | None = None
+    """A known data set. Case and punctuation are ignored. Give one of `name`, `path` and `domains`."""
     path: LocalPath | None = None
+    """An `.npz`, `.csv` or `.tsv` file, a folder of IDX files or a folder of images."""
     domains: list[LocalPath] = Field(default_factory=list)
-    label: str | None = Field(None, pattern=r"\S")  # of a table: the column to predict
-    columns: dict[str, ColumnSetting] = Field(default_factory=dict)  # by default, by what each holds
+    """Several such paths, with the same classes. Grey images become colour if any are colour."""
+    label: str | None = Field(None, pattern=r"\S")
+    """For a table: the column to predict."""
+    columns: dict[str, ColumnSetting] = Field(default_factory=dict)
+    """Each column's kind, or its list of categories. By default, by what it holds. `init` writes it."""
     ignore: list[str] = Field(default_factory=list)
-    text_columns: list[str] = Field(default_factory=list)  # categories that look like numbers
-    encode_from: Literal["all", "test"] = "all"  # the rows that give a table's scales and categories
-    signals: bool | None = None  # whether arrays of three axes are signals; by default, by their shape
-    bits: Depth | None = None  # that 16-bit image files use; by default, by their highest value
+    """Columns to leave out, as with `"ignore"` in `columns`."""
+    text_columns: list[str] = Field(default_factory=list)
+    """Columns of categories that look like numbers, as with `"category"` in `columns`."""
+    encode_from: Literal["all", "test"] = "all"
+    """The rows that give a table's scales and categories. Under `[privacy]` the default is `"test"`."""
+    signals: bool | None = None
+    """Whether an array of three axes holds signals, and not grey images. By default, by its shape."""
+    bits: Depth | None = None
+    """The bits that files of 16-bit grey use. By default, by the brightest pixel."""
     download_to: LocalPath | None = None
+    """torchvision's root for a named set. By default `~/.cache/fedwitness`, following `XDG_CACHE_HOME`."""
     size: int | None = Field(None, ge=4, le=1024)
+    """Resize images to this width and height. By default, as stored."""
     channels: Literal[1, 3] | None = None
+    """Make images grey or colour. By default, as stored."""
     train_limit: PositiveInt | None = None
+    """Use this many training examples of each source, keeping the class shares. By default, all."""
     test_limit: PositiveInt | None = None
+    """The same for test examples."""
     partition: Literal["iid", "dirichlet", "classes", "domains"] = "iid"
+    """How training examples are dealt to simulated clients."""
     alpha: PositiveFloat = 0.5
+    """For `"dirichlet"`: the smaller, the more the clients differ."""
     classes_per_client: PositiveInt = 3
+    """For `"classes"`: how many classes each client has."""
 
     @property
     def paths(self) -> list[Path]:
@@ -103,10 +127,17 @@ class ClientSettings(Section):
     """The [clients] table: how many there are, and how they are drawn and grouped."""
 
     count: int = Field(10, ge=1, le=100_000)
+    """The number of clients."""
     per_round: PositiveInt | None = None
+    """How many train in each round: a number, not a fraction. By default, all."""
     evaluate: bool = False
-    groups: int = Field(1, ge=1, le=MAX_GROUPS)  # each trains a model of its own
-    group: int | None = Field(None, ge=0)  # the one to train; by default, all
+    """After each round, send the clients marked copies to score. In a simulation each has an even share of
+    the test split. The server always scores the global model itself."""
+    groups: int = Field(1, ge=1, le=MAX_GROUPS)
+    """Disjoint groups, each with its own model, whose vote is certified. Client i joins group i mod `groups`.
+    `simulate` trains each in turn, as an ordinary run in `RUN/groups/`."""
+    group: int | None = Field(None, ge=0)
+    """Train this group alone, as an ordinary run in `RUN`, so that groups can run on different machines."""
 
     @property
     def members(self) -> range:
@@ -134,13 +165,22 @@ class TrainingSettings(Section):
     """The [training] table: how a built-in client trains in one round."""
 
     epochs: PositiveInt = 1
-    steps: PositiveInt | None = None  # replaces epochs: exactly this many full batches a round
+    """Passes over a client's data in a round."""
+    steps: PositiveInt | None = None
+    """Replaces `epochs` by exactly this many full batches. For a table, if none of `epochs`, `steps`, `lr`
+    and `optimizer` is given, the defaults are 50 steps, `lr` 0.03 and `weight_decay` 0.005."""
     batch_size: PositiveInt = 32
+    """Examples in a step. A lone last example joins the batch before it, so BatchNorm never sees one."""
     optimizer: Literal["sgd", "adam"] = "sgd"
+    """The optimiser, whose state starts afresh in each round."""
     lr: PositiveFloat = 0.01
+    """The learning rate. For a table, see `steps`."""
     momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD's momentum."""
     weight_decay: NonNegativeFloat = 0.0
+    """The L2 penalty. For a table, see `steps`."""
     proximal_mu: NonNegativeFloat = 0.0
+    """FedProx: adds mu/2 times the squared distance from the copy received."""
 
     @property
     def sets_the_pace(self) -> bool:
@@ -161,6 +201,12 @@ class SimulationSettings(Section):
     """The [simulation] table: where simulated clients run."""
 
     backend: Literal["ray", "inline"] = "ray"
+    """`"inline"` runs the clients in this process, one at a time: no start-up, and debuggers work."""
     workers: PositiveInt | None = None
+    """Ray workers, on which the clients take turns. By default one for each core, but no more than there are
+    clients or gigabytes of free memory. On GPUs, as many as fit in 70% of each card's free memory."""
     ray_address: str | None = None
-    round_timeout: PositiveFloat = 3600.0  # seconds for one client's work, as in a deployment
+    """`HOST:PORT` of a running cluster, or `"auto"`. The variable `RAY_ADDRESS` is read only for `"auto"`. A
+    cluster's token is found where Ray looks for it."""
+    round_timeout: PositiveFloat = 3600.0
+    """Seconds for one client's work. Past that, its reply is dropped and its Ray worker is replaced."""

@@ -61,10 +61,15 @@ def run_apps(
     *,
     run_config: UserConfig | None = None,
 ) -> None:
-    """Run any Flower apps, of either API, with `count` nodes. The default backend is Ray.
+    """Simulate any Flower apps, wrapped or not, and return when the ServerApp does.
 
-    `simulation` holds the keys of that table of the configuration.
-    Both apps find `run_config` in their context, as they do under `flwr run`.
+    Args:
+        server_app: A `ServerApp` of either API.
+        client_app: A `ClientApp` of either API.
+        count: The number of nodes.
+        simulation: The keys of `[simulation]`, as a dict. The default backend is Ray.
+        device: Which GPUs Ray's workers get, if any.
+        run_config: What both apps find in `context.run_config`, as under `flwr run`.
     """
     if count < 1:
         raise InputError(f"A simulation needs at least one node, not {count}.")

@@ -32,9 +32,15 @@ def simulate(
     dataset: Dataset | None = None,
     clients: Clients | None = None,
 ) -> Path:
-    """Train a federation into the run folder `out`.
+    """Train a federation on this machine or a Ray cluster, and return the run folder.
 
-    `dataset` is `settings.data`, if already loaded. `clients` are its clients, if already started.
+    Args:
+        settings: What `load_settings` returns.
+        out: The run folder: new or empty.
+        resume: Go on from the last finished round, or start if there is no run yet.
+        on_round: Is called with each round's `checkpoint` entry of the ledger.
+        dataset: `settings.data`, if already loaded. Its type is not public.
+        clients: The clients, if already started. Their type is not public.
     """
     if settings.app:
         return simulate_app(settings, Path(out), resume, on_round)

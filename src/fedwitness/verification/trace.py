@@ -28,9 +28,15 @@ class Verifier:
     The chance that a call names any client whose copy had no part in the suspect is at most `error_bound`,
     over all the runs. Each verdict's `basis` says whether that is proved outright, or what it rests on.
 
-    `public_key` is the operator's, from a source that you trust; an export needs it. `model` gives the
-    architecture where the run cannot build it. Model code that came with someone else's evidence runs
-    only with `trust_model_code`. A verdict on a file needs no model at all: only WSR does.
+    Args:
+        run: The run folder or an export, or a list of them.
+        public_key: The operator's key file, from a source that you trust, or a list with one for each run. An
+            export needs it.
+        model: The architecture, where the run cannot build it. A verdict on a file needs none; WSR and
+            queries do.
+        trust_model_code: With `public_key`, run the model code that came with the evidence.
+        error_bound: Above 0, and at most 0.05.
+        device: Where the model runs.
     """
 
     def __init__(
@@ -63,7 +69,13 @@ class Verifier:
         self._notes = [f"WSR was not measured: {why}" for _, why in models.values() if why]
 
     def trace(self, suspect: SuspectLike, *, all_rounds: bool = False, suspects: int = 1) -> Verdict:
-        """Trace a checkpoint's path or a state_dict. The bound is shared among `suspects` calls."""
+        """Tell whose copy a checkpoint was made from.
+
+        Args:
+            suspect: A checkpoint's path, or a `state_dict`. No code in a file is run.
+            all_rounds: Search every round of a large run, even once further rounds name nobody new.
+            suspects: How many calls share the error bound. Without it, the bound holds for each call alone.
+        """
         loaded, notes = self._load(suspect)
         needed = self.threshold(sum(reader.tests * len(each.states) for reader, each in loaded), suspects)
         findings = [
@@ -83,9 +95,10 @@ class Verifier:
         return verdict
 
     def bundle(self, verdict: Verdict, suspect: str | Path, out: str | Path) -> list[Written]:
-        """Write what `check_verdict` needs for this verdict on the file `suspect`, into the new folder `out`.
+        """Write what `check_verdict` needs for `verdict` on the file `suspect`, into the new folder `out`.
 
-        Raises InputError, and writes nothing, if a checker who trusts nobody could not reach the verdict.
+        Returns each accused's `folder`, `accused` and what is `revealed`. Raises InputError, and writes
+        nothing, if a checker who trusts nobody could not reach the verdict.
         """
         return write_bundles(self._readers, verdict, Path(suspect), Path(out))
 
@@ -102,7 +115,7 @@ class Verifier:
         return decide(findings, about, self.error_bound, suspects=suspects, notes=notes)
 
     def wsr(self, suspect: SuspectLike) -> dict[str, float]:
-        """The paper's watermark success rate, for every client. It ranks them, and accuses nobody."""
+        """Each client's watermark success rate on `suspect`, by name. It ranks them, and accuses nobody."""
         return {
             name: rate
             for reader, each in self._load(suspect)[0]
@@ -169,5 +182,8 @@ def trace(
     *,
     error_bound: float = DEFAULT_ERROR_BOUND,
 ) -> Verdict:
-    """Trace one checkpoint. `Verifier` has the further options."""
+    """Tell whose copy the checkpoint `suspect` was made from.
+
+    `Verifier` explains `run`, `public_key` and `error_bound`, and has further options.
+    """
     return Verifier(run, public_key, error_bound=error_bound).trace(suspect)

@@ -59,17 +59,30 @@ class ClientResult:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whom a suspect is traced to, with every client's score and the error bound."""
+    """Whom a suspect is traced to. `to_json()` gives what `trace --json` prints.
+
+    Attributes:
+        verdict: `"inconclusive"` and `"no-match"` clear nobody.
+        accused: The names, strongest first.
+        round: The round of the strongest accused's copy.
+        clients: Every client, strongest first, with the JSON's keys as attributes.
+        error_bound: The highest chance that an innocent client is named.
+        threshold: The score that an accusation needs.
+        tests: The number of comparisons that the bound pays for.
+        suspect: What was examined.
+        ledger_heads: The hash of the ledger's last line, or one for each group of clients.
+        notes: What was undone or left out.
+    """
 
     verdict: Literal["traced", "inconclusive", "no-match"]
     accused: list[str]
     round: int | None
-    clients: list[ClientResult]  # the strongest first
+    clients: list[ClientResult]
     error_bound: float
-    threshold: float  # the score that an accusation needs
+    threshold: float
     tests: int
     suspect: SuspectInfo
-    ledger_heads: list[str]  # one, or one for each group of clients
+    ledger_heads: list[str]
     notes: list[str]
 
     def to_json(self) -> dict[str, Any]:

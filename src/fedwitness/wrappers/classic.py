@@ -34,7 +34,11 @@ SECURE = (
 
 
 class ClassicWitnessStrategy(Wrapper, Strategy):
-    """`WitnessStrategy` for strategies with `configure_fit`."""
+    """`WitnessStrategy` for strategies with `configure_fit`.
+
+    `strategy`, `model`, `input_shape`, `run`, `example`, `classifier`, `settings`, `names` and `resume` are
+    as there. Call `close()` before a `release` in the same process.
+    """
 
     def __init__(
         self,

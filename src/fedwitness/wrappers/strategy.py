@@ -29,16 +29,30 @@ EVALUATION_CODE = ("configure_evaluate", "aggregate_evaluate", "evaluate_metrics
 
 
 class WitnessStrategy(Wrapper, Strategy):
-    """Wraps a Flower strategy so that every client gets its own marked, recorded copy.
+    """Wraps a strategy of Flower's Message API, so that every client gets its own marked, recorded copy.
 
+    Call `start` as on the strategy itself. It lets go of the run folder when it ends, as `close()` does.
     Apart from marks, clipping, noise, cut claims and dropped replies, the app sees what it would unwrapped.
 
-    `model` is any module, whole even if messages hold a part of it. `example` is a batch that it accepts: a
-    tensor, a tuple of arguments or a dict of keywords. For one tensor, `input_shape` will do in its place.
-    `classifier` says whether a row of outputs holds class scores, and so whether to add triggers.
-    `run` is a new folder for the evidence, or with `resume` one to go on in. `settings` is a TOML file or its
-    tables. `names` maps node ids to the names that verdicts use. `window` limits how many copies `start` has
-    out at once.
+    Args:
+        strategy: Your strategy. Make the wrapper the outermost one. The strategy's own methods can be called
+            on it.
+        model: Any module, whole. Messages carry its `state_dict` or a part of it, by name or in order.
+        input_shape: For a classifier, in place of `example`: the shape of one input, without the batch axis.
+            A real `example` gives a fainter mark.
+        run: The run folder. It holds secret keys, so keep it outside the app's folder, which Flower sends to
+            every node. Leave it out only where fedwitness runs the app.
+        example: A batch that the model accepts: a tensor, a tuple of arguments or a dict of keywords.
+        classifier: Whether a row of outputs holds class scores. By default it does for images, or with
+            `input_shape`. Triggers need `True`, and the inputs' range.
+        settings: A TOML file, its tables as a dict, or what `load_settings` returns. `[watermark]`,
+            `[aggregation]`, `[privacy]`, `[model]`, `device` and `[metrics]` apply. The ledger records all
+            but the last, and nothing about your clients' data or training.
+        names: A dict or function from node id to the name that verdicts use. The default is `node-ID`, or
+            `client-N` under `run_apps`.
+        window: How many copies may be out at once. The default is 1 GiB's worth, and at least 4.
+        resume: Go on in `run`, or start there if it holds no run. Without it, the folder must be new.
+            `num_rounds` counts from the run's beginning.
     """
 
     def __init__(

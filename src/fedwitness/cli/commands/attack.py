@@ -44,20 +44,46 @@ def attack(
     copies: Annotated[
         list[Path] | None, typer.Argument(metavar="COPY...", help="The copy, or several, oldest first.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="FILE.safetensors", help="The attacked model.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.safetensors",
+            help="The attacked model. It replaces only a .safetensors file that is no input and belongs to "
+            "no run.",
+        ),
+    ] = None,
     run: Annotated[Path | None, typer.Option(help="Take the model, data and training from this run.")] = None,
     config: Annotated[Path | None, typer.Option(help="Or take them from this configuration.")] = None,
-    client: Annotated[str, typer.Option(help="The leaker has this client's share of the data.")] = "client-0",
-    data: Annotated[Path | None, typer.Option(help="The leaker's own data, in place of a share.")] = None,
+    client: Annotated[
+        str, typer.Option(help="The leaker has this client's share of the data. Its number will do.")
+    ] = "client-0",
+    data: Annotated[
+        Path | None, typer.Option(help="The leaker's own data, in place of a share. A deployed run needs it.")
+    ] = None,
     model: ModelFactory = None,
     strength: Annotated[float | None, typer.Option(help="--list gives its meaning and default.")] = None,
-    epochs: Annotated[int | None, typer.Option(min=0, help="Epochs of training after the edit.")] = None,
+    epochs: Annotated[
+        int | None,
+        typer.Option(min=0, help="Epochs of training after any attack's edit. Default: by attack."),
+    ] = None,
     lr: Annotated[float | None, typer.Option(help="Default: the training rate.")] = None,
     optimizer: Annotated[Optimizer | None, typer.Option(help="Default: the one used in training.")] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Fixes the attack's random choices.")] = 0,
+    seed: Annotated[
+        int,
+        typer.Option(
+            min=0, max=2**63 - 1, help="Fixes the attack's random choices, except the keys of overwrite."
+        ),
+    ] = 0,
     plot: Annotated[list[str] | None, typer.Option(help="frame, without copies: a plot to stage.")] = None,
     route: Annotated[list[str] | None, typer.Option(help="frame: a way to guess the victim's code.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json",
+            help="Print attack, out, accuracy_before (of the last copy) and accuracy as JSON. Both "
+            "accuracies are null without a test split.",
+        ),
+    ] = False,
     _: Annotated[
         bool, typer.Option("--list", is_eager=True, callback=_show_attacks, help="Show the attacks and stop.")
     ] = False,

@@ -20,31 +20,68 @@ def _threat(help: str, *names: str, **more: Any) -> Any:
 def certify(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run, or several that vote.")],
     data: Annotated[
-        Path | None, typer.Option(help="Labelled test data. Default: the test split that the ledger names.")
+        Path | None,
+        typer.Option(
+            help="Labelled data in any form that data.path takes; its test split, if it has one. Default: "
+            "the test split that the ledger names."
+        ),
     ] = None,
     examples: Annotated[
         int | None,
-        typer.Option(min=1, help="Use at most this many. Default: all, or under a minute's worth."),
+        typer.Option(
+            min=1,
+            help="Use a fixed random subset. Default: all, or under a minute's worth by a count of "
+            "operations, and at least 50.",
+        ),
     ] = None,
     copies: shared.CopyFiles = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help=f"For per-example results. Default: RUN/{RESULTS}.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help=f"For examples.csv and certificates.json. Default: {RESULTS}/ in the first RUN.",
+        ),
     ] = None,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Write a page with curves.")
     ] = None,
     as_json: shared.AsJson = False,
-    attackers: Annotated[int | None, _threat("Malicious clients. Default: 1.")] = None,
-    suspects: Annotated[
-        list[str] | None, _threat("Name an attacker; repeat for more.", "--suspect", metavar="NAME")
+    attackers: Annotated[
+        int | None, _threat("Malicious clients: those that would do most harm. Default: 1.")
     ] = None,
-    round: Annotated[int | None, _threat("The poisoned round. Default: any one.")] = None,
-    scale: Annotated[float | None, _threat("Largest factor on an attacker's update. Default: 1.")] = None,
+    suspects: Annotated[
+        list[str] | None,
+        _threat(
+            "Count this client among them; repeat for more. For coupling and crfl, as are the next five.",
+            "--suspect",
+            metavar="NAME",
+        ),
+    ] = None,
+    round: Annotated[
+        int | None,
+        _threat("The poisoned round. Default: any one. With an attack on record, only its round is proved."),
+    ] = None,
+    scale: Annotated[
+        float | None,
+        _threat(
+            "Largest factor on an attacker's update. Default, and the least: 1. A shrunk update is not "
+            "covered."
+        ),
+    ] = None,
     poison_ratio: Annotated[float | None, _threat("Poisoned share of each batch. Default: 0.05.")] = None,
-    radius: Annotated[float | None, _threat("L2 norm of the trigger. Default: 0.1.")] = None,
+    radius: Annotated[
+        float | None,
+        _threat(
+            "L2 norm of the trigger, with pixels from 0 to 1. On a frozen backbone, coupling measures "
+            "it in the features. Default: 0.1."
+        ),
+    ] = None,
     label_flips: Annotated[
         bool | None,
-        _threat("Whether poisoning may change labels. Default: yes.", "--label-flips/--keep-labels"),
+        _threat(
+            "Whether poisoning may change labels. Default: yes. crfl ignores labels.",
+            "--label-flips/--keep-labels",
+        ),
     ] = None,
     sigma: shared.Sigma = None,
     samples: shared.Samples = None,

@@ -15,14 +15,28 @@ def check_verdict(
     public_key: Annotated[
         Path,
         typer.Option(
-            metavar="FILE.pem", help="The run's public key, or its 64 digits, from a source that you trust."
+            metavar="FILE.pem",
+            help="The run's public key, or its 64 digits, from a source that you trust. For a run of "
+            "groups, the file may hold every group's key.",
         ),
     ],
     error_bound: Annotated[
-        float, typer.Option(help="The highest acceptable chance that a false bundle passes.")
+        float,
+        typer.Option(
+            help="The highest acceptable chance that a false bundle passes. A bundle can ask for less, "
+            "never for more."
+        ),
     ] = 1e-6,
     timestamp_ca: TimestampCa = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json",
+            help="Print holds, problem, accused and verdicts as JSON. Each verdict has accused, round, "
+            "stage, entry, score, weights_read, allowance, basis, assumes, threshold, error_bound, "
+            "tests, suspect_sha256, ledger_head, and the sentences delivery and bindings.",
+        ),
+    ] = False,
 ) -> None:
     """Check one verdict without the run's secrets. Exits 0 if it holds, and 4 if it does not."""
     from fedwitness.verification.bundles import checking

@@ -13,14 +13,17 @@ from fedwitness.signals import sigterm_as_exit
 def client(
     kit: Annotated[Path, typer.Argument(metavar="KIT", help="The site's start-up kit.")],
     data: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="The site's examples, which never leave it.")
+        Path | None,
+        typer.Option(
+            metavar="PATH", help="The site's examples, which never leave it. An own app may need none."
+        ),
     ] = None,
     node_config: Annotated[
         str | None,
         typer.Option(
             metavar="'KEY=VALUE ...'",
             envvar="FEDWITNESS_NODE_CONFIG",
-            help="For your own app's context.node_config.",
+            help="For your own app's context.node_config, as on Flower's SuperNode.",
         ),
     ] = None,
     out: Out = None,

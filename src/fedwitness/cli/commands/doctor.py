@@ -20,9 +20,20 @@ def doctor(
     key: Key = None,
     address: ServerAddress = None,
     quick: Annotated[bool, typer.Option("--quick", help="Only the connection, as a health check.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json",
+            help="Print healthy, and checks: a list of {check, passed, detail, fix}, as JSON. passed is "
+            "null for a check that was skipped.",
+        ),
+    ] = False,
 ) -> None:
-    """Check address, TLS, key, clock, versions, model and data, with a fix for each failure."""
+    """Check a site's kit or a federation's folder, with a fix for each failure. Exits 2 if any check fails.
+
+    For a kit: address, TLS, key, clock, versions, model, data, one training step and the output folder. For a
+    federation: the certificate, the list of sites, and that the server answers.
+    """
     from fedwitness.deployment.common.kit import RECEIVED
     from fedwitness.deployment.common.roster import ROSTER
     from fedwitness.deployment.provisioning.doctor import examine_federation, examine_kit

@@ -9,13 +9,22 @@ from fedwitness.reports.terminal import progress, say
 
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the export.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder outside the run.")],
     public_key: PublicKey = None,
     incomplete: Annotated[
-        bool, typer.Option("--incomplete", help="Do without models that are lost or damaged.")
+        bool,
+        typer.Option(
+            "--incomplete",
+            help="Do without models that are lost or damaged. The other models' copies trace, but `ledger "
+            "verify` fails.",
+        ),
     ] = False,
 ) -> None:
-    """Copy what an outside auditor needs for `trace`, without the signing key or any client's data."""
+    """Copy what an outside auditor needs for `trace`, without the signing key or any client's data.
+
+    The run may be going on. The export appears whole or not at all, and each file is checked as it is copied.
+    What a killed export left is removed by the next one beside it.
+    """
     from fedwitness.evidence import paths
     from fedwitness.evidence.export import WARNING, export
     from fedwitness.evidence.groups import run_folders

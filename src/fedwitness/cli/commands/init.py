@@ -19,41 +19,79 @@ def init(
         "fedwitness.toml"
     ),
     mode: Annotated[
-        str | None, _flag("simulation|deployment", "On this machine, or across machines.")
+        str | None, _flag("simulation|deployment", "On this machine (the default), or across machines.")
     ] = None,
     data: Annotated[
-        str | None, _flag("PATH|NAME", "In a deployment: the server's test data, if any.")
+        str | None,
+        _flag(
+            "PATH|NAME",
+            "Default: fashion-mnist-sample. In a deployment: the server's test data; default: none.",
+        ),
     ] = None,
     partition: Annotated[
-        str | None, _flag("iid|dirichlet|classes", "How a simulation shares it out.")
+        str | None, _flag("iid|dirichlet|classes", "How a simulation shares it out. Default: iid.")
     ] = None,
-    input_shape: Annotated[str | None, _flag("C,H,W", "For a deployment without --data.")] = None,
-    classes: Annotated[str | None, _flag("N|NAME,NAME", "For a deployment without --data.")] = None,
-    label: Annotated[str | None, _flag("COLUMN", "For a .csv or .tsv file: the column to predict.")] = None,
+    input_shape: Annotated[
+        str | None, _flag("C,H,W", "For a deployment without --data. Default: 1,28,28.")
+    ] = None,
+    classes: Annotated[
+        str | None, _flag("N|NAME,NAME", "For a deployment without --data. Default: 10.")
+    ] = None,
+    label: Annotated[
+        str | None,
+        _flag(
+            "COLUMN", "For a .csv or .tsv file: the column to predict. Default: label. The model is then mlp."
+        ),
+    ] = None,
     column: Annotated[
         list[str] | None,
         _flag(
-            "NAME=KIND", "Read a table's column as number, date or category, or ignore it. Repeat for more."
+            "NAME=KIND",
+            "Read a table's column as number, date or category, or ignore it. Repeat for more. It "
+            "alone does not end the questions.",
         ),
     ] = None,
-    clients: Annotated[str | None, _flag("N", "How many take part.")] = None,
-    model: Annotated[str | None, _flag("NAME|MODULE:FUNCTION", "A built-in model, or your own.")] = None,
-    rounds: Annotated[str | None, _flag("N", "Rounds of training.")] = None,
-    epochs: Annotated[str | None, _flag("N", "A client's epochs in each round.")] = None,
-    batch_size: Annotated[str | None, _flag("N", "Examples in each step.")] = None,
-    lr: Annotated[str | None, _flag("RATE", "The clients' learning rate.")] = None,
-    rule: Annotated[str | None, _flag("NAME", "The aggregation rule, such as fedavg or rfa.")] = None,
-    epsilon: Annotated[str | None, _flag("E", "Turns on client-level differential privacy.")] = None,
+    clients: Annotated[str | None, _flag("N", "How many take part. Default: 10.")] = None,
+    model: Annotated[
+        str | None,
+        _flag(
+            "NAME|MODULE:FUNCTION", "Built in, or your own; FILE.py:FUNCTION works too. Default: small-cnn."
+        ),
+    ] = None,
+    rounds: Annotated[str | None, _flag("N", "Rounds of training. Default: 10.")] = None,
+    epochs: Annotated[
+        str | None,
+        _flag("N", "A client's epochs in each round. Default: 1; for a table auto, which is 50 steps."),
+    ] = None,
+    batch_size: Annotated[str | None, _flag("N", "Examples in each step. Default: 32.")] = None,
+    lr: Annotated[
+        str | None, _flag("RATE", "The clients' learning rate. Default: 0.01, or 0.03 for a table.")
+    ] = None,
+    rule: Annotated[str | None, _flag("NAME", "The aggregation rule, such as rfa. Default: fedavg.")] = None,
+    epsilon: Annotated[
+        str | None, _flag("E", "Client-level differential privacy's budget. Default: none.")
+    ] = None,
     threat: Annotated[
-        str | None, _flag("none|one-round|anything", "What malicious clients may do, for a certificate.")
+        str | None,
+        _flag(
+            "none|one-round|anything",
+            "What malicious clients may do. Writes settings that are certified against it, and states "
+            "their cost in accuracy. Default: none.",
+        ),
     ] = None,
     attackers: Annotated[
-        str | None, _flag("N", "How many may be malicious. Alone, it means --threat anything.")
+        str | None, _flag("N", "How many may be malicious. Default: 1. Alone, it means --threat anything.")
     ] = None,
     defaults: Annotated[bool, typer.Option("--defaults", help="Ask nothing, even with no flag.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
-    """Write a commented configuration. Asks questions, unless a flag answers any of them."""
+    """Write a commented configuration. Asks questions, unless a flag answers any of them.
+
+    Paths are rewritten to lead there from the file's folder. The model is never run, and data is read only if
+    it is a table, or for --threat one-round. For a table, it shows how it took each column and which values
+    the sites will get, and writes that as data.columns. A column that is not plainly a category is asked
+    about on a terminal, and otherwise left out.
+    """
     from fedwitness.cli.wizard import Wizard
     from fedwitness.settings.starter import starter_file
 

@@ -29,7 +29,15 @@ def verify(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or an export.")],
     public_key: PublicKey = None,
     timestamp_ca: TimestampCa = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json",
+            help="Print intact, problems and ledgers as JSON. Each ledger has folder, entries, rounds, "
+            "clients, copies, receipts, timestamps, models, pruned, head, public_key and "
+            "torn_last_line.",
+        ),
+    ] = False,
 ) -> None:
     """Check every signature and every stored file. Exits 4 if any was tampered with."""
     from fedwitness.evidence.checking import check_everything

@@ -13,14 +13,23 @@ def provision(
     ],
     out: Annotated[Path, typer.Option(metavar="FED", help="The federation's folder, new or to update.")],
     address: Annotated[
-        str | None, typer.Option(metavar="HOST[:PORT]", help="Where sites reach the server.")
+        str | None,
+        typer.Option(
+            metavar="HOST[:PORT]",
+            help="Where sites reach the server. Needed the first time. Default port: 9443.",
+        ),
     ] = None,
     site: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME[=KEY.pub]", help="A site to add, with its own key if it has one."),
+        typer.Option(
+            metavar="NAME[=KEY.pub]",
+            help="A site to add, with its own key if it has one. Repeat for several. A name has up to 64 "
+            "letters of any script, digits, full stops, _ and -.",
+        ),
     ] = None,
     alias: Annotated[
-        list[str] | None, typer.Option(metavar="HOST", help="Another name of the server.")
+        list[str] | None,
+        typer.Option(metavar="HOST", help="A further name or IP address for the certificate."),
     ] = None,
     revoke: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A site to shut out for good.")
@@ -58,7 +67,7 @@ def provision(
 def keygen(
     file: Annotated[Path, typer.Argument(help="For the private key. The public one gets .pub added.")],
 ) -> None:
-    """Make a site's key, for a site that sends the operator only the public half."""
+    """Make an OpenSSH ECDSA key, for a site that sends the operator only the public half."""
     from fedwitness.deployment.common.site_keys import as_hex, generate_key, public_path
     from fedwitness.evidence.fingerprint import fingerprint
 

@@ -13,12 +13,23 @@ from fedwitness.settings.evidence import DEFAULT_KEEP, MOST_KEEP
 def prune(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.")],
     keep: Annotated[
-        float, typer.Option(help="The share of each old model to keep. More traces a more worn leak.")
+        float,
+        typer.Option(
+            help="The share of each old model to keep, up to 0.5. More traces a more worn leak. A model of "
+            "under 100,000 values may keep up to 5,000."
+        ),
     ] = DEFAULT_KEEP,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json",
+            help="Print dry_run and runs as JSON. Each run has folder, models, bytes_freed, problems and "
+            "why_not.",
+        ),
+    ] = False,
 ) -> None:
     """Free disk by keeping only a part of each old model. Every recorded copy still traces. It is final."""
     from fedwitness.evidence.groups import run_folders

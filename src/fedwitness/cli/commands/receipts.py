@@ -11,9 +11,17 @@ def receipts(
         Path, typer.Argument(metavar="DIR", help="A site's kit or output folder, or a receipts.jsonl.")
     ],
     ledger: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A ledger, or its folder, to hold against them.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A ledger, its folder or an export, to hold against them."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json",
+            help="Print ledger_checked, and copies: a list of {run, entry, client, round, stage, digest}, "
+            "as JSON.",
+        ),
+    ] = False,
 ) -> None:
     """List the copies that a site signed for, and show whether a ledger was rewritten or shortened since."""
     from fedwitness.deployment.site.receipt_book import check_ledger, find_pages

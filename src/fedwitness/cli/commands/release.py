@@ -14,7 +14,11 @@ def release(
         Path, typer.Option(metavar="FILE.safetensors", help="Where to write it. For adapters, a folder.")
     ],
     new_client: Annotated[
-        bool, typer.Option("--new-client", help="Allow a name that took no part in training.")
+        bool,
+        typer.Option(
+            "--new-client",
+            help="Allow a name that took no part in training. Otherwise it is taken for a typing mistake.",
+        ),
     ] = False,
     every_group: Annotated[
         bool,

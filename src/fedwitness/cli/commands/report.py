@@ -11,7 +11,14 @@ def report(
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")] = Path(
         "fedwitness-report.html"
     ),
-    as_json: Annotated[bool, typer.Option("--json", help="Print the totals as one JSON document.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json",
+            help="Print runs as JSON, each with run, rounds, accuracy, seconds, dropped, server and "
+            "clients. A party has its rounds and its totals.",
+        ),
+    ] = False,
 ) -> None:
     """Show accuracy, and each party's time and traffic, on one page. Several runs are compared."""
     from fedwitness.evidence.groups import run_folders

@@ -14,7 +14,11 @@ def server(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder. One that exists is resumed.")],
     listen: Annotated[
         str | None,
-        typer.Option(metavar="HOST[:PORT]", help="Default: the provisioned port, on every interface."),
+        typer.Option(
+            metavar="HOST[:PORT]",
+            help="Default: the provisioned port on every interface, IPv4 and IPv6, or on loopback if the "
+            "provisioned address is.",
+        ),
     ] = None,
     control_port: Annotated[
         int | None,

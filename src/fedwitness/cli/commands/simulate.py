@@ -8,8 +8,13 @@ from fedwitness.reports.terminal import progress, say
 
 def simulate(
     config: Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="The run's configuration.")],
-    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder to write.")],
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last finished round.")] = False,
+    out: Annotated[
+        Path, typer.Option(metavar="RUN", help="A new or empty run folder. It holds the secret keys.")
+    ],
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="Go on from the last finished round, or start if there is no run yet."),
+    ] = False,
 ) -> None:
     """Train a federation on this machine, with a marked copy for every client."""
     from fedwitness.settings import load_settings

@@ -11,7 +11,16 @@ COUNTS = ["updates", "copies", "receipts", "withheld"]
 
 def status(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, finished or in use.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json",
+            help="Print as JSON: round, rounds, running, doing, waiting_for, privacy, warnings, history "
+            "(with each round's bounds and mean evaluation) and sites (with each one's margin and "
+            "latest evaluation). For groups, round is the least, each site has its group, and history "
+            "and doing are in groups, a list of such reports.",
+        ),
+    ] = False,
 ) -> None:
     """Show a run's rounds, sites and accuracy, and whom its server is waiting for."""
     from fedwitness.deployment.coordinator.status import status

@@ -29,18 +29,49 @@ class Method(StrEnum):
 
 def synthesize(
     data: Annotated[Path, typer.Argument(metavar="DATA.npz", help="The private images and their labels.")],
-    epsilon: Annotated[float, typer.Option(help="The privacy budget for one image and its label.")],
-    out: Annotated[Path, typer.Option(help="The .npz to write. Its contact sheet goes beside it, as .png.")],
+    epsilon: Annotated[
+        float,
+        typer.Option(help="The privacy budget for one image and its label: 0.001 to 10,000. All is spent."),
+    ],
+    out: Annotated[
+        Path,
+        typer.Option(
+            help="The .npz to write. Its contact sheet goes beside it, as .png. It replaces only an .npz "
+            "file, and never the data."
+        ),
+    ],
     delta: Annotated[
-        float | None, typer.Option(help="Under 1 / the number of images. Default: 1e-5, or less if need be.")
+        float | None,
+        typer.Option(
+            help="Under 1 / the number of images. Default: 1e-5; from 100,000 images, 0.1 / their number."
+        ),
     ] = None,
-    count: Annotated[int | None, typer.Option(help="Images to make. Default: as many as DATA has.")] = None,
-    classes: Annotated[int | None, typer.Option(help="Default: the highest label, plus 1.")] = None,
+    count: Annotated[
+        int | None,
+        typer.Option(help="Images to make, up to 2 GiB. More cost no privacy. Default: as many as DATA has."),
+    ] = None,
+    classes: Annotated[
+        int | None,
+        typer.Option(
+            help="Up to 1,000, or 100 for datalens. Default: the highest label, plus 1. Give it if that "
+            "label is itself a secret."
+        ),
+    ] = None,
     size: Annotated[
-        int | None, typer.Option(min=4, max=128, help="Resize to this many pixels a side.")
+        int | None,
+        typer.Option(
+            min=4, max=128, help="Resize to this many pixels a side first. Images may have up to 128."
+        ),
     ] = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    json: Annotated[bool, typer.Option("--json", help="Print the guarantee as JSON.")] = False,
+    json: Annotated[
+        bool,
+        typer.Option(
+            "--json",
+            help="Print epsilon, delta, top_k, sigma, queries, teachers, images, out, contact_sheet, method "
+            "and gain as JSON.",
+        ),
+    ] = False,
     method: Annotated[
         Method,
         typer.Option(
@@ -53,7 +84,12 @@ def synthesize(
         typer.Option(min=1, help="For datalens: fewer dense units a teacher save memory. Default: 256."),
     ] = None,
     unchecked: Annotated[
-        bool, typer.Option("--unchecked", help="Write the images without trying whether they teach anything.")
+        bool,
+        typer.Option(
+            "--unchecked",
+            help="Learn from all images, and skip the trial of whether the result teaches anything. For "
+            "anchors, whose labels do not matter.",
+        ),
     ] = False,
 ) -> None:
     """Make labelled synthetic images under differential privacy."""

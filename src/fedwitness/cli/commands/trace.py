@@ -41,10 +41,20 @@ def trace(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
     report: Annotated[
-        Path | None, typer.Option(metavar="FILE.html", help="Also write a page that explains the verdict.")
+        Path | None,
+        typer.Option(
+            metavar="FILE.html",
+            help="Also write a page that explains the verdict. If that fails, the verdict is still printed, "
+            "and the exit code is 2.",
+        ),
     ] = None,
     show_triggers: Annotated[
-        bool, typer.Option("--show-triggers", help="Put some of the accused's secret triggers on that page.")
+        bool,
+        typer.Option(
+            "--show-triggers",
+            help="Put six of each accused's secret triggers on that page. Whoever sees them can train a "
+            "model to imitate or avoid them.",
+        ),
     ] = False,
     examiner: Annotated[str | None, _stated("Who examined the suspect.")] = None,
     case: Annotated[str | None, _stated("The case's name or number.")] = None,
@@ -52,24 +62,45 @@ def trace(
     found_when: Annotated[str | None, _stated("When it was found.")] = None,
     bundle: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Also write what `check-verdict` needs to check this one verdict."),
+        typer.Option(
+            metavar="DIR",
+            help="Also write what `check-verdict` needs to check this one verdict. If that fails, the "
+            "verdict is still printed, and the exit code is 2.",
+        ),
     ] = None,
     timestamp_ca: TimestampCa = None,
     error_bound: Annotated[
-        float, typer.Option(help="The highest acceptable chance of naming any innocent client.")
+        float,
+        typer.Option(
+            help="The highest acceptable chance of naming any innocent client, at most 0.05. Several "
+            "suspects share it."
+        ),
     ] = 1e-6,
     public_key: Annotated[
         list[Path] | None,
         typer.Option(
-            metavar="FILE.pem", help="The run's key, from a source that you trust. Once, or for each run."
+            metavar="FILE.pem",
+            help="The run's key, from a source that you trust. Once, or for each run in order. An export "
+            "needs it.",
         ),
     ] = None,
     all_rounds: Annotated[
-        bool, typer.Option("--all-rounds", help="In a large run, go on to the rounds far from the suspect.")
+        bool,
+        typer.Option(
+            "--all-rounds",
+            help="Search every round. Otherwise the search goes outwards from the round most like the "
+            "suspect, and stops with a note after 12 rounds, or fewer in a large run, that name nobody "
+            "new. It goes on while a suspect that resembles the model has named nobody.",
+        ),
     ] = False,
     model: ModelFactory = None,
     trust_model_code: Annotated[
-        bool, typer.Option("--trust-model-code", help="Run the model code that came with an export.")
+        bool,
+        typer.Option(
+            "--trust-model-code",
+            help="With --public-key, run the model code that came with the evidence. Read it first, in "
+            "model/.",
+        ),
     ] = False,
     black_box: querying.BlackBox = False,
     inputs: querying.Inputs = None,

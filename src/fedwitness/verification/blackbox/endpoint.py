@@ -31,11 +31,16 @@ _Read = TypeVar("_Read")
 
 
 class Endpoint:
-    """A served model to query. `url` is the model's own: http(s)://HOST/v2/models/NAME.
+    """A model served over the Open Inference Protocol. Only that model's address is contacted.
 
-    `token_env` names the environment variable that holds a bearer token. `input_range` is what black and
-    white are to an endpoint that takes floats, if not what they are to the run's model. `output` names the
-    output to read, where there are several.
+    Args:
+        url: `http(s)://HOST/v2/models/NAME`.
+        timeout: Seconds for one request.
+        retries: Further attempts after one fails.
+        token_env: The environment variable that holds a bearer token.
+        ca_file: Certificates to trust, in place of the system's.
+        input_range: Black and white to an endpoint that takes floats, such as `(0, 255)`, if not the run's.
+        output: The output to read, where there are several.
     """
 
     def __init__(

@@ -54,13 +54,21 @@ def trace_endpoint(
     suspects: int = 1,
     inputs: npt.ArrayLike | Tensor | None = None,
 ) -> BlackBoxVerdict:
-    """Trace a model from its answers to at most `queries` images, sent `batch_size` at a time.
+    """Trace a model through its predictions.
 
-    `target` is a URL, an `Endpoint`, the `Path` of a checkpoint to run here, or a function. A function gets
-    a uint8 array (N, channels, height, width), and returns N class numbers or N rows of probabilities or
-    logits. `run` is a run folder, or a `Verifier` for its further options.
+    The `Verdict` also has `queries`, `answers` and `ownership_log10_p`.
 
-    `inputs` are ordinary ones to ask about, in place of made-up images. Only they can show a student.
+    Args:
+        target: A URL, an `Endpoint`, the `Path` of a checkpoint to run here, or a function from a uint8 array
+            (N, channels, height, width) to N class numbers or N rows of probabilities or logits. A string is
+            always a URL.
+        run: The run folder, or a `Verifier` for its further options.
+        queries: The most inputs to send.
+        batch_size: Inputs in one request.
+        all_rounds: As for `Verifier.trace`.
+        suspects: As for `Verifier.trace`.
+        inputs: Ordinary inputs to ask about, in place of made-up images. Only they can show a student. A
+            function gets those that are no images as float32.
     """
     verifier = run if isinstance(run, Verifier) else Verifier(run)
     runs, model = verifier.runs, _queryable_model(verifier)

@@ -58,11 +58,19 @@ def check_verdict(
     error_bound: float = DEFAULT_ERROR_BOUND,
     timestamp_ca: str | Path | None = None,
 ) -> list[CheckedVerdict]:
-    """The verdict on each accused in the folder `bundle`. Raises EvidenceError unless all of them hold.
+    """Check the verdict on each accused in a bundle, and raise EvidenceError unless all of them hold.
 
     For a suspect made without the accused copy or its key, the chance that any bundle passes is at most
-    `error_bound`, even if its maker holds every secret and tries 2^64 ledgers. For a copy that was
-    trained on, that rests on the ledger's later lines being true, and on whatever `basis` says.
+    `error_bound`, even if its maker holds every secret and tries 2^64 ledgers. For a copy that was trained
+    on, that rests on the ledger's later lines being true, and on whatever `basis` says. Each result has the
+    keys of `check-verdict --json` as attributes.
+
+    Args:
+        bundle: The bundle's folder.
+        suspect: The suspect's file.
+        public_key: The run's key, from a source that you trust.
+        error_bound: The highest acceptable chance that a false bundle passes.
+        timestamp_ca: A file of the timestamp authorities' root certificates.
     """
     check_error_bound(error_bound)
     roots = load_roots(Path(timestamp_ca) if timestamp_ca else None)
