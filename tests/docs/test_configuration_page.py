@@ -1,40 +1,36 @@
-"""Every setting can be looked up from docs/reference/configuration.md."""
+"""Every setting can be looked up in docs/reference/configuration.md, once it is filled in."""
 
-import re
 import tomllib
-from pathlib import Path
-from typing import get_args
 
 import pytest
+from manual import blocks, read
+from mkdocs_hooks import filled, meanings, tables
 
-from fedwitness.settings import Settings, parse_settings
-from fedwitness.settings.section import Section
+from fedwitness.settings import parse_settings
 
-DOCS = Path(__file__).parents[2] / "docs"
-INDEX = (DOCS / "configuration.md").read_text(encoding="utf-8")
-
-
-def keys_listed(page):
-    """What the first column of the page's tables names."""
-    return set(re.findall(r"`([\w.]+)`", " ".join(re.findall(r"(?m)^\|([^|]*)\|", page))))
+PAGE = "docs/reference/configuration.md"
 
 
-@pytest.mark.parametrize("name", Settings.model_fields)
-def test_every_key_has_a_row(name):
-    annotation = Settings.model_fields[name].annotation
-    tables = [
-        k for k in (annotation, *get_args(annotation)) if isinstance(k, type) and issubclass(k, Section)
-    ]
-    if not tables:
-        assert name in keys_listed(INDEX)
-        return
-    link = re.search(rf"(?m)^\| `\[{name}\]` \|.*\]\(([\w-]+\.md)", INDEX)
-    assert link, f"docs/reference/configuration.md has no row for [{name}]"
-    listed = {
-        key.removeprefix(f"{name}.") for key in keys_listed((DOCS / link[1]).read_text(encoding="utf-8"))
-    }
-    assert not tables[0].model_fields.keys() - listed, f"docs/{link[1]} has no row for these"
+@pytest.mark.parametrize("table", [None, *tables()])
+def test_every_key_has_a_row_with_its_meaning(table):
+    heading = f"`[{table}]`" if table else "Keys at the top"
+    section = filled(read(PAGE)).split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    assert [key for key, meaning in meanings(table).items() if not meaning] == []
+    assert [key for key in meanings(table) if f"\n| `{key}` |" not in section] == []
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "| `rounds` | integer ≥ 1 and ≤ 100,000 | `10` |",
+        '| `update_clip` | number > 0, `"auto"`, `"off"` | `"auto"` |',
+        "| `per_round` | integer > 0 |  |",
+        "| `path` | path | required |",
+    ],
+)
+def test_a_row_gives_the_values_and_the_default(row):
+    assert row in filled(read(PAGE))
 
 
 def test_the_example_is_valid():
-    assert parse_settings(tomllib.loads(re.search(r"(?s)```toml\n(.*?)```", INDEX)[1])).clients.count == 6
+    assert parse_settings(tomllib.loads(dict(blocks(PAGE))["toml"])).clients.count == 6

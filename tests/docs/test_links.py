@@ -1,14 +1,17 @@
-"""Every relative link in the Markdown pages leads to a file, and to a heading in it."""
+"""The links that start or end outside docs/. The site's strict build checks those within it."""
 
 import re
 from collections import Counter
 
 import pytest
-from manual import FENCED, PAGES, read
+from manual import FENCED, PAGES, ROOT, read
+from mkdocs_hooks import filled, without_outside_links
+
+DOCS = ROOT / "docs"
 
 
 def prose(page):
-    return FENCED.sub("", read(page))
+    return FENCED.sub("", filled(read(page)))
 
 
 def anchors(page):
@@ -18,18 +21,26 @@ def anchors(page):
     return {f"{slug}-{n}" if n else slug for slug, count in counts.items() for n in range(count)}
 
 
-def resolves(page, link):
+def is_broken(page, link):
     path, _, anchor = link.partition("#")
-    target = page.parent / path if path else page
-    return target.exists() and (not anchor or anchor in anchors(target))
+    target = (page.parent / path if path else page).resolve()
+    if page.is_relative_to(DOCS) and target.is_relative_to(DOCS):
+        return False
+    return not target.exists() or bool(anchor and anchor not in anchors(target))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_relative_links_resolve(page):
+def test_links_outside_the_site_resolve(page):
     links = re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page))
-    assert [link for link in links if not resolves(page, link)] == []
+    assert [link for link in links if is_broken(page, link)] == []
 
 
-def test_the_readme_links_every_page():
-    linked = set(re.findall(r"([\w-]+\.md)[#)]", read("README.md")))
-    assert {page.name for page in PAGES} - linked == {"README.md"}
+def test_the_nav_holds_every_page():
+    listed = re.findall(r"(?m)\S+\.md$", read("mkdocs.yml").partition("\nnav:")[2])
+    assert sorted(listed) == sorted(page.relative_to(DOCS).as_posix() for page in DOCS.rglob("*.md"))
+
+
+def test_the_site_names_the_files_that_it_does_not_hold():
+    kept = "[in](../tutorial.md) [lost](../../lost.md) `[code](../../LICENSE)`"
+    text = f"[`configs/`](../../configs) [The `log`](../../CHANGELOG.md#top) {kept}"
+    assert without_outside_links(text, DOCS / "how-to") == f"`configs` The `log` (`CHANGELOG.md`) {kept}"
