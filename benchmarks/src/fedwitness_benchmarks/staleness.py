@@ -92,6 +92,11 @@ def _logic(source: str) -> str:
     except SyntaxError:
         return source
     for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
-            del node.body[0]
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [each for each in node.body if not _is_docstring(each)]
     return ast.dump(tree)
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    """Whether it is a bare constant, as the docstring of a module, a definition or an attribute is."""
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
