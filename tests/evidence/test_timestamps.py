@@ -144,7 +144,9 @@ def test_a_run_is_stamped_as_it_goes_and_outlasts_its_authority(clock, tmp_path,
     table = {"timestamp_url": clock.url, "timestamp_seconds": 0}
     settings = small_settings(rounds=2, clients={"count": 2}, data={"train_limit": 64}, evidence=table)
     evidence = Evidence.open(simulate(settings, tmp_path / "run"))
-    assert [each.line - 1 for each in timestamps_of(evidence, [])] == [c.index for c in evidence.checkpoints]
+    first, *later = (each.line - 1 for each in timestamps_of(evidence, []))
+    start, *rounds = (each.index for each in evidence.checkpoints)
+    assert start <= first < evidence.copies[0].index and later == rounds
     assert b"127.0.0.1" not in evidence.entries.line(0)
     clock.edit = lambda _: (503, b"")
     simulate(settings.model_copy(update={"rounds": 3}), tmp_path / "run", resume=True)

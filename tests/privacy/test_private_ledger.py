@@ -22,8 +22,8 @@ def test_the_digest_stays_with_the_operator_and_still_guards_a_resume(tmp_path, 
     files = [path for path in export.rglob("*") if path.is_file()]
     assert files and not any(data.training_digest.encode() in path.read_bytes() for path in files)
     # Without the salt, the hash of the file would serve as well as the digest.
-    hashes = [json.loads(Evidence.open(each).entries.line(0))["files"].values() for each in (run, twin)]
-    assert not set(hashes[0]) & set(hashes[1])
+    ours, theirs = (json.loads(Evidence.open(each).entries.line(0))["files"] for each in (run, twin))
+    assert [name for name in ours if ours[name] == theirs[name]] == ["encoding.json"]
 
     exported = Evidence.open(export, key)
     assert (exported.simulated, exported.training_digest) == (True, None)

@@ -256,7 +256,7 @@ def test_a_wrapped_strategy_is_not_believed_about_its_clients(tmp_path):
 
     def serve(grid, names):
         strategy = WitnessStrategy(
-            FedAvg(fraction_evaluate=0), model, data.input_shape, run, settings=claimed
+            FedAvg(fraction_evaluate=0), model, data.input_shape, run, settings=claimed, classifier=True
         )
         strategy.start(grid, ArrayRecord(model.state_dict()), 1)
 
