@@ -4,7 +4,7 @@ import re
 from fedwitness.cli import tour
 
 
-def test_the_demo_names_the_leaker_and_writes_a_report(cli, tmp_path, monkeypatch):
+def test_the_demo_names_the_leaker_and_writes_a_report(cli, tmp_path, monkeypatch, caplog):
     smaller = tour.CONFIGURATION.replace("rounds = 10", "rounds = 2").replace("[data]", "[data]\nsize = 14")
     monkeypatch.setattr(tour, "CONFIGURATION", smaller)
     outcome = cli("demo", "--out", tmp_path)
@@ -15,6 +15,7 @@ def test_the_demo_names_the_leaker_and_writes_a_report(cli, tmp_path, monkeypatc
         "   PROVED against this: Anything that any 2 clients did or could do, in every round" in outcome.out
     )
     assert float(re.search(r"([\d.]+)% are certified", outcome.out)[1]) > 60
+    assert "client-10" not in caplog.text
     assert leaker in (tmp_path / "report.html").read_text(encoding="utf-8")
     traced = cli("trace", tmp_path / "leaked.pt", "--run", tmp_path / "run", "--json")
     assert json.loads(traced.out)["accused"] == [leaker]

@@ -1,5 +1,6 @@
 """The demo's story: a federation, a leak, an innocent model and a certificate."""
 
+import logging
 import secrets
 import shlex
 import textwrap
@@ -104,7 +105,13 @@ def _unrelated(kind: ModelSettings, training: TrainingSettings, seed: int, data:
 
 
 def _certify(folder: Path) -> None:
-    result = certified_example(folder)
+    say("   These models are tiny, so releases trace, but the ones that clients trained may not.")
+    warnings = logging.getLogger("fedwitness.server")
+    warnings.setLevel(logging.ERROR)  # each group would say that again, at length
+    try:
+        result = certified_example(folder)
+    finally:
+        warnings.setLevel(logging.NOTSET)
     certificate = result["run-off"]
     claim = f"{'PROVED' if certificate.proved else 'NOT PROVED'} against this: {certificate.covers}"
     say(textwrap.fill(claim, 100, initial_indent="   ", subsequent_indent="   "))
