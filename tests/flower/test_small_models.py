@@ -41,6 +41,24 @@ def test_training_shows_whether_a_row_of_outputs_bears_a_classifiers_noise(is_cl
     assert (noises[None] > 2 * noises[False]) == is_classifier
 
 
+def test_one_padded_update_does_not_lower_everyones_noise(tmp_path):
+    class OnePads(OwnApp):
+        def fit(self, model, rows, seed):
+            super().fit(model, rows, seed)
+            if 0 in rows:
+                for each in model.parameters():
+                    each.data += torch.randn_like(each)
+
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(14, 128), nn.ReLU(), nn.Linear(128, 2)), torch.randn(300, 14)
+    data, shares = (x, x[:, :2].argmax(1)), torch.arange(300).chunk(3)
+    app = OnePads(model, data, data, shares, lambda p: torch.optim.SGD(p, 0.05))
+    for said in (None, True):
+        federate_app(app, 1, 0, run=tmp_path / str(said), input_shape=(14,), classifier=said)
+    observed, told = (Evidence.open(tmp_path / str(said)).latest.noise for said in (None, True))
+    assert observed > told / 2
+
+
 @pytest.mark.parametrize("task", [table, lone_head])
 def test_a_sites_last_checkpoint_is_traced_as_proved(task, tmp_path):
     torch.manual_seed(0)

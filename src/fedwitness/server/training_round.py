@@ -62,6 +62,7 @@ class TrainingRound(Round):
         self.covered = self._bounds.covers and issuer.marks(number, "train")
         self._flushed, self._widest = False, 0.0
         self._is_classifier, self._facts = holds_class_scores(self._run), dict[str, JsonValue]()
+        self._softmax: list[bool] = []  # each update's sign of class scores, while that is unknown
         self.accepted: dict[str, Contribution] = {}
         self._limits = Limits(self._run, number, issuer.standings.before())
         self._backlog = Backlog(self._run.folder)
@@ -83,10 +84,17 @@ class TrainingRound(Round):
         sigma = calibrated_noise(self._run, sensitivity, is_classifier, self._gain)
         return sigma, sigma * sensitivity * self._gain
 
-    def _observe_outputs(self, step: Step) -> None:
-        """Let a run's first step show whether its outputs are class scores, and set the noise by that."""
-        if self.noise and self._bounds.noise_calibrated and self._is_classifier is None:
-            self._is_classifier = self._facts[FACT] = shows_softmax(self._run, step.parameters)
+    @property
+    def _observes_outputs(self) -> bool:
+        return self._is_classifier is None and self._bounds.noise_calibrated and self.noise is not None
+
+    def _observe_outputs(self) -> None:
+        """Let most of a run's first updates show whether its outputs are class scores, and set the noise.
+
+        Their sum would let one padded update lower everyone's noise.
+        """
+        if self.noise and self._observes_outputs:
+            self._is_classifier = self._facts[FACT] = 2 * sum(self._softmax) > len(self._softmax)
             self.noise.sigma, self.noise.effect = self._level()
             for client in self.accepted:
                 self.noise.charge(client, 1)
@@ -130,6 +138,8 @@ class TrainingRound(Round):
 
     def _add(self, update: Update, bound: float | None) -> None:
         update = self.changes.final(update)
+        if self._observes_outputs:
+            self._softmax.append(shows_softmax(self._run, update.parameters))
         if bound is not None and self._limits.norms[update.client] > bound:
             update = replace(update, parameters=clip(update.parameters, bound)[0])
         self.rule.add(self.on_update(update))
@@ -181,7 +191,7 @@ class TrainingRound(Round):
         noise, parameters, buffers = self.noise, step.parameters, step.buffers
         assert noise is not None
         if step.influence:
-            self._observe_outputs(step)
+            self._observe_outputs()
             parameters = noise.cover(parameters, self.accepted, step.influence)
         if step.buffer_influence:
             buffers = noise.cover_buffers(buffers, self.accepted, step.buffer_influence())
