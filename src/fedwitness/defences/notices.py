@@ -7,6 +7,7 @@ from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.defences.weighing import weigh
 from fedwitness.evidence.entries import Checkpoint, Relay
 from fedwitness.evidence.reading import Evidence
+from fedwitness.phrases import listed
 from fedwitness.theorem.outlook import margins
 from fedwitness.watermark.coverage import coverage_warning
 
@@ -97,9 +98,7 @@ def margin_notice(run: Evidence, checkpoint: Checkpoint) -> dict[Topic, str]:
     found = margins(run, checkpoint)
     if not (short := sorted(client for client, margin in found.items() if margin < 1)):
         return {}
-    names = ", ".join(short[:NAMES_SHOWN]) + f" and {len(short) - NAMES_SHOWN} more" * (
-        len(short) > NAMES_SHOWN
-    )
+    names = listed(short, NAMES_SHOWN)
     text = (
         f"the models that {names} trained in this round may not trace: they would score as little as "
         f"{min(found.values()):.0%} of what it takes. Their updates are large beside the mark and noise "

@@ -17,6 +17,7 @@ from torch import Tensor
 from fedwitness.defences.recorded_rules import bounds_of, may_thaw
 from fedwitness.models.running import widened
 from fedwitness.models.sharing import HALF
+from fedwitness.phrases import listed
 from fedwitness.server.issuer import CHUNK, Issuer
 from fedwitness.server.rules.base import Update
 from fedwitness.server.screening import BadReply, Misfit, screen_tensors
@@ -144,7 +145,11 @@ class Changes:
                 "they are. Keep a buffer that should be averaged as finite floats.",
             ),
         }
-        return {topic: text.format(_some(names)) for topic, (names, text) in found.items() if names}
+        return {
+            topic: text.format(listed(sorted(names), NAMES_SHOWN))
+            for topic, (names, text) in found.items()
+            if names
+        }
 
     def _may_omit(self, reply: Mapping[str, Tensor]) -> set[str]:
         """An app's clients may keep whole layers to themselves, as long as they send one that is trained."""
@@ -174,11 +179,6 @@ def _bits_to_name(names: list[str], some: set[str]) -> int:
     """The length of a code that lists where each stretch of `some` among the `names` begins and ends."""
     edges = sum(one != other for one, other in pairwise([False, *(name in some for name in names)]))
     return 1 + edges * (1 + len(names).bit_length())
-
-
-def _some(names: Collection[str]) -> str:
-    more = len(names) - NAMES_SHOWN
-    return ", ".join(sorted(names)[:NAMES_SHOWN]) + f" and {more} more" * (more > 0)
 
 
 def _is_statistic(name: str, buffer: Tensor) -> bool:

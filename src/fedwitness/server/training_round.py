@@ -84,6 +84,13 @@ class TrainingRound(Round):
         sigma = calibrated_noise(self._run, sensitivity, is_classifier, self._gain)
         return sigma, sigma * sensitivity * self._gain
 
+    def _set_level_again(self, bits: int) -> None:
+        """Fit the noise to what the replies have shown, and charge each of them the `bits` that it took."""
+        if self.noise:
+            self.noise.sigma, self.noise.effect = self._level()
+            for client in self.accepted:
+                self.noise.charge(client, bits)
+
     @property
     def _observes_outputs(self) -> bool:
         return self._is_classifier is None and self._bounds.noise_calibrated and self.noise is not None
@@ -93,11 +100,9 @@ class TrainingRound(Round):
 
         Their sum would let one padded update lower everyone's noise.
         """
-        if self.noise and self._observes_outputs:
+        if self._observes_outputs:
             self._is_classifier = self._facts[FACT] = 2 * sum(self._softmax) > len(self._softmax)
-            self.noise.sigma, self.noise.effect = self._level()
-            for client in self.accepted:
-                self.noise.charge(client, 1)
+            self._set_level_again(bits=1)
 
     def accept(
         self, client: str, reply: Mapping[str, Tensor], examples: object, counted: bool = True
@@ -159,10 +164,7 @@ class TrainingRound(Round):
     def _decide(self) -> None:
         """Every update has waited until now, so none has had noise yet."""
         self.changes.decide()
-        if self.noise:
-            self.noise.sigma, self.noise.effect = self._level()  # tensors that thaw may bear less of it
-            for client in self.accepted:
-                self.noise.charge(client, self.changes.bits)
+        self._set_level_again(self.changes.bits)  # tensors that thaw may bear less noise
 
     def refuse_if_all_misfit(self) -> None:
         """Raise InputError if no reply fits the model. One client alone cannot stop a run."""

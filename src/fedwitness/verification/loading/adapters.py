@@ -8,13 +8,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fedwitness.errors import InputError
+from fedwitness.phrases import listed
 from fedwitness.verification.loading.adapter_config import AdapterConfig
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.layers import Layer
 from fedwitness.verification.loading.naming import MAX_CANDIDATES, match_names
 from fedwitness.verification.loading.state import finite_part
 from fedwitness.verification.loading.stored import Stored, Tensors
-from fedwitness.verification.loading.tree import listed
 
 # PEFT's names, with or without the adapter's own, and those of loralib, diffusers and kohya's scripts.
 _FACTOR = re.compile(

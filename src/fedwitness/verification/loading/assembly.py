@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from fedwitness.phrases import listed
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.layers import (
     Layer,
@@ -18,7 +19,6 @@ from fedwitness.verification.loading.layers import (
 )
 from fedwitness.verification.loading.pairing import Pairs
 from fedwitness.verification.loading.stored import Stored, Tensors
-from fedwitness.verification.loading.tree import listed
 
 BATCH_NORM_EPS = 1e-5  # torch's default; a state_dict does not record it
 _CLEARLY_NEARER = 2  # times: a BatchNorm counts as fused unless the values plainly say that it is not

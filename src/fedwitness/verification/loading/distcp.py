@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fedwitness.errors import InputError
+from fedwitness.phrases import listed
 from fedwitness.verification.loading.archives import Archive
 from fedwitness.verification.loading.arrays import Decoder, checked_shape
 from fedwitness.verification.loading.disk import Folder
 from fedwitness.verification.loading.limits import MAX_FILES, MAX_NAME, Budget
 from fedwitness.verification.loading.pickles import InertObject
 from fedwitness.verification.loading.stored import Stored
-from fedwitness.verification.loading.tree import Contents, flatten, listed, natural_key, printable
+from fedwitness.verification.loading.tree import Contents, flatten, natural_key, printable
 
 INDEX_FILE = ".metadata"
 _Piece = tuple[tuple[int, ...], Stored]  # where it starts in the whole tensor, and its values

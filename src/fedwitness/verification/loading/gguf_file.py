@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from fedwitness.errors import InputError
+from fedwitness.phrases import listed
 from fedwitness.verification.loading.arrays import checked_shape
 from fedwitness.verification.loading.blobs import Blob
 from fedwitness.verification.loading.limits import MAX_DIMENSIONS, MAX_NAME, Budget
 from fedwitness.verification.loading.stored import Stored
-from fedwitness.verification.loading.tree import Contents, flatten, listed, printable
+from fedwitness.verification.loading.tree import Contents, flatten, printable
 
 _Type, _Value = gguf.GGMLQuantizationType, gguf.GGUFValueType
 _VERSIONS = (2, 3)  # version 1 had 32-bit counts, and llama.cpp no longer reads it

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from fedwitness.phrases import listed
 from fedwitness.verification.loading.assembly import Assembly, assemble
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.encodings import plain_weights
@@ -21,7 +22,7 @@ from fedwitness.verification.loading.layers import (
 from fedwitness.verification.loading.naming import MAX_CANDIDATES, match_names
 from fedwitness.verification.loading.pairing import Pairs, grouped, pair_layers, without_numbers
 from fedwitness.verification.loading.stored import Tensors
-from fedwitness.verification.loading.tree import listed, natural_key
+from fedwitness.verification.loading.tree import natural_key
 
 _MOMENT_LEAF = re.compile(r"(^|\.)((max_)?exp_(avg|inf)\w*|momentum_buffer|square_avg|acc_delta|grad_avg)$")
 _STATISTICS = ("running_mean", "running_var")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fedwitness.errors import InputError
+from fedwitness.phrases import listed
 from fedwitness.verification.loading.adapter_config import AdapterConfig
 from fedwitness.verification.loading.adapters import LowRank, SavedAdapter
 from fedwitness.verification.loading.assembly import Assembly
@@ -13,7 +14,6 @@ from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.search import Search
 from fedwitness.verification.loading.state import SuspectState, explained
 from fedwitness.verification.loading.stored import Tensors
-from fedwitness.verification.loading.tree import listed
 
 MAX_STATES = 4  # a model, its average, a teacher and a best-so-far; each one more takes a whole search
 _NAMED_IN_NOTE = 20  # missing tensors: all those of a new head, without a page for a missing shard

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedwitness.errors import InputError
+from fedwitness.phrases import listed
 from fedwitness.verification.loading.blobs import Blob
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.disk import Folder, inside, open_regular
 from fedwitness.verification.loading.distcp import INDEX_FILE
 from fedwitness.verification.loading.formats import HEAD, format_of, read_contents
 from fedwitness.verification.loading.limits import MAX_FILES, MAX_INDEX_BYTES, MAX_NAME, Budget
-from fedwitness.verification.loading.tree import Contents, listed, natural_key, printable
+from fedwitness.verification.loading.tree import Contents, natural_key, printable
 
 _MAX_JSON_BYTES = 4 * MAX_INDEX_BYTES  # read in looking for an index: a tokeniser's files may come first
 _NUMBERED = re.compile(r"(.*-)([0-9]{1,5})(-of-([0-9]{1,5})\b.*)")

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fedwitness.errors import InputError
+from fedwitness.phrases import listed
 from fedwitness.tensors import State
 from fedwitness.verification.loading import shards
 from fedwitness.verification.loading.adapter_config import (
@@ -28,7 +29,7 @@ from fedwitness.verification.loading.orientation import oriented
 from fedwitness.verification.loading.search import Search
 from fedwitness.verification.loading.selection import Selection, select
 from fedwitness.verification.loading.state import SuspectState, explained
-from fedwitness.verification.loading.tree import Contents, listed, printable
+from fedwitness.verification.loading.tree import Contents, printable
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Flatten whatever a file holds into tensors with dotted names."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from fedwitness.errors import InputError
+from fedwitness.phrases import listed
 from fedwitness.verification.loading.arrays import NPY_MAGIC, Decoder, read_npy
 from fedwitness.verification.loading.blobs import Blob
 from fedwitness.verification.loading.limits import MAX_DEPTH, MAX_NAME, Budget
@@ -43,12 +44,6 @@ def flatten(root: Any, form: str, budget: Budget, *, ordered: bool = True) -> Co
     if walk.foreign:
         notes.append(f"read Python objects as inert data: {listed(sorted(walk.foreign), 4)}")
     return Contents(walk.tensors, form, ordered, notes)
-
-
-def listed(names: Iterable[str], most: int = 8) -> str:
-    """The first names, joined by commas, and how many more there are."""
-    names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def printable(text: str) -> str:

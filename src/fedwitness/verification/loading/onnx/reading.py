@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 
 from fedwitness.errors import InputError
+from fedwitness.phrases import listed
 from fedwitness.verification.loading.blobs import Blob
 from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.disk import Folder
@@ -15,7 +16,7 @@ from fedwitness.verification.loading.onnx.blocks import restore_filters
 from fedwitness.verification.loading.onnx.graph import Graph
 from fedwitness.verification.loading.onnx.operators import PRODUCTS, layers_in
 from fedwitness.verification.loading.stored import Stored
-from fedwitness.verification.loading.tree import Contents, flatten, listed, printable
+from fedwitness.verification.loading.tree import Contents, flatten, printable
 
 
 def read_onnx(file: Blob, folder: Folder, budget: Budget, blueprint: Blueprint) -> Contents:
