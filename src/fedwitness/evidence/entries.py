@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeFloat, NonNegativeInt, TypeAdapter
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    TypeAdapter,
+)
 
 FORMAT = 3
 
@@ -155,6 +164,26 @@ class Strength(Linked):
     amplitudes: dict[str, float]
 
 
+class Digests(Record):
+    """What a client is asked to run. See programs.py."""
+
+    code: str | None  # None where a wrapper cannot see its app's code
+    settings: str  # of [training], or of an own app's run config
+    message: str  # of the config records in an own app's message
+
+
+class Program(Linked):
+    """What goes with the later copies of one stage. It is written before the first, and at each change."""
+
+    kind: Literal["program"] = "program"
+    round: NonNegativeInt
+    stage: Stage
+    digests: Digests
+    fedwitness: str  # the server's version
+    # The numbers and flags among those settings and records. Text may be secret, so only its digest is here.
+    numbers: dict[str, bool | int | FiniteFloat]
+
+
 class Copy(Linked):
     """A copy for one client. It is written before the copy leaves."""
 
@@ -234,6 +263,7 @@ Entry = (
     | Disclosure
     | Relay
     | Strength
+    | Program
     | Copy
     | Drop
     | Spend
