@@ -19,6 +19,11 @@ def state_of(model: nn.Module) -> State:
     }
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """The tensor, or a complex one with a last axis for its real and imaginary parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def trainable_names(model: nn.Module) -> list[str]:
     """The tensors that count in norms and get noise: no buffers, nothing frozen."""
     return [name for name, p in model.named_parameters() if p.requires_grad]
@@ -50,7 +55,7 @@ def digest(state: Mapping[str, Tensor], read: Callable[[str], Tensor] | None = N
     """
     sha = hashlib.sha256()
     for name in sorted(state):
-        tensor = (read or state.__getitem__)(name).detach().cpu().contiguous()
+        tensor = as_real((read or state.__getitem__)(name).detach()).cpu().contiguous()
         dtype = str(tensor.dtype).removeprefix("torch.")
         sha.update(f"{name}\0{dtype}\0{','.join(map(str, tensor.shape))}\0".encode())
         if tensor.numel():  # an empty tensor may have strides that cannot be viewed as bytes

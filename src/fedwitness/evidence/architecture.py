@@ -10,6 +10,7 @@ from fedwitness.evidence import paths
 from fedwitness.evidence.run_files import RunFiles
 from fedwitness.models import build_model
 from fedwitness.models.factory import call_factory
+from fedwitness.models.plain import plain
 from fedwitness.models.running import borrowed
 
 
@@ -21,13 +22,13 @@ class Architecture:
 
     def matches(self, model: nn.Module) -> bool:
         """Whether the model has the tensors of the run's, by name."""
-        return set(model.state_dict()) == set(self._run.interface.tensors or self._run.start.tensors)
+        return set(plain(model).state_dict()) == set(self._run.interface.tensors or self._run.start.tensors)
 
     def fitted(self, model: nn.Module) -> nn.Module:
         """Copy the user's model, and give it the run's tensors that no message holds."""
         if not self.matches(model):
             raise InputError("The model that you gave does not have the tensors of the run's model.")
-        model, base = borrowed(model), self._run.interface.with_aliases(self._run.base())
+        model, base = borrowed(plain(model)), self._run.interface.with_aliases(self._run.base())
         try:
             model.load_state_dict(base, strict=False, assign=True)
         except RuntimeError as error:

@@ -14,6 +14,7 @@ from fedwitness.errors import InputError
 from fedwitness.models.builtin import BUILT_IN
 from fedwitness.models.evaluation import device_of, dtype_of, evaluating
 from fedwitness.models.factory import call_factory
+from fedwitness.models.plain import hide_extra_state
 from fedwitness.settings.task import ModelSettings
 
 CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
@@ -36,7 +37,7 @@ def build_model(
         _load_weights(model, settings.weights)
     if settings.freeze_backbone:
         _freeze_backbone(model, head)
-    return model
+    return hide_extra_state(model)
 
 
 def _built_in(name: str, input_shape: tuple[int, ...], classes: int) -> nn.Module:

@@ -15,6 +15,7 @@ from fedwitness.models.dataflow import Dataflow
 from fedwitness.models.interface import PLACE, Batch, Input, Interface
 from fedwitness.models.layers import matrices_of
 from fedwitness.models.outputs import predictions_in
+from fedwitness.models.plain import paired, plain
 from fedwitness.models.running import probing
 from fedwitness.tensors import tied_names
 
@@ -61,6 +62,7 @@ def discover(
 def _try_inputs(model: nn.Module, input_shape: Sequence[int] | None, example: Any) -> Discovery:
     if not isinstance(model, nn.Module):
         raise refusal(f"it is a {type(model).__name__}, and not a torch.nn.Module")
+    model = plain(model)
     if (input_shape is None) == (example is None):
         raise InputError("Give either example, a batch that the model accepts, or input_shape.")
     if input_shape is None:
@@ -132,6 +134,7 @@ def _discover(model: nn.Module, interface: Interface, example: list[Tensor], is_
         affordable=max(2, 3 * AFFORDABLE_VALUES // max(flow.values, 1)) if resizable else 0,
         value_range=_range_of(first) if is_real else None,
         aliases=tied_names(model),
+        complex=paired(model),
     )
     kept = [tensor[:MOST_EXAMPLES] for tensor in example if is_given] if resizable else example
     return Discovery(interface, kept, list(flow.order), flow.last_layers(predictions))

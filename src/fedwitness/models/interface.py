@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedwitness.models.evaluation import device_of, dtype_of
-from fedwitness.tensors import State
+from fedwitness.tensors import State, as_real
 
 Batch = Sequence[Tensor]  # one tensor for each of an interface's inputs, with the examples along axis 0
 
@@ -40,6 +40,7 @@ class Interface:
     tensors: tuple[str, ...] = ()  # all of the state_dict's names, if messages hold only some of them
     aliases: dict[str, str] = field(default_factory=dict)  # for each further name of a tensor, its first
     narrow: dict[str, str] = field(default_factory=dict)  # the type of each shared half-precision tensor
+    complex: tuple[str, ...] = ()  # the tensors that are complex in messages, and pairs of reals in the run
     unknown_range: bool = False  # whether nobody said what range a classifier's inputs have
     unconfirmed: bool = False  # whether `classes` was inferred from shapes alone
 
@@ -82,6 +83,14 @@ class Interface:
         """The model's state_dict, from the tensors that messages hold and from the rest."""
         state = self.with_aliases(base | shared)
         return {name: state[name] for name in self.tensors or shared}
+
+    def as_pairs(self, state: Mapping[str, Tensor]) -> State:
+        """A message's state as the run holds it, with pairs of reals for the model's complex tensors."""
+        return {name: as_real(t) if name in self.complex else t for name, t in state.items()}
+
+    def as_complex(self, state: State) -> State:
+        """The run's state as the model holds it."""
+        return state | {n: torch.view_as_complex(state[n].contiguous()) for n in self.complex if n in state}
 
     def as_held(self, state: State) -> State:
         """The state, rounded as a client's half-precision model would hold it. The types stay."""

@@ -147,7 +147,8 @@ class Engine:
             tensors = from_record(arrays)
         except ValueError as error:
             raise BadReply(str(error)) from error
-        self.training.accept(client, {names[key]: each for key, each in tensors.items()}, examples, counted)
+        reply = self.run.interface.as_pairs({names[key]: each for key, each in tensors.items()})
+        self.training.accept(client, reply, examples, counted)
 
     def refusal(self, client: str) -> Message:
         """Give a dropped reply in the form in which Flower reports a client's failure."""
@@ -165,22 +166,29 @@ class Engine:
 
     def as_arrays(self, state: State) -> ArrayRecord:
         """Convert a state to a record, under the keys that the run's messages use."""
+        state = self.run.interface.as_complex(state)
         return to_record({key: state[name] for name, key in self._keys.items() if name in state})
 
     def as_state(self, arrays: ArrayRecord) -> State:
         """A whole model from the server's own code, under the model's names, shapes and dtypes."""
         tensors, keys, reference = from_record(arrays), self._keys_of(arrays), self.issuer.reference
-        sizes = {name: tensors[key].numel() for name, key in keys.items()}
+        state = self.run.interface.as_pairs({name: tensors[key] for name, key in keys.items()})
+        sizes = {name: tensor.numel() for name, tensor in state.items()}
         if len(tensors) != len(reference) or sizes != {name: t.numel() for name, t in reference.items()}:
             raise InputError(
                 f"The strategy sends {len(tensors)} arrays that are not the {len(reference)} tensors with "
                 "which the run began, in that order."
             )
-        return {name: tensors[keys[name]].to(t.dtype).reshape(t.shape) for name, t in reference.items()}
+        return {name: state[name].to(t.dtype).reshape(t.shape) for name, t in reference.items()}
 
     def holds_model(self, arrays: ArrayRecord) -> bool:
         """Whether the record has just the keys of the run's messages."""
-        return arrays.keys() == set(self._keys.values())
+        return arrays.keys() == self.keys
+
+    @property
+    def keys(self) -> set[str]:
+        """The keys of the model's arrays in messages."""
+        return set(self._keys.values())
 
     @cached_property
     def signatures(self) -> Signatures:

@@ -11,6 +11,7 @@ from fedwitness.evidence import paths
 from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.recording import Recorder
 from fedwitness.evidence.upkeep import look_after
+from fedwitness.models.plain import plain
 from fedwitness.models.running import borrowed
 from fedwitness.server.budget import check_setup
 from fedwitness.server.issuer import Issuer
@@ -38,6 +39,7 @@ def open_run(
         settings = settings.model_copy(
             update={"model": settings.model.model_copy(update={"name": "small-cnn"})}
         )
+    model = plain(model)
     check_setup(settings, model, simulated=data.training_digest is not None)
     # A wrapper never loads weights into the model, and so needs no second copy of them.
     model = borrowed(model) if app and app.found else copy.deepcopy(borrowed(model))

@@ -14,6 +14,7 @@ from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models.adapters import adapters_of
 from fedwitness.models.discovery import Discovery
+from fedwitness.models.plain import plain
 from fedwitness.models.rebuilding import settings_that_rebuild, tried
 from fedwitness.models.sharing import shared_in, usually_shared
 from fedwitness.server.host import current_host
@@ -21,7 +22,7 @@ from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import discard, open_run
 from fedwitness.server.starting import WrappedApp
 from fedwitness.settings import Settings, load_settings, parse_settings
-from fedwitness.tensors import State
+from fedwitness.tensors import State, as_real
 
 SettingsLike = Settings | Mapping[str, Any] | str | Path | None
 
@@ -69,8 +70,8 @@ class WrappedRun:
             settings = settings.model_copy(
                 update={"aggregation": aggregation.model_copy(update={"liars": 0})}
             )
-        self._folder, self._model, self._found = Path(folder), model, found
-        self._shared = usually_shared(model)
+        self._folder, self._model, self._found = Path(folder), plain(model), found
+        self._shared = usually_shared(self._model)
         with torch.random.fork_rng(devices=[]):  # a seeded app must draw the same numbers as unwrapped
             if not is_run(self._folder):  # a run's factory can no longer be changed
                 settings = settings.model_copy(update={"model": tried(settings.model, model, found)})
@@ -90,7 +91,7 @@ class WrappedRun:
 
     def names_of(self, sent: State) -> list[str]:
         """The model's names for what the app sends."""
-        return shared_in(self._model, sent)
+        return shared_in(self._model, {key: as_real(tensor) for key, tensor in sent.items()})
 
     @contextmanager
     def sharing(self, names: list[str]) -> Iterator[None]:
