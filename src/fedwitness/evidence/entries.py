@@ -180,8 +180,18 @@ class Program(Linked):
     stage: Stage
     digests: Digests
     fedwitness: str  # the server's version
-    # The numbers and flags among those settings and records. Text may be secret, so only its digest is here.
+    # The numbers and flags among the settings. A bundle shows the ledger to outsiders, so text is left out.
     numbers: dict[str, bool | int | FiniteFloat]
+
+
+class Choice(Linked):
+    """The pick of a round to release, by figures that clients had reported before the index `until`."""
+
+    kind: Literal["choice"] = "choice"
+    round: NonNegativeInt
+    metric: str
+    bits: NonNegativeInt  # enough to name any of the rounds that it was picked from
+    until: NonNegativeInt
 
 
 class Copy(Linked):
@@ -264,6 +274,7 @@ Entry = (
     | Relay
     | Strength
     | Program
+    | Choice
     | Copy
     | Drop
     | Spend

@@ -1,6 +1,8 @@
 """The source of a user's own model, kept with the run so that the folder can be moved."""
 
 import ast
+import hashlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +22,13 @@ def model_code(settings: ModelSettings) -> dict[str, bytes]:
                 kept[name] = path.read_bytes()
                 wanted.extend(_imports(kept[name], relative.parent.parts))
     return kept
+
+
+def code_digest(settings: ModelSettings) -> str:
+    """Give the digest of all that builds the model, which the server and each site compare."""
+    files = {name: source.replace(b"\r\n", b"\n").hex() for name, source in model_code(settings).items()}
+    built = [settings.factory or settings.name or "small-cnn", settings.freeze_backbone, files]
+    return hashlib.sha256(json.dumps(built, sort_keys=True).encode()).hexdigest()
 
 
 def same_program(source: bytes, other: bytes) -> bool:

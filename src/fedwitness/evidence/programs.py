@@ -4,11 +4,13 @@ import hashlib
 import json
 from collections.abc import Mapping
 
-from fedwitness.evidence.entries import Digests
+from fedwitness.evidence.entries import Digests, Program
+from fedwitness.phrases import listed
 
 Table = Mapping[str, object]
 
 ROUND_KEY = "server-round"  # Flower's strategies put it in every message, and the ledger has it already
+VALUES_SHOWN = 5
 
 
 def digests_of(code: str | None, settings: Table, *config_records: Table) -> Digests:
@@ -26,3 +28,20 @@ def digests_of(code: str | None, settings: Table, *config_records: Table) -> Dig
 def _digest(pairs: list[tuple[str, object]]) -> str:
     lines = sorted(json.dumps(pair, sort_keys=True, default=lambda b: {"bytes": b.hex()}) for pair in pairs)
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def change_of(before: Program, after: Program) -> str | None:
+    """Say how the code, the settings or the server's version changed. Messages may differ in any round."""
+    changes = []
+    if before.digests.code != after.digests.code:
+        changes.append("the app's code")
+    if before.digests.settings != after.digests.settings:
+        values = [
+            f"{name} from {before.numbers.get(name, 'none')} to {after.numbers.get(name, 'none')}"
+            for name in before.numbers | after.numbers
+            if before.numbers.get(name) != after.numbers.get(name)
+        ]
+        changes.append("the settings" + f" ({listed(values, VALUES_SHOWN)})" * bool(values))
+    if before.fedwitness != after.fedwitness:
+        changes.append(f"the server's fedwitness (from {before.fedwitness} to {after.fedwitness})")
+    return f"{' and '.join(changes)} changed in mid-run." if changes else None

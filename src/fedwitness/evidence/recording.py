@@ -130,9 +130,10 @@ class Recorder(Evidence):
         self._note(linked)
         return linked
 
-    def origin(self) -> str | None:
-        """Give the origin of the latest model's marked copies. Its strength must be on record."""
-        if self._origin[0] != (model := len(self.checkpoints) - 1):
+    def origin(self, model: int | None = None) -> str | None:
+        """Give the origin of a model's marked copies, or the latest's. Its strength must be on record."""
+        model = len(self.checkpoints) - 1 if model is None else model
+        if self._origin[0] != model:
             self._origin = model, origin_of(self, model)
         return self._origin[1]
 
