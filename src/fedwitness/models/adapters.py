@@ -2,27 +2,18 @@
 
 import json
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from fedwitness.errors import InputError
+from fedwitness.models.kinds import Adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _ADAPTER_NAME = re.compile(r"(\.lora_[A-Za-z_]+)\.[^.]+(?=\.weight$|\.bias$|$)")
 _KEPT_WHOLE = re.compile(r"\.modules_to_save\.[^.]+")
 _WRAPPING = re.compile(r"^base_model\.model\.|\.base_layer(?=\.|$)")
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """The names of two factors in the state_dict. It adds scale * up @ down to its layer's weight."""
-
-    up: str
-    down: str
-    scale: float
 
 
 def adapters_of(model: nn.Module) -> dict[str, Adapter]:

@@ -7,30 +7,11 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from fedwitness.errors import InputError
-from fedwitness.models.adapters import Adapter, adapters_of, merged_name, survives_merging
+from fedwitness.models.adapters import adapters_of, merged_name, survives_merging
+from fedwitness.models.kinds import DENSE, TABLE, TRANSPOSED, Adapter, LayerKind
 
 # Where weight normalisation, spectral normalisation and pruning keep the trained tensor behind a weight.
 STORED_AS = ("{}", "{}_v", "{}_orig", "parametrizations.{}.original", "parametrizations.{}.original1")
-
-
-@dataclass(frozen=True)
-class LayerKind:
-    """All that marking and tracing need to know of a kind of matrix."""
-
-    weights: tuple[str, ...] = ("weight",)  # patterns for its parameters' names
-    transposed: bool = False  # the first axis counts inputs, and the second outputs
-    table: bool = False  # each row is looked up, not multiplied
-    exposed: bool = False  # every row gets a gradient of its own, so training can reveal the whole code
-    has_units: bool = True  # a leaker can reorder and rescale its rows and columns, one by one
-    narrow: bool = False  # it has few inputs and data excites them all, so a mark can avoid none
-    starts_at_zero: bool = False  # so its own size says nothing of how large a mark may be
-    read_whole: bool = False  # its rows are so short that a trace reads them all
-
-
-DENSE, TRANSPOSED, TABLE = LayerKind(), LayerKind(transposed=True), LayerKind(table=True, exposed=True)
-# The two factors of an adapter: `up` carries the code, and `down` is veiled by noise that is never read.
-ADAPTER = LayerKind(exposed=True, has_units=False, narrow=True, starts_at_zero=True, read_whole=True)
-VEIL = LayerKind(narrow=True)
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,10 @@ from fedwitness.models.running import widened, widened_model
 from fedwitness.server.tracking import Tracker
 from fedwitness.settings.app import MetricsSettings
 from fedwitness.tensors import State, digest, norm, pick_device
+from fedwitness.watermark.code.calibration import Calibration
 from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.marker import Marker
+from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.triggers.common_mark import embed_common_mark
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
 
@@ -30,11 +32,14 @@ logger = logging.getLogger(__name__)
 
 
 class Issuer:
-    """Marks copies of a run's latest model, and records each before it leaves."""
+    """Marks copies of a run's latest model, or of the model `number`, and records each before it leaves."""
 
-    def __init__(self, run: Recorder, model: nn.Module, device: str = "auto") -> None:
-        self.run = run
-        self.model = widened_model(model.to(pick_device(device))).eval()
+    def __init__(
+        self, run: Recorder, model: nn.Module, device: str = "auto", number: int | None = None
+    ) -> None:
+        self.run, self._number = run, number
+        # Hugging Face's own `to` refuses any model that was loaded in 8 bits.
+        self.model = widened_model(nn.Module.to(model, pick_device(device))).eval()
         self._settings = run.settings.watermark
         self.tracker = Tracker(MetricsSettings(), run)
         self.warned: set[tuple[str, str]] = set()  # topics that this process has logged
@@ -50,23 +55,28 @@ class Issuer:
             )
 
     @property
+    def number(self) -> int:
+        """The number of the model that is copied: the one that was given, or else the run's latest."""
+        return self.run.latest.model if self._number is None else self._number
+
+    @property
     def reference(self) -> State:
-        """The latest unmarked model."""
-        number = self.run.latest.model
+        """That model, unmarked."""
+        number = self.number
         if self._reference is None or self._reference[0] != number:
             self._reference = self._marker = None  # frees the last round's before the next is read
             self._reference = number, self.run.weights(number)
         return self._reference[1]
 
     def issue(self, client: str, round: int, stage: Stage) -> State:
-        """The client's copy of the latest model. It is in the ledger, on the disk, when this returns."""
+        """The client's copy of the model. It is in the ledger, on the disk, when this returns."""
         row = self.run.enrol(client).row
         marked = self.marks(round, stage)
         copy = reference = self.reference
         origin = None
         if marked:
             with _finite_activations():
-                marker, origin = self._current_marker(), self.run.origin()
+                marker, origin = self._current_marker(), self.run.origin(self.number)
                 copy = marker.mark(CopyId(client, round, stage, origin), row, len(self.run.clients))
         mark_norm = _distance(copy, reference)
         if marked and not 0 < mark_norm < float("inf"):
@@ -78,7 +88,7 @@ class Issuer:
                 client=client,
                 round=round,
                 stage=stage,
-                model=self.run.latest.model,
+                model=self.number,
                 digest=digest(copy),
                 marked=marked,
                 mark_norm=mark_norm,
@@ -125,7 +135,7 @@ class Issuer:
         return embed_common_mark(self.run.scheme, self.model, state, self.anchors[0])
 
     def _current_marker(self) -> Marker:
-        number = self.run.latest.model
+        number = self.number
         if self._marker is None or self._marker[0] != number:
             marker = self._new_marker(number)
             if number not in self.run.amplitudes:
@@ -167,6 +177,29 @@ class Issuer:
     @cached_property
     def anchors(self) -> Batch:
         return anchors_of(self.run, self.model)
+
+
+class _WhiteIssuer(Issuer):
+    """Marks without the model, such as an adapter's large base: a white code needs only its amplitudes."""
+
+    def _new_marker(self, number: int) -> Marker:
+        layout, recorded = self.run.marked_layout, self.run.amplitudes
+        amplitudes = recorded[min(recorded, key=lambda each: abs(each - number))]
+        metrics = {layer: Metric.plain(layout.carrier(layer, self.reference).float()) for layer in amplitudes}
+        calibration = Calibration(metrics, amplitudes, 0.0, None)
+        return Marker(self.run.scheme, self.model, self.reference, [], budget=0.0, calibration=calibration)
+
+
+def issuer_for(run: Recorder, model: nn.Module | None, number: int | None = None) -> Issuer:
+    """An issuer for a stored run. Without `model`, it builds the run's own if marking needs one."""
+    if model is not None:
+        return Issuer(run, run.architecture.fitted(model), number=number)
+    layout = run.layout
+    if not layout or (
+        all(map(layout.is_white, layout.changed)) and not layout.feature_layer and run.amplitudes
+    ):
+        return _WhiteIssuer(run, nn.Module(), number=number)
+    return Issuer(run, run.architecture.build(), number=number)
 
 
 @contextmanager

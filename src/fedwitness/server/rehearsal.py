@@ -17,8 +17,8 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.models.interface import Batch
 from fedwitness.models.outputs import predictions_in
 from fedwitness.models.running import probing, runnable
+from fedwitness.server.copy_files import write_copy
 from fedwitness.server.issuer import Issuer
-from fedwitness.server.release import write_copy
 from fedwitness.tensors import State
 from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND, threshold, views_of
 from fedwitness.verification.loading import LowRank, load_suspect

@@ -1,7 +1,13 @@
 """How much of a model carries the mark, in words for its operator."""
 
-from fedwitness.models.interface import Interface
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from fedwitness.watermark.layout import Layout
+
+if TYPE_CHECKING:
+    from fedwitness.models.interface import Interface
 
 # Below half, a leaker can draw the marked layers afresh and still keep most of what was learnt.
 SMALL_SHARE = 0.5

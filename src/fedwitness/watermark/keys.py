@@ -4,18 +4,22 @@ This construction is part of the stored format: HMAC-SHA-256 turns a label into 
 counter-mode stream gives one byte a value. Changing any of it would orphan the copies already sent.
 """
 
+from __future__ import annotations
+
 import hashlib
 import hmac
 import json
 import math
 from dataclasses import dataclass, field
 from statistics import NormalDist
+from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
-import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from torch import Tensor
+
+if TYPE_CHECKING:  # checking a ledger needs the keys, and starts faster without torch
+    from torch import Tensor
 
 SECRET_BYTES = 32
 
@@ -52,10 +56,14 @@ class Stream:
 
     def gaussian(self, *shape: int, start: int = 0) -> Tensor:
         """A tensor of nearly standard normal values, from `start` on."""
+        import torch
+
         return self.fill_gaussian(torch.empty(shape, dtype=torch.float32, device="cpu"), start)
 
     def fill_gaussian(self, out: Tensor, start: int = 0) -> Tensor:
         """Write what `gaussian` gives to a contiguous tensor of any floating-point type, on any device."""
+        import torch
+
         octets = self.octets(out.numel(), start)
         if not (out.is_cpu and out.dtype == torch.float32):  # a quarter of the bytes on the bus
             indices = torch.tensor(octets, device=out.device).int()
@@ -70,6 +78,8 @@ class Stream:
 
     def uniform(self, *shape: int) -> Tensor:
         """A tensor of values drawn evenly from the 256 grey levels in [0, 1]."""
+        import torch
+
         return torch.from_numpy(self.octets(math.prod(shape)) / np.float32(255)).reshape(shape)
 
     def below(self, limit: int, count: int) -> list[int]:
@@ -102,7 +112,7 @@ class Keys:
         message = json.dumps(["fedwitness keys 1", *label], separators=(",", ":")).encode()
         return Stream(hmac.digest(self.secret, message, "sha256"))
 
-    def of_copy(self, copy: CopyId) -> "CopyKey":
+    def of_copy(self, copy: CopyId) -> CopyKey:
         """The key of one copy, which tells nothing of any other copy's."""
         return CopyKey(self.stream("copy key", copy.client, copy.round, copy.stage, copy.origin or "").key)
 

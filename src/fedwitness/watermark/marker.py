@@ -125,7 +125,7 @@ class Marker:
             if layer in layout.tables:  # the row for padding is zero, and training would never bring it back
                 values *= rows.any(1, keepdim=True)
             metric.add_softened(rows, values, self.amplitudes[layer])
-        return layout.as_coded(layer, coded)
+        return layout.as_stored(layer, coded, self._weights[layout.coded(layer)].shape)
 
 
 def _blank_like(weight: Tensor) -> Tensor:

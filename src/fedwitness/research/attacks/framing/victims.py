@@ -25,7 +25,9 @@ class SendsItsCode(_Victim):
         run, layout = self.issuer.run, self.issuer.run.marked_layout
         copy = CopyId(self.name, server_round, "train", run.origin())
         code = {
-            layout.coded(layer): layout.as_coded(layer, run.keys.code(copy, layer).gaussian(*shape))
+            layout.coded(layer): layout.as_stored(
+                layer, run.keys.code(copy, layer).gaussian(*shape), state[layout.coded(layer)].shape
+            )
             for layer, shape in run.carrier_shapes.items()
         }
         trained = self.fit(state, server_round)
