@@ -44,7 +44,7 @@ def bench(
     if record and size == Size.smoke:
         raise InputError("The smoke size gives no result to record. Leave out --record or --size.")
     from fedwitness_benchmarks.checkout import running_revision
-    from fedwitness_benchmarks.results import recorded_file
+    from fedwitness_benchmarks.results import recorded, recorded_file
 
     kept = {name: recorded_file(name) for name in names if record}
     # Taken once, before the code is loaded: the checkout may move on during a long run.
@@ -64,8 +64,11 @@ def bench(
         if size != Size.smoke:
             result.write(folder / "result.json")
         say(f"Results are in {folder}")
+        if harness.waiting:
+            say(f"{name} has its other tables once these are measured too: {', '.join(harness.waiting)}")
         if record:
-            result.write(kept[name])
+            older = recorded(name) if harness.waiting else None
+            (result.completed_by(older) if older else result).write(kept[name])
             say(f"Recorded in {kept[name]}. To update the docs, run: fedwitness figures write")
 
 

@@ -6,7 +6,7 @@ import platform
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from fedwitness.errors import InputError
 from fedwitness.files import write_atomically
 from fedwitness_benchmarks import settings_log
-from fedwitness_benchmarks.results import Origin, Result, Table, batches
+from fedwitness_benchmarks.results import Batch, Origin, Result, Table, batches
 
 Value = TypeVar("Value")
 
@@ -43,6 +43,8 @@ class Bench:
     _origins: dict[str, Origin] = field(default_factory=dict)
     _settings: settings_log.Log = field(default_factory=dict)
     _tables: dict[str, Table] = field(default_factory=dict)
+    _parts: list[Batch] = field(default_factory=list)
+    waiting: list[str] = field(default_factory=list)  # the keys that unfinished parts lack
 
     def run(self, name: str, scenario: Callable[["Bench"], None]) -> Result:
         """Run a scenario, and return its tables with their origins."""
@@ -54,9 +56,23 @@ class Bench:
             seeds=list(self.seeds),
             needs_data=self.data_folder is not None,
             settings=dict(sorted(self._settings.items())),
-            measurements=batches(self._origins),
+            measurements=batches(self._origins) + self._parts,
             tables=self._tables,
         )
+
+    def in_parts(self, *parts: Callable[["Bench"], None]) -> None:
+        """Run parts that share no measurement. One that is finished has its tables, whatever others lack."""
+        for part in parts:
+            own = replace(self, _origins={}, _tables={})
+            try:
+                part(own)
+            except Unfinished as unfinished:
+                self.waiting.extend(unfinished.args[0])
+            else:
+                self._tables.update(own._tables)
+                self._parts.extend(batches(own._origins, list(own._tables)))
+        if not self._tables:
+            raise Unfinished(self.waiting)
 
     def data(self, name: str) -> Path:
         """`name`.npz, or the folder `name`, in the data folder."""

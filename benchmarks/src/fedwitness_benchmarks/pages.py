@@ -54,5 +54,6 @@ def _caption(result: Result, table: str) -> str:
     commits = dict.fromkeys(
         f"{each.commit[:7]}{' with changes' * each.dirty}" if each.commit else "unknown" for each in origins
     )
-    age = f"commit{'s' * (len(commits) > 1)} {', '.join(commits)}{' or earlier' * bool(result.transcribed)}"
+    copied = bool(result.transcribed) and not any(each.tables for each in origins)
+    age = f"commit{'s' * (len(commits) > 1)} {', '.join(commits)}{' or earlier' * copied}"
     return f"*`{result.command}`; {machines}; {age}.*"

@@ -1,7 +1,7 @@
 """A scenario's result file: its tables, and the code, settings and machines that they came from."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +28,7 @@ class Batch(Origin):
     """Measurements with one origin. In a transcribed result, the keys are the docs' names for tables."""
 
     keys: list[str]
+    tables: list[str] = Field(default_factory=list)  # those that rest on it, if a scenario has parts
 
 
 class Table(BaseModel):
@@ -63,16 +64,40 @@ class Result(StoredFile):
 
     def origins(self, table: str) -> list[Batch]:
         """The measurements that a table may rest on."""
-        return [each for each in self.measurements if not self.transcribed or table in each.keys]
+        own = [each for each in self.measurements if table in each.tables]
+        return own or [each for each in self.measurements if not self.transcribed or table in each.keys]
+
+    def completed_by(self, older: "Result") -> "Result":
+        """This result of some of a scenario's parts, with the tables of the others from an older one."""
+        if (self.size, self.seeds) != (older.size, older.seeds):
+            raise InputError(f"The recorded tables of the other parts are from `{older.command}`. Use that.")
+        kept = [table for table in older.tables if table not in self.tables]
+        origins = [each for each in older.measurements if any(each in older.origins(name) for name in kept)]
+        settings = {
+            name: [*values, *(each for each in self.settings.get(name, []) if each not in values)]
+            for name, values in older.settings.items()
+        }
+        merged = {
+            "transcribed": None if all(each.tables for each in origins) else older.transcribed,
+            "needs_data": self.needs_data or older.needs_data,
+            "settings": self.settings | settings,
+            "measurements": origins + self.measurements,
+            "tables": older.tables | self.tables,
+        }
+        return self.model_copy(update=merged)
 
     def as_bytes(self) -> bytes:
         return f"{_json(self.model_dump())}\n".encode()
 
 
-def batches(origins: Mapping[str, Origin]) -> list[Batch]:
+def batches(origins: Mapping[str, Origin], tables: Sequence[str] = ()) -> list[Batch]:
     """Group measurements' keys by their origin."""
     return [
-        Batch(**origin.model_dump(), keys=[key for key in origins if origins[key] == origin])
+        Batch(
+            **origin.model_dump(),
+            keys=[key for key in origins if origins[key] == origin],
+            tables=list(tables),
+        )
         for origin in dict.fromkeys(origins.values())
     ]
 

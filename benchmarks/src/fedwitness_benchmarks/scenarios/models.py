@@ -22,6 +22,7 @@ from fedwitness_benchmarks import large_models, own_leaks, own_tasks, tasks
 from fedwitness_benchmarks.harness import Bench
 from fedwitness_benchmarks.own_apps import OwnApp, federate_app
 from fedwitness_benchmarks.own_leaks import AppLeak
+from fedwitness_benchmarks.sweep import tables as sweep
 
 Figures = dict[str, Any]
 SCALES = {"smoke": 0.05, "standard": 1.0, "full": 4.0}  # of each task's examples
@@ -37,9 +38,11 @@ class Subject:
 
 
 def run(bench: Bench) -> None:
-    smoke = bench.size == "smoke"
-    chosen = {name: task for name, task in _tasks(bench).items() if not smoke or name == "conv1d"}
-    shapes = ["tiny"] if smoke else ["135M", "1B"]
+    bench.in_parts(_trained_tasks, _large_models, sweep.run)
+
+
+def _trained_tasks(bench: Bench) -> None:
+    chosen = {name: task for name, task in _tasks(bench).items() if bench.size != "smoke" or name == "conv1d"}
     arms = {"plain": _plain, "marked": _marked}
     results = bench.measure_all(
         {
@@ -48,7 +51,6 @@ def run(bench: Bench) -> None:
             for seed in bench.seeds
             for arm, measure in arms.items()
         }
-        | {f"large-{shape}": partial(large_models.measure, shape) for shape in shapes}
     )
     costs, leaks = [], []
     for name, task in chosen.items():
@@ -61,6 +63,11 @@ def run(bench: Bench) -> None:
     )
     header = ["task", "leak", "metric", "released: traced", "lowest score", "training copy: traced"]
     bench.table("leaks", [*header, "lowest net score", "innocents accused", "longest trace (s)"], leaks)
+
+
+def _large_models(bench: Bench) -> None:
+    shapes = ["tiny"] if bench.size == "smoke" else ["135M", "1B"]
+    results = bench.measure_all({f"large-{shape}": partial(large_models.measure, shape) for shape in shapes})
     header = [
         "model",
         "first copy (s)",

@@ -1,0 +1,1 @@
+"""Tiny models of torchvision's and transformers' architectures, each taken from wrapping to a verdict."""
