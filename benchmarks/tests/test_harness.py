@@ -79,3 +79,27 @@ def test_help_imports_neither_torch_nor_flower():
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "flwr", "ray"}
+
+
+def test_a_finished_part_is_recorded_beside_the_older_tables_of_the_others(bench, tmp_path):
+    def scenario(value):
+        def part(name):
+            return lambda own: own.table(name, ["value"], [[own.measure(f"{name}-1", lambda: value)]])
+
+        return lambda whole: whole.in_parts(part("light"), part("heavy"))
+
+    older = replace(bench, revision=("old", False)).run("s", scenario(1))
+    (out := tmp_path / "again").mkdir()
+    with pytest.raises(Unfinished, match=r"light-1.*heavy-1"):
+        Bench(out, None, "smoke", [0], bench.say, ["neither"]).run("s", scenario(2))
+    again = Bench(out, None, "smoke", [0], bench.say, ["light-*"], ("new", False))
+    newer = again.run("s", scenario(2))
+    merged = newer.completed_by(older)
+    assert again.waiting == ["heavy-1"]
+    assert {name: table.rows for name, table in merged.tables.items()} == {"light": [[2]], "heavy": [[1]]}
+    assert [(each.commit, each.tables) for each in merged.measurements] == [
+        ("old", ["heavy"]),
+        ("new", ["light"]),
+    ]
+    with pytest.raises(InputError, match="--seed 5"):
+        newer.completed_by(older.model_copy(update={"seeds": [5]}))

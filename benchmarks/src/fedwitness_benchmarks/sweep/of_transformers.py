@@ -160,7 +160,7 @@ _KINDS: dict[str, tuple[Callable[[], Options], dict[str, Options]]] = {
             "MambaForCausalLM": {},
             "Mamba2ForCausalLM": {"num_heads": 8, "state_size": 16, "chunk_size": 8},
             "RecurrentGemmaForCausalLM": {"lru_width": 64, "num_hidden_layers": 3},
-            "RwkvForCausalLM": {"attention_hidden_size": 64},
+            "RwkvForCausalLM": {"attention_hidden_size": 64, "rescale_every": 1},
         },
     ),
     "vision": (

@@ -8,7 +8,7 @@ from fedwitness_benchmarks.harness import Bench
 from fedwitness_benchmarks.sweep import of_torchvision, of_transformers
 from fedwitness_benchmarks.sweep.trial import Figures, try_out
 
-SMOKE = ("SSD", "GPTNeoXForCausalLM")  # the smallest of each library
+SMOKE = ("FCN", "GPTNeoXForCausalLM")  # the smallest of each library
 FIGURES = ("weights", "marked", "score", "kept", "innocents", "failure")
 
 

@@ -25,6 +25,7 @@ Figures = dict[str, Any]
 SITES = 2  # a leaker and an innocent one
 LEAKER = client_name(1)
 LEAST_KEPT = 0.95  # of the released file's score: saving changes no value, but may leave out a few
+LEAST_MARKED = 0.5  # of the trained weights: under this, the wrapper itself warns
 STEP = 0.01  # the length of a site's one step, whatever the scale of a random network's gradient
 
 
@@ -53,6 +54,8 @@ def _take_steps(specimen: Specimen, model: nn.Module, folder: Path, figures: Fig
     figures["step"] = "wrapping"
     strategy = FedAvg(fraction_evaluate=0)
     wrapped = WitnessStrategy(strategy, model, run=run, example=specimen.batch(), settings={"device": "cpu"})
+    if not all(map(torch.equal, model.state_dict().values(), theirs.state_dict().values())):
+        raise _Failure("the app's own model was changed")
 
     figures["step"] = "round 1"
     _federate(wrapped, specimen, theirs)
@@ -62,7 +65,7 @@ def _take_steps(specimen: Specimen, model: nn.Module, folder: Path, figures: Fig
 
     figures["step"] = "releasing"
     released = release(run, LEAKER, folder / "copy.safetensors", model=model)
-    theirs.load_state_dict(load_file(released))
+    _load(theirs, load_file(released))
     figures["marked"] = _share_changed(theirs, load_file(run / "global.safetensors"))
     with torch.no_grad():
         if not all(output.isfinite().all() for output in _outputs(theirs.eval(), specimen.batch())):
@@ -78,6 +81,8 @@ def _take_steps(specimen: Specimen, model: nn.Module, folder: Path, figures: Fig
     figures["kept"] = figures["score"] / as_released.clients[0].score
     if figures["kept"] < LEAST_KEPT:
         raise _Failure(f"traced, but the saved form keeps only {figures['kept']:.0%} of the score")
+    if figures["marked"] < LEAST_MARKED:
+        raise _Failure(f"traced, but only {figures['marked']:.0%} of the trained weights carry the mark")
 
 
 def _federate(strategy: Strategy, specimen: Specimen, local: nn.Module) -> None:
@@ -89,13 +94,20 @@ def _federate(strategy: Strategy, specimen: Specimen, local: nn.Module) -> None:
 
     @client.train()
     def train(message: Message, context: Context) -> Message:
-        local.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+        _load(local, message.content.array_records["arrays"].to_torch_state_dict())
         step(specimen, local)
         content = RecordDict({"arrays": ArrayRecord(local.state_dict())})
         content["metrics"] = MetricRecord({"num-examples": 1})
         return Message(content, reply_to=message)
 
     run_apps(server, client, SITES, {"backend": "inline"}, "cpu")
+
+
+def _load(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """Load all of a model's tensors. MNASNet insists on the version that only its own state_dict carries."""
+    state = model.state_dict()
+    state.update({name: tensors[name] for name in state})
+    model.load_state_dict(state)
 
 
 def step(specimen: Specimen, model: nn.Module) -> None:
