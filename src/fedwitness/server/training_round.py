@@ -130,6 +130,8 @@ class TrainingRound(Round):
                 self._warn_once(("piecemeal", ""), PIECEMEAL)
             weight = self._limits.note(client, count, length)
             self._note(client, count if counted else None, length, norms)
+            if self._observes_outputs:
+                self._softmax.append(shows_softmax(self._run, parameters))
             update = Update(client, count, weight or 0, parameters, buffers)
             if weight is None or self.changes.waits:
                 self._backlog.put(update)
@@ -143,8 +145,6 @@ class TrainingRound(Round):
 
     def _add(self, update: Update, bound: float | None) -> None:
         update = self.changes.final(update)
-        if self._observes_outputs:
-            self._softmax.append(shows_softmax(self._run, update.parameters))
         if bound is not None and self._limits.norms[update.client] > bound:
             update = replace(update, parameters=clip(update.parameters, bound)[0])
         self.rule.add(self.on_update(update))
@@ -153,6 +153,8 @@ class TrainingRound(Round):
         """Clip and weigh every update that has waited for the round's other replies."""
         if self.changes.waits:
             self._decide()
+        if self._softmax and not self.outstanding:  # before a wrapper puts noise on what it shows
+            self._observe_outputs()
         applied, backlog = self._limits.close(self.issuer.reference), self._backlog
         self._backlog = Backlog(self._run.folder)
         for update in backlog.drain():

@@ -77,6 +77,7 @@ class ClassicWitnessStrategy(Wrapper, Strategy):
                 own = self.strategy.initialize_parameters(client_manager)
             if own and not self._witness.done:
                 return own
+            self._witness.memory.restore()  # for the riders
             return self._parameters(self._witness.engine.issuer.reference)
 
     def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, Metrics] | None:
@@ -165,4 +166,4 @@ class ClassicWitnessStrategy(Wrapper, Strategy):
         return result[1] if result else None
 
     def _parameters(self, state: State) -> Parameters:
-        return self._codec.parameters(self._witness.engine.as_arrays(state))
+        return self._codec.parameters(self._witness.as_arrays(state))

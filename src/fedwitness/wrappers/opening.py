@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from fedwitness.models.adapters import adapters_of
 from fedwitness.models.discovery import Discovery
 from fedwitness.models.plain import plain
 from fedwitness.models.rebuilding import settings_that_rebuild, tried
-from fedwitness.models.sharing import shared_in, usually_shared
+from fedwitness.models.sharing import keys_by_name, shared_in, usual_parts, usually_shared
 from fedwitness.server.host import current_host
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import discard, open_run
@@ -90,8 +90,17 @@ class WrappedRun:
         return self._open(resume=False)
 
     def names_of(self, sent: State) -> list[str]:
-        """The model's names for what the app sends."""
-        return shared_in(self._model, {key: as_real(tensor) for key, tensor in sent.items()})
+        """The model's names for what the app sends, which riders may follow."""
+        sent, whole = {key: as_real(tensor) for key, tensor in sent.items()}, self._model.state_dict()
+        try:
+            return shared_in(self._model, sent)
+        except InputError:
+            counts = sorted({len(whole), *map(len, usual_parts(self._model))}, reverse=True)
+            named = [key for key in sent if keys_by_name(whole, [key])]
+            for keys in [named] if named else (list(sent)[:count] for count in counts):
+                with suppress(InputError):
+                    return shared_in(self._model, {key: sent[key] for key in keys})
+            raise
 
     @contextmanager
     def sharing(self, names: list[str]) -> Iterator[None]:

@@ -39,7 +39,7 @@ class Codec:
     def reply(self, parameters: Parameters, parts: Callable[[], set[tuple[int, ...]]]) -> ArrayRecord:
         """Convert a reply, or raise Misfit. `parts` gives the places that a shorter reply might hold."""
         held, count = len(parameters.tensors), len(self._shapes())
-        if held == count:
+        if held >= count:
             return self.arrays(parameters)
         if len(fitting := [each for each in parts() if len(each) == held]) != 1:
             raise Misfit(f"the reply holds {held} tensors, not {count}")

@@ -62,6 +62,12 @@ class Proxies:
         round, self._addressed = self._witness.engine.round, {}
         told = {self._name(proxy): instruction.config for proxy, instruction in orders}
         self._witness.relays.passing(round.number, round.stage, told, self._chooses)
+        model = model[: len(self._witness.engine.keys)]
+        riders = {tuple(each.parameters.tensors[len(model) :]) for _, each in orders}
+        self._witness.riders.leaving(
+            self._codec.arrays(Parameters(list(each), ""), range(len(model), len(model) + len(each)))
+            for each in riders
+        )
         return [self._marked(*order, model, METHODS[round.stage]) for order in orders]
 
     def incoming(self, results: list[Any], failures: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -100,13 +106,16 @@ class Proxies:
         engine, codec = self._witness.engine, self._codec
         if not instruction.parameters.tensors and method == "evaluate":
             return proxy, instruction
-        if list(instruction.parameters.tensors) != model:
+        if (tensors := list(instruction.parameters.tensors))[: len(model)] != model:
             raise self._witness.unmarked("parameters")
         engine.claim(client := self._name(proxy))
         self._addressed[proxy.cid] = proxy, client
         stand_in = copy.copy(proxy)
         setattr(stand_in, method, partial(self._call, client, proxy, method))
-        marked = OnDemand(lambda: codec.parameters(engine.copy_for(client)).tensors, codec.tensor_type)
+        riders = tensors[len(model) :]
+        marked = OnDemand(
+            lambda: codec.parameters(engine.copy_for(client)).tensors + riders, codec.tensor_type
+        )
         return stand_in, replace(instruction, parameters=marked)
 
     def _call(self, client: str, proxy: Any, method: str, ins: Any, *arguments: Any, **options: Any) -> Any:

@@ -6,6 +6,7 @@ Where noise covers the clients' codes, no update may reach a model without it. S
 - each update under noise of its own, if nothing is known of it;
 - the updates as they are, once it has been seen to take their mean. The engine's mean then stands in for its
   result. If it ever answers otherwise, that round's copies accuse nobody, and it is back to noised updates.
+  One that sends riders could make those from the updates, and so gets their mean under noise instead.
 """
 
 import math
@@ -68,6 +69,7 @@ class Showing:
         shows: bool,
         trusted: bool,
         may_differ: bool,
+        has_riders: bool,
     ) -> None:
         self._engine, self._relays, self._nature, self._shows = engine, relays, nature, shows
         self._reference = engine.issuer.reference
@@ -77,7 +79,8 @@ class Showing:
             number, None if nature.averages else self._stand_in(), nature.gain, may_differ
         )
         self._noise = self._round.noise if shows else None
-        self._pools = bool(self._noise and nature.on_aggregate and not nature.averages)
+        self._is_known = bool(self._noise and nature.on_aggregate and not nature.averages)
+        self._pools = self._is_known or bool(self._noise and trusted and has_riders)
         self._noises_each = bool(self._noise and not (self._pools or nature.clips or trusted))
         self._spool, self._kept = Spool(engine.run.folder), dict[str, ArrayRecord]()
         self._weights: dict[str, float | None] = {}
@@ -125,11 +128,15 @@ class Showing:
         if self._noise and nature.clips and isinstance(mean := round.rule, Mean):
             # Its clip only shortens a term.
             theirs = replace(theirs, influence=mean.term, buffer_influence=mean.buffers.terms)
-        elif round.covered and not self._pools and is_same():
+        elif round.covered and not self._is_known and is_same():
             theirs, self.took_the_mean = replace(ours, buffers=buffers), True
-        elif round.covered and not self._pools:
+        elif round.covered and not self._is_known:
             self._relays.own_model(round.number)
-            theirs = theirs if self._noises_each else replace(theirs, influence=lambda client: math.inf)
+            theirs = (
+                theirs
+                if self._noises_each or self._pools
+                else replace(theirs, influence=lambda client: math.inf)
+            )
         round.rule = Decided(nature.name, theirs)
 
     def _changes_in(self, result: State) -> State:

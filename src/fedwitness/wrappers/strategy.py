@@ -103,9 +103,10 @@ class WitnessStrategy(Wrapper, Strategy):
         try:
             with witness.hook():
                 witness.announce(_argument(self.strategy, "num_rounds", arguments, options))
-                initial = swap.expect(_argument(self.strategy, "initial_arrays", arguments, options))
+                initial = _argument(self.strategy, "initial_arrays", arguments, options)
                 if isinstance(initial, ArrayRecord):
                     witness.share(initial)
+                swap.expect(initial)
             window = self._window or (witness.host and witness.host.window)
             window = window or window_for(size_in_bytes(witness.engine.issuer.reference))
             view = SwappingGrid(grid, lambda: witness.in_strategy, swap.outgoing, swap.incoming, window)
@@ -150,7 +151,7 @@ class WitnessStrategy(Wrapper, Strategy):
                 state = witness.finish_training(arrays, metrics, partial(self._score, server_round), edited)
             else:
                 return None, None
-            return self._swap.expect(witness.engine.as_arrays(state)) if state else None, metrics
+            return self._swap.expect(witness.as_arrays(state)) if state else None, metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -202,7 +203,7 @@ class WitnessStrategy(Wrapper, Strategy):
     def _score(self, number: int, state: State) -> MetricRecord | None:
         """The app's central evaluation, ahead of its turn so that the checkpoint can hold the accuracy."""
         if self._evaluate:
-            arrays = self._witness.engine.as_arrays(state)
+            arrays = self._witness.as_arrays(state)
             with self._witness.apps_code():
                 self._scored[number] = self._evaluate(number, arrays)
             self._witness.note_central(number, self._scored[number], self._scored[number])

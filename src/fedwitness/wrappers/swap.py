@@ -11,6 +11,7 @@ from fedwitness.flower._internals import make_message
 from fedwitness.flower.records import carries_arrays
 from fedwitness.server.exchange import arrays_in, metrics_in
 from fedwitness.wrappers.memory import strategies_in
+from fedwitness.wrappers.riders import apart
 from fedwitness.wrappers.witness import Witness
 
 EXAMPLES = "num-examples"
@@ -28,15 +29,17 @@ class Swap:
         self._known_key = weight_key(strategy)
         self._weight_key = self._known_key or EXAMPLES
         self.shows |= self._weight_key != EXAMPLES  # only the strategy can average with fractional weights
-        self._model: list[tuple[str, bytes]] = []
+        self._model: dict[str, bytes] = {}
         self._arrays_key = "arrays"
         self._questions: list[Metadata] = []  # messages without arrays, whose replies pass untouched
+        self._places: dict[str, dict[str, tuple[str, str]]] = {}  # of each reply's riders in further records
         self._handed: list[list[Any]] = []
         self._tap = witness.tap(None)
 
     def expect(self, model: ArrayRecord) -> ArrayRecord:
-        """Name the global model: the only arrays that the app may put in a message."""
-        self._model = _contents(model) if isinstance(model, ArrayRecord) else []
+        """Name the global model: every message with arrays must hold it."""
+        own = self._witness.riders.split(model)[0] if isinstance(model, ArrayRecord) else ArrayRecord()
+        self._model = {key: array.data for key, array in own.items()}
         return model
 
     def outgoing(self, messages: Iterable[Message], grid: Grid) -> Iterator[Message]:
@@ -45,6 +48,9 @@ class Swap:
         with self._witness.hook():
             self._tap = self._witness.tap(grid)
             self._tap.outgoing(batch, self._chooses or not all(map(carries_arrays, batch)))
+            if models := [message.content for message in batch if carries_arrays(message)]:
+                keys, records = {*self._model}, (_in_one(each, self._key_of_model(each)) for each in models)
+                self._witness.riders.leaving(apart(each, keys)[1] for each in records)
         for message in batch:
             with self._witness.hook():
                 swapped = self._marked(message, grid)
@@ -55,9 +61,9 @@ class Swap:
         if not carries_arrays(message):
             self._questions.append(message.metadata)
             return message
-        (key, arrays), *others = (each for each in message.content.array_records.items() if each[1])
-        if others or _contents(arrays) != self._model:
-            raise witness.unmarked("arrays")
+        key = self._key_of_model(message.content)
+        arrays = message.content.array_records[key]
+        model, riders = apart(arrays, {*self._model})
         client = witness.name_of(message.metadata.dst_node_id, grid)
         if not witness.training_open and not witness.evaluation_open:
             if message.metadata.message_type.partition(".")[0] == MessageType.TRAIN:
@@ -65,9 +71,18 @@ class Swap:
                     f"{self._name} has clients train without a call of self.configure_train. Their marks "
                     "would settle in the global model, so it cannot be wrapped."
                 )
-            witness.begin_aside(client, arrays)
+            witness.begin_aside(client, model)
         self._arrays_key = key
-        return engine.send(client, message, key)
+        sent = engine.send(client, message, key)
+        if riders:
+            sent.content[key] = ArrayRecord({**arrays, **sent.content.array_records[key]})
+        return sent
+
+    def _key_of_model(self, content: RecordDict) -> str:
+        for key, arrays in content.array_records.items():
+            if self._model and all(k in arrays and arrays[k].data == data for k, data in self._model.items()):
+                return key
+        raise self._witness.unmarked("arrays")
 
     def incoming(self, replies: Iterable[Message]) -> list[Message]:
         """The replies as the app is to see them. Strays, and second replies to one copy, are left out."""
@@ -90,6 +105,9 @@ class Swap:
             for client, (arrays, weight) in self._witness.as_shown(claims).items():
                 reply, key = accepted[client]
                 if arrays is not None:
+                    for name, (record, inner) in self._places.pop(client).items():
+                        if name in arrays:
+                            reply.content.array_records[record][inner] = arrays.pop(name)
                     reply.content[key] = arrays
                 for name, metrics in reply.content.metric_records.items():
                     if weight is not claims[client] and self._weight_key in metrics:
@@ -119,10 +137,17 @@ class Swap:
         if not self.shows:  # FedAvg can use no other form
             arrays_in(content), metrics_in(content)
         arrays = content.array_records
-        models = (key for key, each in arrays.items() if witness.engine.holds_model(each))
+        models = (key for key, each in arrays.items() if self._has_model(each))
         key = self._arrays_key if self._arrays_key in arrays else next(models, next(iter(arrays), ""))
-        witness.accept_update(client, arrays[key] if key else arrays_in(content), weight, is_count)
-        return make_message(reply.metadata, RecordDict({**content, key: ArrayRecord()})), key
+        # Where no riders leave, further records are the app's own business.
+        self._places[client] = places = _further(content, key) if witness.riders.sent else {}
+        given = _in_one(content, key) if places else arrays[key] if key else arrays_in(content)
+        witness.accept_update(client, given, weight, is_count)
+        emptied = {record: ArrayRecord() for record in (key, *(record for record, _ in places.values()))}
+        return make_message(reply.metadata, RecordDict({**content, **emptied})), key
+
+    def _has_model(self, arrays: ArrayRecord) -> bool:
+        return self._witness.engine.keys <= arrays.keys()
 
     def _question_of(self, reply: Message) -> Metadata | None:
         """The question that this is the first reply to, if any."""
@@ -135,7 +160,7 @@ class Swap:
         return next((each[self._weight_key] for each in records if self._weight_key in each), None)
 
     def _parts(self, reply: Message) -> list[Any]:
-        models = filter(self._witness.engine.holds_model, reply.content.array_records.values())
+        models = filter(self._has_model, reply.content.array_records.values())
         return [self._weight_in(reply), *next(models, ArrayRecord()).values()]
 
 
@@ -145,5 +170,13 @@ def weight_key(strategy: object) -> str | None:
     return next(filter(None, keys), None)
 
 
-def _contents(arrays: ArrayRecord) -> list[tuple[str, bytes]]:
-    return [(key, array.data) for key, array in arrays.items()]
+def _further(content: RecordDict, models: str) -> dict[str, tuple[str, str]]:
+    """A name for each array outside the record `models`, with its record and its key there."""
+    records = ((record, arrays) for record, arrays in content.array_records.items() if record != models)
+    return {f"{record}\0{key}": (record, key) for record, arrays in records for key in arrays}
+
+
+def _in_one(content: RecordDict, models: str) -> ArrayRecord:
+    records = content.array_records
+    further = {name: records[record][key] for name, (record, key) in _further(content, models).items()}
+    return ArrayRecord({**records[models], **further})

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -27,7 +27,14 @@ from fedwitness.wrappers.memory import Memory, strategies_in
 from fedwitness.wrappers.natures import Nature
 from fedwitness.wrappers.opening import WrappedRun
 from fedwitness.wrappers.relays import Relays, Tap
+from fedwitness.wrappers.rider_replies import RiderReplies
+from fedwitness.wrappers.riders import Riders, apart
 from fedwitness.wrappers.showing import Showing
+
+NO_RIDERS = (
+    "{} sends arrays beside the global model. A robust rule or a privacy guarantee covers the model alone, "
+    "and a client could go round it through those. Leave out the arrays, or the rule."
+)
 
 Names = Mapping[int, str] | Callable[[int], str] | None
 
@@ -49,12 +56,18 @@ class Witness:
         self.training_open = False  # a training round has begun, and has not been aggregated
         self.evaluation_open = False
         self.kept_open = False  # the caller closes the run, whatever a hook raises
+        self._rider_replies: RiderReplies | None = None  # of the open round
         self._own_error: BaseException | None = None
         self._open(resume)
 
     def _open(self, resume: bool) -> None:
         self.engine, self._closed = Engine(self._run.open(resume)), False
         self.relays = Relays(self.engine.issuer)
+        nature = self._nature
+        is_guarded = nature.private or nature.robust_rule or not self._run.takes_plain_mean
+        refusal = NO_RIDERS.format(type(self._strategy).__name__) if is_guarded else None
+        self.riders = Riders(self.engine, self.relays, refusal)
+        self.memory.watch("riders", self.riders.held)
         self.done = self.engine.run.latest.round if self._resume else 0  # rounds that are only replayed
         self.exhausted = self.training_open = self.evaluation_open = False
         with self.hook(watch=False):
@@ -165,6 +178,7 @@ class Witness:
         if self.is_past(number, stage):
             return None
         self.memory.restore()
+        arrays = self.riders.hold(arrays)
         if self.training_open and digest(engine.as_state(arrays)) != run.latest.digest:
             raise InputError(
                 f"{type(self._strategy).__name__} changed the model without a call of self.aggregate_train, "
@@ -185,7 +199,11 @@ class Witness:
             self._begin_training(number, shows, own_loop)
         else:
             engine.begin(number, stage)
-        return engine.as_arrays(engine.issuer.reference)
+        return self.as_arrays(engine.issuer.reference)
+
+    def as_arrays(self, state: State) -> ArrayRecord:
+        """Give a model as the app's global arrays, with their riders."""
+        return self.riders.joined(self.engine.as_arrays(state))
 
     def begin_aside(self, client: str, arrays: ArrayRecord) -> None:
         """Make room for a copy that the app sends between stages. It is recorded as an evaluation's."""
@@ -214,11 +232,16 @@ class Witness:
             shows=shows,
             trusted=trusted,
             may_differ=may_differ,
+            has_riders=self.riders.travel,
         )
         self._is_mean, self.training_open = self._averages, True
+        self._shows, self._rider_replies = shows, None
 
     def accept_update(self, client: str, arrays: ArrayRecord, weight: object, is_count: bool = True) -> None:
         """Add an update or raise BadReply. Unless `is_count`, the weight may be a fraction, or None."""
+        if self.riders.sent or not self._nature.takes_weights:
+            arrays, riders = apart(arrays, self.engine.keys)
+            self._replied_riders().take(client, riders)
         if is_count or (self._averages and not self._run.takes_plain_mean):
             return self.engine.accept(client, arrays, weight)
         is_fraction = isinstance(weight, float) and 0 < weight < math.inf and not weight.is_integer()
@@ -226,6 +249,13 @@ class Witness:
         count = math.ceil(weight) if isinstance(weight, float) and is_fraction else weight
         self.engine.accept(client, arrays, 1 if weight is None else count, counted)
         self._is_mean &= counted
+
+    def _replied_riders(self) -> RiderReplies:
+        if self._rider_replies is None:
+            pools = self._nature.on_aggregate or not self._shows
+            sent = from_record(self.riders.held["arrays"]) if pools else self.riders.sent
+            self._rider_replies = RiderReplies(self.engine, self.relays, sent, pools)
+        return self._rider_replies
 
     def accept_evaluation(
         self, client: str, examples: object, metrics: Mapping[str, object], is_count: bool = True
@@ -249,7 +279,7 @@ class Witness:
         `Showing` chooses the arrays of a training round. None leaves a reply's own.
         """
         round = self.engine.round
-        arrays = self._showing.arrays(claims) if self.training_open else {}
+        arrays = self._shown_arrays(claims) if self.training_open else {}
         self.relays.record(round.number)
         if self.training_open and not self._averages:
             return {
@@ -258,6 +288,15 @@ class Witness:
         counts = {client: math.ceil(n) for client, n in claims.items() if _is_positive(n)}
         cut = {client: n for client, n in round.metric_weights(counts).items() if n != counts[client]}
         return {client: (arrays.get(client), cut.get(client, n)) for client, n in claims.items()}
+
+    def _shown_arrays(self, clients: Collection[str]) -> dict[str, ArrayRecord]:
+        riders = self._rider_replies.shown(clients) if self._rider_replies else {}
+        arrays = self._showing.arrays(clients)
+        for client, each in riders.items() if self._shows else ():
+            arrays[client].update(each)
+        if riders and not self._shows:  # FedAvg's arithmetic is the engine's
+            self.riders.vouch_for(next(iter(riders.values())))
+        return arrays
 
     def finish_training(
         self, arrays: ArrayRecord | None, metrics: Any, score: Callable[[State], Any], edited: bool = False
@@ -281,6 +320,10 @@ class Witness:
             round.drop_unanswered()
             self._refuse_if_last(round.number)
             return None
+        if arrays is not None and self._shows:
+            arrays = self.riders.hold(arrays)
+            if self._nature.on_aggregate:
+                self.riders.vouch_for(self.riders.held["arrays"])
         if arrays is not None:
             self._showing.conclude(partial(engine.as_state, arrays), is_its_own)
             self._took_the_mean = self._showing.took_the_mean or not is_its_own
@@ -334,6 +377,8 @@ class Witness:
         self.engine.finish_evaluation(aloud=self.host is not None)
         self.evaluation_open = False
         self.memory.note("evaluate", round.number, metrics)
+        loss, named = metrics if isinstance(metrics, tuple) else (None, metrics)  # the classic API's pair
+        self.engine.issuer.tracker.log("evaluate", {"loss": loss, **(named or {})}, round.number)
         checkpoint = self._checkpoint_of(round.number)
         if checkpoint and round.costs.clients and round.number == run.latest.round:
             self.memory.save(run, round.number, checkpoint.digest, evaluated=True)

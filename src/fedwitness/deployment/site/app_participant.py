@@ -24,7 +24,7 @@ from fedwitness.flower._internals import parse_config_args
 from fedwitness.flower.app_folder import AppFolder
 from fedwitness.flower.records import OUR_RECORD, carries_arrays, from_record
 from fedwitness.models import adapters
-from fedwitness.tensors import State
+from fedwitness.tensors import State, digest
 
 ADAPTER = "adapter"  # beside the final model: the same copy, as PEFT loads it
 
@@ -87,7 +87,7 @@ class AppParticipant(Recipient):
             self._check_outline(ours)
             run, run_config = str(ours["run"]), dict(json.loads(str(ours["run-config"])))
             head = SignedHead.model_validate_json(str(ours["head"])) if carries_arrays(message) else None
-            state = _copy_in(message, ours["names"]) if head else {}
+            state = _copy_in(message, ours["names"], head) if head else {}
             if not re.fullmatch(r"[0-9a-f]*", run):  # it names a folder
                 raise ValueError(run)
         except (KeyError, ValueError, TypeError) as error:
@@ -129,10 +129,9 @@ class AppParticipant(Recipient):
             write_atomically(folder / adapters.CONFIG, config)
 
 
-def _copy_in(message: Message, names: object) -> State:
-    """Under the model's own names, which the ledger's digest covers."""
-    (arrays,) = filter(None, message.content.array_records.values())
-    tensors, keys = from_record(arrays), json.loads(str(names))
-    if len(keys) != len(tensors):
-        raise ValueError("further arrays")
-    return {name: tensors[key] for name, key in dict(keys).items()}
+def _copy_in(message: Message, names: object, head: SignedHead) -> State:
+    """The model in the message, under its own names, which the ledger's digest covers."""
+    keys = dict(json.loads(str(names)))
+    records = [each for each in message.content.array_records.values() if {*keys.values()} <= {*each}]
+    *others, last = ({name: each[key] for name, key in keys.items()} for each in map(from_record, records))
+    return next((state for state in others if digest(state) == head.delivery.digest), last)
