@@ -21,6 +21,7 @@ from fedwitness.flower.records import OUR_RECORD, RECEIPTS, from_record, to_reco
 from fedwitness.models.sharing import keys_by_name
 from fedwitness.privacy.ballots import CHOSEN, SIGNS
 from fedwitness.server.issuer import Issuer
+from fedwitness.server.programs import Programs
 from fedwitness.server.rounds import Round
 from fedwitness.server.rules.base import Rule
 from fedwitness.server.rules.table import rule_for
@@ -42,6 +43,7 @@ class Engine:
 
     def __init__(self, issuer: Issuer) -> None:
         self.issuer, self.run = issuer, issuer.run
+        self.programs = Programs(self.run)
         self._keys = {name: name for name in self.run.start.tensors}  # each tensor's key in messages
         self.begin(self.run.latest.round, "evaluate")
 
@@ -80,6 +82,7 @@ class Engine:
     def send(self, client: str, plain: Message, key: str) -> Message:
         """Give the message to push in place of `plain`: it has the client's copy as the record `key`."""
         self.claim(client)
+        self.programs.note(self.round, *plain.content.config_records.values(), self.round.request)
         content = RecordDict({**plain.content, key: self.copy_for(client)})
         _add_to_config(content, self.round.request)
         return self.post(client, make_message(plain.metadata, content))

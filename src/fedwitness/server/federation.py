@@ -1,6 +1,7 @@
 """Our own apps on the round engine: whom to draw, what to ask of them, and when to stop."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,9 +16,10 @@ from fedwitness.data import Dataset
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.evidence.evaluations import EXAMPLES
+from fedwitness.evidence.model_code import code_digest
 from fedwitness.flower.records import RELEASE
 from fedwitness.models import accuracy
-from fedwitness.server.budget import is_exhausted, secretly_sampled
+from fedwitness.server.budget import expected_clients, is_exhausted, secretly_sampled
 from fedwitness.server.engine import Engine
 from fedwitness.server.exchange import arrays_in, exchange, metrics_in, window_for
 from fedwitness.server.issuer import Issuer
@@ -53,7 +55,8 @@ class Federation:
     sleep: Callable[[float], None] = field(default=time.sleep, kw_only=True)  # while replies are awaited
 
     def __post_init__(self) -> None:
-        self.engine = Engine(self.issuer)
+        self.engine, training = Engine(self.issuer), self.settings.training.model_dump(mode="json")
+        self.engine.programs.describe(code_digest(self.settings.model), training)
 
     def rounds(self) -> Iterator[Checkpoint]:
         """Run the rounds that the ledger does not have yet."""
@@ -113,7 +116,10 @@ class Federation:
                 yield client, reply.content
 
     def _config(self, round: Round) -> ConfigRecord:
-        return ConfigRecord({"server-round": round.number})
+        # A private site spreads its budget over the rounds in which it can expect to train.
+        share = min(1, expected_clients(self.settings) / len(self.settings.clients.members))
+        left = 1 + math.ceil(share * max(0, self.settings.rounds - round.number))
+        return ConfigRecord({"server-round": round.number, "rounds-left": left})
 
     def _sample(self, number: int) -> dict[int, str]:
         """Fixed by the seed, the round and the names, so that a resumed round draws the same clients."""

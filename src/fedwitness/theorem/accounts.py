@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import takewhile
 from operator import attrgetter
 
-from fedwitness.evidence.entries import Copy, Disclosure, Relay, Start, Upgrade
+from fedwitness.evidence.entries import Choice, Copy, Disclosure, Relay, Start, Upgrade
 from fedwitness.evidence.run_record import RunRecord
 
 Event = Disclosure | Relay
@@ -66,6 +66,9 @@ class Accounts:
 
     def whole(self, copy: Copy) -> Account:
         """Add up every reply in which the holder could have used the copy, assuming nothing of it."""
+        return self._with_choices(self._replies(copy), copy.index)
+
+    def _replies(self, copy: Copy) -> Account:
         client, events = copy.client, self._after(copy.index)
         if not self.is_covered(copy):
             return UNBOUNDED if self._may_have_shown(copy) else _sum(client, events)
@@ -90,11 +93,16 @@ class Accounts:
         """Add up the client's replies from the ledger index `after` to the end of that round."""
         events = self._after(after)
         passing = [each for each in events if not _is_own_model(each) or each.round <= round + 1]
-        return _sum(client, self._until(events, round), passing)
+        return self._with_choices(_sum(client, self._until(events, round), passing), after)
 
     def relayed(self, copy: Copy) -> Account:
         """What an app passed on of the holder's replies in the copy's round, beside the model."""
         return Account(0, self.of_round(copy.client, copy.round, copy.index).bits)
+
+    def _with_choices(self, account: Account, after: int) -> Account:
+        """Add the bits by which figures that clients reported after that index chose models to release."""
+        chosen = sum(each.bits for each in self._evidence.of_kind(Choice) if after < each.until)
+        return Account(account.mu, account.bits + chosen)
 
     def _until(self, events: Sequence[Event], round: int) -> list[Event]:
         if self._forks:
@@ -116,6 +124,9 @@ class Accounts:
             return True
         if copy.stage == "evaluate" and self._last_training > copy.index:
             return True
+        rounds = takewhile(lambda each: each.index > copy.index, reversed(self._evidence.checkpoints))
+        if any(part.client == copy.client for each in rounds for part in each.contributions):
+            return True  # it was released in mid-round, and its holder replied to an earlier copy
         runs = [self._evidence, *self._forks]
         later = [c for run in runs for c in run.copies.where(client=copy.client) if c.index > copy.index]
         elsewhere = (each._from_time(copy.client, copy.time) for each in self._others)
