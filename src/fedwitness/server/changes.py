@@ -41,8 +41,8 @@ class Changes:
             and not run.settings.model.freeze_backbone
         }
         self.frozen = [name for name, t in others.items() if name in parameters and t.is_floating_point()]
-        self._statistics = [n for n, t in others.items() if n not in parameters and _is_statistic(n, t)]
-        self._constants = sorted(others.keys() - {*self.frozen, *self._statistics})
+        self.statistics = [n for n, t in others.items() if n not in parameters and _is_statistic(n, t)]
+        self._constants = sorted(others.keys() - {*self.frozen, *self.statistics})
         self._may_thaw = bool(self.frozen) and may_thaw(run)
         last = next((each for each in reversed(run.checkpoints) if each.finishes_round), None)
         known = last.facts.get("differences") if last else None
@@ -84,7 +84,7 @@ class Changes:
         self._omitted |= sent.keys() - given.keys()
         self._edited.update(filter(moves, self._constants))
         parameters = {name: change(name) for name in (*self._run.start.trainable, *moved)}
-        return parameters, {name: change(name, widest=True) for name in self._statistics}
+        return parameters, {name: change(name, widest=True) for name in self.statistics}
 
     def decide(self) -> None:
         """Fix the replies' form by those so far, once. Replies that an app pulls later are read alike."""
