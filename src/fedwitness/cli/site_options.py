@@ -21,3 +21,38 @@ Out = Annotated[
         metavar="DIR", help="For receipts, the final model and supernode.log. Default: KIT/received."
     ),
 ]
+Epsilon = Annotated[
+    float | None,
+    typer.Option(
+        metavar="E",
+        envvar="FEDWITNESS_EPSILON",
+        help="Train by DP-SGD, within this budget for each example over all rounds and runs, whatever the "
+        "server asks. From 0.1 to 1,000. It stays in force at later starts.",
+    ),
+]
+Delta = Annotated[
+    float | None,
+    typer.Option(
+        metavar="D",
+        envvar="FEDWITNESS_DELTA",
+        help="The budget's delta: well under 1 / the number of examples. Default: 1e-5.",
+    ),
+]
+Amend = Annotated[
+    bool,
+    typer.Option(
+        "--amend",
+        help="Let the privacy account take a larger epsilon or delta, or a kit with another model. What is "
+        "spent stays spent.",
+    ),
+]
+Pin = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        envvar="FEDWITNESS_PIN",
+        dir_okay=False,
+        help="Refuse any code and settings but those in this TOML file. What it lacks is pinned there when "
+        "first seen, so it may be new. It stays in force at later starts.",
+    ),
+]

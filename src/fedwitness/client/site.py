@@ -13,6 +13,10 @@ from fedwitness.settings.task import TrainingSettings
 from fedwitness.tensors import State, state_of
 
 
+class Refusal(Exception):
+    """Why a site will not do as the server asks. The text is sent back, so it says nothing of the data."""
+
+
 @dataclass(eq=False)
 class Site:
     """An honest site. Another behaviour is a subclass that overrides `train`.
@@ -27,6 +31,23 @@ class Site:
     device: torch.device | str = "cpu"
     seed: int = 0
     loss: float | None = field(default=None, init=False)  # of the latest `fit`
+    rounds_left: object = field(default=None, init=False)  # as the latest message says, its own included
+
+    def check_training(self, state: State, server_round: int) -> None:
+        """Raise Refusal if `train` would."""
+
+    def check_evaluating(self) -> None:
+        """Raise Refusal if `evaluate` would."""
+
+    @property
+    def examples(self) -> int:
+        """The number of training examples, as the server is told it."""
+        return len(self.data.y_train)
+
+    def metrics(self, seconds: float) -> dict[str, int | float]:
+        """Give what the server is told of the latest training, which took that long."""
+        loss = {} if self.loss is None else {"loss": self.loss}
+        return {"num-examples": self.examples, "train-seconds": seconds, **loss}
 
     def train(self, state: State, server_round: int) -> State:
         """The reply to the copy received in this round."""

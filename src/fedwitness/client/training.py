@@ -47,7 +47,7 @@ def train_locally(
     total, seen = torch.zeros((), device=device), 0
     if x.nbytes <= RESIDENT_BYTES:
         x, y = x.to(device), y.to(device)
-    with _seeded(seed, device), torch.enable_grad(), kernels_channels_last(model):
+    with seeded(seed, device), torch.enable_grad(), kernels_channels_last(model):
         optimizer = Optimizer(parameters, settings)
         received = [p.detach().clone() for p in parameters] if settings.proximal_mu else []
         for rows in _batches(len(y), settings, seed, x.device):
@@ -57,14 +57,19 @@ def train_locally(
             optimizer.zero_grad()
             loss = cross_entropy(main_scores(model(inputs.to(parameters[0].dtype))), labels)
             loss.backward()
-            for parameter, anchor in zip(parameters, received, strict=False):
-                if parameter.grad is not None:  # FedProx: the gradient of mu/2 |w - received|^2
-                    parameter.grad.add_(parameter.detach() - anchor, alpha=settings.proximal_mu)
+            add_proximal_term(parameters, received, settings.proximal_mu)
             optimizer.step()
             total += loss.detach() * len(labels)
             seen += len(labels)
         optimizer.zero_grad()
     return float(total) / seen
+
+
+def add_proximal_term(parameters: list[nn.Parameter], received: list[Tensor], mu: float) -> None:
+    """Add the gradient of FedProx's mu/2 |w - received|^2. Without `received`, nothing."""
+    for parameter, anchor in zip(parameters, received, strict=False):
+        if parameter.grad is not None:
+            parameter.grad.add_(parameter.detach() - anchor, alpha=mu)
 
 
 def _batches(examples: int, settings: TrainingSettings, seed: int, device: torch.device) -> Iterator[Tensor]:
@@ -85,7 +90,8 @@ def _batches(examples: int, settings: TrainingSettings, seed: int, device: torch
 
 
 @contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's generators for the length of the block."""
     gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)

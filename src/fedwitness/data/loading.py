@@ -76,10 +76,12 @@ def load_local(
     input_shape: tuple[int, ...],
     classes: int | None = None,
     encoding: Encoding | None = None,
+    private: bool = False,
 ) -> Dataset:
     """A site's own data, as the federation's model takes it. Nothing is held out.
 
-    Give the federation's number of `classes` to have the labels checked against it.
+    Give the federation's number of `classes` to have the labels checked against it. `private` refuses
+    data whose classes or depth the federation has not fixed, since one example could change all the others.
     """
     path, encoding = Path(path), encoding or Encoding()
     channels, size = (input_shape[0], (input_shape[1], input_shape[2])) if input_shape[2:] else (None, None)
@@ -92,6 +94,16 @@ def load_local(
     x = conform(examples.x, channels, size, str(path))
     if x.shape[1:] != tuple(input_shape):
         raise InputError(f"{path} has inputs of shape {tuple(x.shape[1:])}; the model takes {input_shape}.")
+    if private and examples.class_names and not encoding.classes:
+        raise InputError(
+            f"{path} names its classes and the kit does not, so their numbers would tell of the data. Label "
+            "by number, or ask the operator to give the names as deployment.classes."
+        )
+    if private and examples.bits not in (None, encoding.bits):
+        raise InputError(
+            f"{path} has 16-bit files and the kit has no depth for them, so their scale would tell of the "
+            "brightest. Save them in 8 bits, or ask the operator to set data.bits."
+        )
     if examples.class_names and not encoding.classes:
         encoding = _numbered_here(path, examples.class_names, classes, encoding)
     y = torch.from_numpy(

@@ -8,7 +8,7 @@ from fedwitness.settings.section import LocalPath, Section
 
 # The app has its own data, training and sampling.
 NOT_FOR_APPS = (
-    *("data", "training", "attack", "model.weights", "model.freeze_backbone"),
+    *("data", "training", "attack", "site_privacy", "model.weights", "model.freeze_backbone"),
     *("clients.evaluate", "clients.groups", "clients.per_round", "privacy.sampling_rate"),
     *("deployment.input_shape", "deployment.classes"),
 )

@@ -1,4 +1,4 @@
-"""Client-level differential privacy and TopAgg, and the set-ups under which the guarantee would be false."""
+"""Differential privacy for clients and for examples, TopAgg, and the set-ups that would break a guarantee."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -34,6 +34,17 @@ class PrivacySettings(Section):
         return self
 
 
+class SitePrivacySettings(Section):
+    """The [site_privacy] table: simulated sites train as under `fedwitness client --epsilon`."""
+
+    epsilon: float = Field(ge=0.1, le=1e3)
+    """Each site's budget for each of its examples, over all rounds."""
+    delta: float = Field(1e-5, ge=1e-12, le=0.01)
+    """The guarantee's delta. Keep it well under 1 / the number of a site's examples."""
+    max_grad_norm: float = Field(1.0, ge=1e-6, le=1e6)
+    """The L2 norm to which each example's gradient is clipped. It scales the steps, as `training.lr` does."""
+
+
 class TopAggSettings(Section):
     """The [topagg] table: the size of the ballots and of the step."""
 
@@ -48,13 +59,13 @@ class TopAggSettings(Section):
 
 
 def with_private_defaults(table: Any) -> Any:
-    """The whole configuration, with the [aggregation] defaults that suit its [privacy] table."""
-    if not isinstance(table, Mapping) or table.get("privacy") is None:
+    """The whole configuration, with the defaults that suit its [privacy] and [site_privacy] tables."""
+    if not isinstance(table, Mapping) or all(table.get(key) is None for key in ("privacy", "site_privacy")):
         return table
     if isinstance(data := table.get("data"), Mapping) and data.get("label"):
         table = {**table, "data": {"encode_from": "test", **data}}
     aggregation = table.get("aggregation", {})
-    if not isinstance(aggregation, Mapping):
+    if table.get("privacy") is None or not isinstance(aggregation, Mapping):
         return table
     return {**table, "aggregation": {**PRIVATE_DEFAULTS, **aggregation}}
 
@@ -63,15 +74,27 @@ def check_privacy(
     aggregation: AggregationSettings, clients: ClientSettings, data: DataSettings | None
 ) -> None:
     """Raise ValueError with every setting under which [privacy] would not hold."""
-    if conflicts := list(_conflicts(aggregation, clients, data)):
-        raise ValueError("[privacy] cannot keep its promise:" + "".join(f"\n    {c}" for c in conflicts))
+    _refuse("privacy", *_unnoised(clients, data), *_conflicts(aggregation, clients))
 
 
-def _conflicts(
-    aggregation: AggregationSettings, clients: ClientSettings, data: DataSettings | None
-) -> Iterator[str]:
+def check_site_privacy(clients: ClientSettings, data: DataSettings | None) -> None:
+    """Raise ValueError with every setting under which [site_privacy] would not hold."""
+    _refuse("site_privacy", *_unnoised(clients, data))
+
+
+def _refuse(table: str, *conflicts: str) -> None:
+    if conflicts:
+        raise ValueError(f"[{table}] cannot keep its promise:" + "".join(f"\n    {c}" for c in conflicts))
+
+
+def _unnoised(clients: ClientSettings, data: DataSettings | None) -> Iterator[str]:
     if data and data.label and data.encode_from == "all":
         yield 'data.encode_from = "all" publishes means and categories of the training rows. Use "test".'
+    if clients.evaluate:
+        yield "clients.evaluate records each client's accuracy on its own data, without noise. Turn it off."
+
+
+def _conflicts(aggregation: AggregationSettings, clients: ClientSettings) -> Iterator[str]:
     if aggregation.rule not in ("fedavg", "topagg"):
         yield (
             f'aggregation.rule = "{aggregation.rule}" lets one client change what the others count for. '
@@ -88,5 +111,3 @@ def _conflicts(
             "clients.per_round draws by the seed, which hides nobody, and one client's absence lets another "
             "in. Use privacy.sampling_rate."
         )
-    if clients.evaluate:
-        yield "clients.evaluate records each client's accuracy on its own data, without noise. Turn it off."

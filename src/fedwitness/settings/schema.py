@@ -17,7 +17,14 @@ from fedwitness.settings.app import NOT_FOR_APPS, AppSettings, MetricsSettings, 
 from fedwitness.settings.attack import AttackSettings
 from fedwitness.settings.deployment import DeploymentSettings
 from fedwitness.settings.evidence import EvidenceSettings
-from fedwitness.settings.privacy import PrivacySettings, TopAggSettings, check_privacy, with_private_defaults
+from fedwitness.settings.privacy import (
+    PrivacySettings,
+    SitePrivacySettings,
+    TopAggSettings,
+    check_privacy,
+    check_site_privacy,
+    with_private_defaults,
+)
 from fedwitness.settings.section import Section
 from fedwitness.settings.task import (
     ClientSettings,
@@ -55,6 +62,7 @@ class Settings(Section):
     watermark: WatermarkSettings = WatermarkSettings()
     aggregation: AggregationSettings = AggregationSettings()
     privacy: PrivacySettings | None = None
+    site_privacy: SitePrivacySettings | None = None
     topagg: TopAggSettings = TopAggSettings()
     simulation: SimulationSettings = SimulationSettings()
     attack: AttackSettings | None = None
@@ -81,6 +89,8 @@ class Settings(Section):
             raise ValueError(f"with [app], the app itself decides this, so remove it: {', '.join(idle)}")
         if self.privacy:
             check_privacy(self.aggregation, self.clients, self.data)
+        if self.site_privacy:
+            check_site_privacy(self.clients, self.data)
         if self.attack:
             self.attack.check_fits(self.clients.count, self.rounds, self.training)
         if not self.aggregation.rebase and self.watermark.enabled and self.watermark.has_code:
@@ -98,6 +108,11 @@ def load_settings(path: str | Path) -> Settings:
     lists the mistakes, unknown keys included.
     """
     path = Path(path)
+    return parse_settings(read_toml(path), folder=path.resolve().parent, source=str(path))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file that a user wrote, or raise InputError."""
     try:
         with reading(path), path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -106,13 +121,12 @@ def load_settings(path: str | Path) -> Settings:
         text = content.decode("utf-8-sig")
         if TOO_DEEP.search(text):
             raise InputError(f"{path} has a key of over {MAX_KEY_PARTS} dotted parts, the limit.")
-        table = tomllib.loads(text)
+        return tomllib.loads(text)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
         hint = ". In a path, write / in place of a backslash." if b"\\" in content else ""
         raise InputError(f"{path} is not valid TOML: {error}{hint}") from error
-    return parse_settings(table, folder=path.resolve().parent, source=str(path))
 
 
 def parse_settings(

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from flwr.app import Context, RecordDict, UserConfig
@@ -29,18 +30,21 @@ def run_federation(
     members: Sequence[int] | None = None,
     *,
     dataset: Dataset | None = None,
+    run: Path | None = None,
 ) -> None:
     """Start the clients and call `server_main(grid, names_by_node_id)` in this thread.
 
-    `members` limits the federation to those partitions. Pass `dataset` if it is already loaded.
+    `members` limits the federation to those partitions. Pass `dataset` if it is already loaded. Under
+    [site_privacy], `run` is the run's folder, which has the sites' accounts.
     """
     count, on_ray = settings.clients.count, settings.simulation.backend == "ray"
     members = range(count) if members is None else members
     if not members or len(set(members)) != len(members) or min(members) < 0 or max(members) >= count:
         raise InputError(f"The members of a federation must be distinct numbers from 0 to {count - 1}.")
+    assert run or not settings.site_privacy
     # Ray shows each worker its own card as the only one.
     device = settings.device.partition(":")[0] if on_ray else settings.device
-    sites = SimulatedSites(settings, dataset or load_dataset(data_settings(settings)), members, device)
+    sites = SimulatedSites(settings, dataset or load_dataset(data_settings(settings)), members, device, run)
     gpu_bytes = DEFAULT_WORKER_BYTES
     if on_ray and settings.device != "cpu":
         gpu_bytes = worker_bytes(sites.new_model(), sites.input_shape, settings.training.batch_size)

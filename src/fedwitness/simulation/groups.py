@@ -33,5 +33,5 @@ def simulate_groups(
             members = set(map(client_name, own.clients.members))
             simulate_one(own, folder, (grid, {node: name for node, name in names.items() if name in members}))
 
-    run_federation(settings, serve, dataset=data)
+    run_federation(settings, serve, dataset=data, run=out)
     return out

@@ -1,10 +1,12 @@
 """A whole run, from its settings."""
 
+import copy
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from flwr.serverapp import Grid
 
+from fedwitness.client.private_training import check_private_model
 from fedwitness.data import Dataset, load_dataset
 from fedwitness.evidence.entries import Checkpoint
 from fedwitness.models import build_model
@@ -13,6 +15,7 @@ from fedwitness.server.opening import open_run
 from fedwitness.server.started import as_started
 from fedwitness.server.starting import KnownData
 from fedwitness.settings import Settings
+from fedwitness.simulation.accounts import open_accounts
 from fedwitness.simulation.adaptive.coalition import Coalition, check_knowledge
 from fedwitness.simulation.adaptive.federation import WatchedFederation
 from fedwitness.simulation.backdoor import Backdoor
@@ -55,6 +58,8 @@ def simulate(
     backdoor = Backdoor(settings.attack, data, client_name) if settings.attack else None
     check_knowledge(settings)
     model = build_model(settings.model, data.input_shape, data.classes, settings.seed)
+    if settings.site_privacy:
+        check_private_model(copy.deepcopy(model), data.input_shape)
     known = KnownData(data.training_digest, data.encoding, data.x_test)
     issuer = open_run(Path(out), settings, model, data.input_shape, data.classes, resume, data=known)
 
@@ -72,8 +77,10 @@ def simulate(
             on_round(checkpoint)
 
     with issuer.run:
+        if not issuer.run.copies:
+            open_accounts(settings, data, Path(out))
         if clients:
             serve(*clients)
         elif issuer.run.latest.round < settings.rounds:
-            run_federation(settings, serve, settings.clients.members, dataset=data)
+            run_federation(settings, serve, settings.clients.members, dataset=data, run=Path(out))
     return Path(out)

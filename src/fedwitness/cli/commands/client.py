@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.site_options import Key, Out, ServerAddress
+from fedwitness.cli.site_options import Amend, Delta, Epsilon, Key, Out, Pin, ServerAddress
 from fedwitness.errors import InputError
 from fedwitness.reports.terminal import progress, say
 from fedwitness.signals import sigterm_as_exit
@@ -37,6 +37,14 @@ def client(
         ),
     ] = None,
     keep_copies: Annotated[bool, typer.Option("--keep-copies", help="Save every round's copy too.")] = False,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    max_grad_norm: Annotated[
+        float | None,
+        typer.Option(metavar="C", help="With --epsilon: the clip on each example's gradient. Default: 1."),
+    ] = None,
+    amend: Amend = False,
+    pin: Pin = None,
 ) -> None:
     """Take part in a federation as one site, until its final model arrives."""
     from fedwitness.deployment.common.kit import RECEIVED, Kit
@@ -48,13 +56,15 @@ def client(
         from fedwitness.deployment.site.app_participant import AppParticipant, kits_app, node_config_of
         from fedwitness.deployment.site.participant import Participant
         from fedwitness.deployment.site.running import take_part
+        from fedwitness.deployment.site.terms import Terms
 
+        terms = Terms(epsilon, delta, max_grad_norm, amend, pin)
         if opened.description.app:
             if device != "auto":
                 raise InputError("The kit's app picks its own device. Leave out --device.")
             config = node_config_of(node_config, data)
-            with kits_app(opened) as (app, outline):
-                site = AppParticipant(opened, app, outline, config, out, keep_copies, progress)
+            with kits_app(opened) as (app, code):
+                site = AppParticipant(opened, app, code, config, out, keep_copies, progress, terms)
                 final_model = take_part(site, patience, progress)
         elif data is None or node_config:
             raise InputError(
@@ -62,7 +72,7 @@ def client(
             )
         else:
             final_model = take_part(
-                Participant(opened, data, out, device, keep_copies, progress), patience, progress
+                Participant(opened, data, out, device, keep_copies, progress, terms), patience, progress
             )
     if final_model:
         say(f"The final model is {final_model}")

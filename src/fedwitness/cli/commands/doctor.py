@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.cli.site_options import Key, Out, ServerAddress
+from fedwitness.cli.site_options import Amend, Delta, Epsilon, Key, Out, Pin, ServerAddress
 from fedwitness.errors import InputError
 from fedwitness.reports.terminal import say, say_json
 
@@ -19,6 +19,10 @@ def doctor(
     out: Out = None,
     key: Key = None,
     address: ServerAddress = None,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    amend: Amend = False,
+    pin: Pin = None,
     quick: Annotated[bool, typer.Option("--quick", help="Only the connection, as a health check.")] = False,
     as_json: Annotated[
         bool,
@@ -31,17 +35,20 @@ def doctor(
 ) -> None:
     """Check a site's kit or a federation's folder, with a fix for each failure. Exits 2 if any check fails.
 
-    For a kit: address, TLS, key, clock, versions, model, data, one training step and the output folder. For a
-    federation: the certificate, the list of sites, and that the server answers.
+    For a kit: address, TLS, key, clock, versions, model, data, one training step, the site's privacy budget
+    and pins, and the output folder. For a federation: the certificate, the list of sites, and that the server
+    answers. It opens no account and pins nothing.
     """
     from fedwitness.deployment.common.kit import RECEIVED
     from fedwitness.deployment.common.roster import ROSTER
     from fedwitness.deployment.provisioning.doctor import examine_federation, examine_kit
+    from fedwitness.deployment.site.terms import Terms
 
     if (folder / ROSTER).exists():
         examination = examine_federation(folder, address, quick)
     else:
-        examination = examine_kit(folder, key, address, data, out or folder / RECEIVED, quick)
+        terms = Terms(epsilon, delta, None, amend, pin)
+        examination = examine_kit(folder, key, address, data, out or folder / RECEIVED, quick, terms)
     findings = []
     for finding in examination:
         findings.append(finding)

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.reports.terminal import say, say_json, say_table
+from fedwitness.reports.terminal import one_line, say, say_json, say_table
 
 
 def receipts(
@@ -18,28 +18,39 @@ def receipts(
         bool,
         typer.Option(
             "--json",
-            help="Print ledger_checked, and copies: a list of {run, entry, client, round, stage, digest}, "
-            "as JSON.",
+            help="Print ledger_checked; copies, a list of {run, entry, client, round, stage, digest, time, "
+            "work}; and errands, a list of {time, work} for the messages without a model, as JSON. work is "
+            "{type, digests, settings, message, fedwitness, epsilon, delta, refused}, or null.",
         ),
     ] = False,
 ) -> None:
-    """List the copies that a site signed for, and show whether a ledger was rewritten or shortened since."""
-    from fedwitness.deployment.site.receipt_book import check_ledger, find_pages
+    """List what a site was sent and what it ran, and show whether a ledger says otherwise."""
+    from fedwitness.deployment.site.history import COLUMNS, changes_in, in_order, row_of
+    from fedwitness.deployment.site.receipt_book import Errand, check_ledger, find_errands, find_pages
 
-    pages = find_pages(path)
+    errands = find_errands(path)
+    pages = find_pages(path, may_be_none=bool(errands) and not ledger)
     if ledger:
         from fedwitness.evidence.groups import run_folders
 
         pages = check_ledger(pages, *run_folders(ledger))
-    copies = [page.head.delivery for page in pages]
     if as_json:
+
+        def dumped(line: Errand) -> dict[str, object]:
+            return line.model_dump(mode="json", include={"time", "work"})
+
+        copies = [page.head.delivery.model_dump() | dumped(page) for page in pages]
         return say_json(
-            {"ledger_checked": ledger is not None, "copies": [copy.model_dump() for copy in copies]}
+            {"ledger_checked": ledger is not None, "copies": copies, "errands": [*map(dumped, errands)]}
         )
-    rows = [[c.run[:16], str(c.round), c.stage, str(c.entry + 1), c.digest] for c in copies]
-    say_table(["run", "round", "stage", "line", "digest"], rows)
+    lines = in_order([*pages, *errands])
+    say_table(COLUMNS, [*map(row_of, lines)])
+    if changes := list(changes_in(lines)):
+        say()
+    for change in changes:
+        say(one_line(change))
     if ledger:
-        last = max(copy.entry for copy in copies) + 1
+        last = max(page.head.delivery.entry for page in pages) + 1
         say(f"\nThe ledger is unchanged up to line {last}, the last that this site saw.")
 
 

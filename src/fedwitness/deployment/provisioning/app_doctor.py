@@ -7,22 +7,26 @@ from pathlib import Path
 from flwr.clientapp import ClientApp
 from packaging.requirements import InvalidRequirement, Requirement
 
+from fedwitness.deployment.common.code import Code
 from fedwitness.deployment.common.kit import Kit
-from fedwitness.deployment.common.probe import Hello, check_outline
+from fedwitness.deployment.common.probe import Hello, Outline, check_outline
 from fedwitness.deployment.provisioning.finding import Finding, failure_of
 from fedwitness.deployment.site.app_participant import kits_app, node_config_of
+from fedwitness.deployment.site.standing_terms import StandingTerms
 from fedwitness.errors import InputError
 
 
-def examine_app(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[Finding]:
+def examine_app(kit: Kit, hello: Hello | None, data: Path | None, terms: StandingTerms) -> Iterator[Finding]:
     """Yield the findings on a kit's Flower app."""
     check = "model"
     try:
-        with kits_app(kit) as (app, outline):
+        with kits_app(kit) as (app, code):
+            terms.check_code(code)
             if hello:
-                check_outline(hello, outline)
+                check_outline(hello, Outline.of_app(code.digest))
             files = len(kit.description.app or ())
             yield Finding(check, True, f"an app of {files} files" + (", as on the server" if hello else ""))
+            yield examine_code(code, terms)
             yield _examine_dependencies(app.dependencies)
             check = "app"
             app.load("clientapp", ClientApp)
@@ -36,6 +40,12 @@ def examine_app(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[Fi
     else:
         found = f"{data} is there; " * bool(data)
         yield Finding("data", None, f"{found}the app reads its own data, when a round asks for it")
+
+
+def examine_code(code: Code, terms: StandingTerms) -> Finding:
+    """Give the digest of code that the site's terms allow, and say whether it is pinned."""
+    pinned = f", as {terms.pins.path} pins it" if terms.pins and terms.pins.check_code(code) else ""
+    return Finding("code", True, code.digest + pinned)
 
 
 def _examine_dependencies(declared: list[str]) -> Finding:

@@ -5,6 +5,7 @@ import ssl
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedwitness.deployment.common import roster
 from fedwitness.deployment.common.address import Address
@@ -24,13 +25,24 @@ from fedwitness.deployment.common.probe import (
 from fedwitness.deployment.common.roster import LiveRoster
 from fedwitness.deployment.common.tls import RENEW_WITHIN, load_certificate, time_left
 from fedwitness.deployment.provisioning.finding import Finding, failure_of
+from fedwitness.deployment.site.terms import NO_TERMS, Terms
 from fedwitness.encoding import listed
 from fedwitness.errors import InputError
 from fedwitness.evidence.fingerprint import fingerprint
 
+if TYPE_CHECKING:  # these import torch, which a quick check does without
+    from fedwitness.deployment.common.task import Task
+    from fedwitness.deployment.site.standing_terms import StandingTerms
+
 
 def examine_kit(
-    folder: Path, key: Path | None, address: str | None, data: Path | None, out: Path, quick: bool
+    folder: Path,
+    key: Path | None,
+    address: str | None,
+    data: Path | None,
+    out: Path,
+    quick: bool,
+    terms: Terms = NO_TERMS,
 ) -> Iterator[Finding]:
     """Yield the findings on a site's kit, and on its way to the server."""
     try:
@@ -56,8 +68,14 @@ def examine_kit(
     yield from _in_order(passes, failure)
     if not quick:
         from fedwitness.deployment.provisioning.app_doctor import examine_app  # slow to import
+        from fedwitness.deployment.site.standing_terms import StandingTerms
 
-        yield from (examine_app if kit.description.app else _examine_work)(kit, hello, data)
+        try:
+            standing = StandingTerms(kit, out, terms)
+        except InputError as error:
+            yield Finding("terms", False, str(error), "Mend that first: no code of the kit's was run.")
+        else:
+            yield from (examine_app if kit.description.app else _examine_work)(kit, hello, data, standing)
         yield _examine_output(out)
 
 
@@ -78,14 +96,17 @@ def _in_order(passes: dict[str, str | None], failure: Problem | None) -> Iterato
             yield Finding(check, True, detail)
 
 
-def _examine_work(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[Finding]:
+def _examine_work(
+    kit: Kit, hello: Hello | None, data: Path | None, terms: "StandingTerms"
+) -> Iterator[Finding]:
     from fedwitness.client.site import Site
     from fedwitness.deployment.common.task import Task
+    from fedwitness.deployment.provisioning.app_doctor import examine_code
     from fedwitness.deployment.site.participant import ONE_STEP, rehearse
     from fedwitness.tensors import pick_device
 
     try:
-        task = Task.of_site(kit)
+        task = Task.of_site(kit, terms.check_code)
         if hello:
             check_outline(hello, task.outline)
     except InputError as error:
@@ -96,11 +117,14 @@ def _examine_work(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[
     is_installed = "factory" in kit.description.model and not (kit.folder / MODEL_CODE).is_dir()
     likeness = "; its code is installed, and not compared" if is_installed else ", as on the server"
     yield Finding("model", True, f"{size:,} parameters" + (likeness if hello else ""))
+    yield examine_code(task.code, terms)
+    if terms.budget:
+        yield _examine_privacy(task, terms)
     if data is None:
         yield Finding("data", None, "give --data to check it")
         return
     try:
-        examples, task = task.reading(data)
+        examples, task = task.reading(data, private=bool(terms.budget))
         if hello:
             check_outline(hello, task.outline)
     except InputError as error:
@@ -116,6 +140,20 @@ def _examine_work(kit: Kit, hello: Hello | None, data: Path | None) -> Iterator[
         yield Finding("training", True, f"one step ran on {site.device}")
     except InputError as error:
         yield Finding("training", False, str(error), "Show this to whoever wrote the model.")
+
+
+def _examine_privacy(task: "Task", terms: "StandingTerms") -> Finding:
+    from fedwitness.client.private_training import UnfitModel, check_private_model
+
+    try:
+        check_private_model(task.model, task.input_shape)
+    except UnfitModel as unfit:
+        return Finding("privacy", False, unfit.what, unfit.fix)
+    if not terms.account.exists():
+        return Finding("privacy", True, "Opacus can train the model; the first start opens the account")
+    return Finding(
+        "privacy", True, f"{terms.account.read()}, by {' and '.join(map(str, terms.account.paths))}"
+    )
 
 
 def _examine_output(out: Path) -> Finding:

@@ -13,13 +13,18 @@ import safetensors.torch
 from flwr.app import Context, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 
+from fedwitness.deployment.common.code import Code
 from fedwitness.deployment.common.kit import APP_CODE, Kit
 from fedwitness.deployment.common.probe import Outline
 from fedwitness.deployment.site.node_state import NodeState
 from fedwitness.deployment.site.recipient import FOREIGN, BadMessage, Recipient
+from fedwitness.deployment.site.standing_terms import StandingTerms
+from fedwitness.deployment.site.terms import NO_TERMS, Terms
+from fedwitness.deployment.site.work import Work
 from fedwitness.errors import InputError
+from fedwitness.evidence.programs import digests_of
 from fedwitness.evidence.receipts import SignedHead
-from fedwitness.files import write_atomically
+from fedwitness.files import write_atomically, write_files
 from fedwitness.flower._internals import parse_config_args
 from fedwitness.flower.app_folder import AppFolder
 from fedwitness.flower.records import OUR_RECORD, carries_arrays, from_record
@@ -49,16 +54,17 @@ def node_config_of(text: str | None, data: Path | None) -> UserConfig:
 
 
 @contextmanager
-def kits_app(kit: Kit) -> Iterator[tuple[AppFolder, Outline]]:
+def kits_app(kit: Kit) -> Iterator[tuple[AppFolder, Code]]:
     """Make the app importable from a copy of the kit's listed files, so that nothing else there can run."""
     own = AppFolder.open(kit.folder / APP_CODE)
     files = own.read(kit.description.app or ())
     with TemporaryDirectory(prefix="fedwitness-") as scratch:
-        for name, content in files.items():
-            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, name).write_bytes(content)
+        write_files(Path(scratch), files)
         with (app := AppFolder.open(Path(scratch))).importable():
-            yield app, Outline.of_app(app.digest(files))
+            yield (
+                app,
+                Code.of(app.digest(files), {f"{APP_CODE}/{name}": each for name, each in files.items()}),
+            )
 
 
 class AppParticipant(Recipient):
@@ -68,14 +74,16 @@ class AppParticipant(Recipient):
         self,
         kit: Kit,
         app: AppFolder,
-        outline: Outline,
+        code: Code,
         node_config: UserConfig,
         out: Path,
         keep_copies: bool = False,
         say: Callable[[str], None] = logger.info,
+        terms: Terms = NO_TERMS,
     ) -> None:
-        super().__init__(kit, out, keep_copies, say)
-        self._folder, self.outline, self._node_config = app, outline, node_config
+        super().__init__(kit, StandingTerms(kit, out, terms), out, keep_copies, say)
+        self.terms.store_pins(code)
+        self._folder, self.outline, self._node_config = app, Outline.of_app(code.digest), node_config
 
     def prepare(self) -> None:
         self._app = self._folder.load("clientapp", ClientApp)
@@ -92,8 +100,9 @@ class AppParticipant(Recipient):
                 raise ValueError(run)
         except (KeyError, ValueError, TypeError) as error:
             raise BadMessage(FOREIGN) from error
-        if head:
-            self._take_copy(state, head)
+        records = message.content.config_records
+        digests = digests_of(self.outline.code, run_config, *records.values())
+        self._take(Work.of(message, digests, run_config, records), run, state, head)
         if head and head.delivery.stage == "release":
             self._keep_adapter(state, message.content.config_records["config"].get("adapter"))
             reply = Message(RecordDict(), reply_to=message)
@@ -110,7 +119,7 @@ class AppParticipant(Recipient):
 
     def _call_app(self, message: Message, context: Context, run: str, head: SignedHead | None) -> Message:
         training = head.delivery.round if head and head.delivery.stage == "train" else None
-        with NodeState(self._folder_of(run or "no-run")).during(training) as records:
+        with NodeState(self._folder_of(run)).during(training) as records:
             context.state = records
             reply = self._app(message, context)
             if context.state is not records:

@@ -1,16 +1,20 @@
-"""What every site does with a message: check the copy, sign for it, and keep errors to itself."""
+"""What every site does with a message: check it, record it, hold to its terms, and keep errors to itself."""
 
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
 
 import safetensors.torch
 from flwr.app import ConfigRecord, Context, Error, Message
 
+from fedwitness.client.site import Refusal
 from fedwitness.deployment.common.kit import Kit
 from fedwitness.deployment.common.probe import Outline, Problem, check_outline
-from fedwitness.deployment.site.receipt_book import Page, ReceiptBook
+from fedwitness.deployment.site.receipt_book import ERRANDS, Errand, Page, ReceiptBook, append
+from fedwitness.deployment.site.standing_terms import StandingTerms
+from fedwitness.deployment.site.work import Work
 from fedwitness.errors import InputError
 from fedwitness.evidence.receipts import SignedHead
 from fedwitness.files import is_disk_full, write_atomically
@@ -23,8 +27,8 @@ FOREIGN = "the message is not from a fedwitness server of this version"
 logger = logging.getLogger(__name__)
 
 
-class BadMessage(Exception):
-    """A fault in the server's message. Its text is safe to send back: it says nothing of the site's data."""
+class BadMessage(Refusal):
+    """A fault in the server's message."""
 
 
 class Recipient(ABC):
@@ -32,7 +36,10 @@ class Recipient(ABC):
 
     outline: Outline
 
-    def __init__(self, kit: Kit, out: Path, keep_copies: bool, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, kit: Kit, terms: StandingTerms, out: Path, keep_copies: bool, say: Callable[[str], None]
+    ) -> None:
+        self.terms = terms
         self.kit, self.out, self._keep_copies, self._say = kit, out, keep_copies, say
         self._books: dict[str, ReceiptBook] = {}
         self.final_model: Path | None = None
@@ -51,10 +58,10 @@ class Recipient(ABC):
             return reply
         except Exception as error:
             # Other errors can quote paths or data, which stay here.
-            reason = str(error) if isinstance(error, BadMessage) else f"{type(error).__name__} at the site"
+            reason = str(error) if isinstance(error, Refusal) else f"{type(error).__name__} at the site"
             if is_disk_full(error):
                 reason, self.disk_is_full = "the site's disk is full", True
-            unforeseen = not isinstance(error, BadMessage | InputError | OSError)
+            unforeseen = not isinstance(error, Refusal | InputError | OSError)
             logger.error("Cannot answer the server: %s", error, exc_info=unforeseen)
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
@@ -67,12 +74,38 @@ class Recipient(ABC):
             raise BadMessage(problem.what) from problem
 
     def _folder_of(self, run: str) -> Path:
-        return self.out / run[:16]
+        return self.out / (run[:16] or "no-run")
 
-    def _take_copy(self, state: State, head: SignedHead) -> None:
+    def _take(self, work: Work, run: str, state: State, head: SignedHead | None) -> None:
+        """Record a message and any copy in it, and then raise Refusal if its work may not run here."""
+        if head:
+            delivery = head.delivery
+            if not head.is_signed() or delivery.client != self.kit.name or delivery.digest != digest(state):
+                raise BadMessage("the copy is not the one that the server's ledger head names for this site")
+            if delivery.stage == "release":
+                return self._keep_copy(state, head, None)
+        try:
+            if self.terms.pins:
+                self.terms.pins.hold(work, has_model=head is not None)
+            self._check_work(work, state)
+        except Refusal as refusal:
+            work.refused = str(refusal)
+        except InputError as error:
+            logger.error("%s", error)
+            work.refused = "the site cannot read its own pins or privacy account"
+        if head:
+            self._keep_copy(state, head, work)
+        else:
+            append(self._folder_of(run) / ERRANDS, Errand(time=datetime.now(UTC), work=work))
+        if work.refused:
+            raise Refusal(work.refused)
+
+    def _check_work(self, work: Work, state: State) -> None:
+        if not self.terms.budget and self.terms.account.exists():
+            raise Refusal("the site has been given a privacy budget since this process started")
+
+    def _keep_copy(self, state: State, head: SignedHead, work: Work | None) -> None:
         delivery = head.delivery
-        if not head.is_signed() or delivery.client != self.kit.name or delivery.digest != digest(state):
-            raise BadMessage("the copy is not the one that the server's ledger head names for this site")
         folder = self._folder_of(delivery.run)
         if delivery.run not in self._books:
             self._books[delivery.run] = ReceiptBook(folder)
@@ -83,7 +116,8 @@ class Recipient(ABC):
         elif self._keep_copies:
             name = f"round-{delivery.round}-line-{delivery.entry + 1}.safetensors"
             write_atomically(folder / name, safetensors.torch.save(state))
-        self._books[delivery.run].keep(Page(head=head, receipt=head.receipt(self.kit.key)))
+        page = Page(time=datetime.now(UTC), work=work, head=head, receipt=head.receipt(self.kit.key))
+        self._books[delivery.run].keep(page)
         if delivery.stage == "release":
             self.final_model = folder / FINAL_MODEL
 
