@@ -16,6 +16,10 @@ NOT_CONVEX = (
     'The model is not convex: training moves more than one last Linear layer. Use model.name = "softmax" '
     "or model.freeze_backbone."
 )
+SUMMED = (
+    "Under secure sums the server neither sees nor clips a single update, so nothing bounds what an attacker "
+    "sent. Only a vote of clients.groups can be certified."
+)
 SAME_MODEL = "The architecture that was given is the one that was trained."
 STRENGTH_ROUNDING = 1e-4  # a code's strength is a float32 sum, which differs this little between devices
 
@@ -70,6 +74,8 @@ def not_plain_averaging(run: Evidence, changes: Sequence[Checkpoint]) -> list[st
         obstacles.append(
             "The caller changed the weights outside a round."
             if rule == "external"
+            else SUMMED
+            if rule.startswith("secure-")
             else f'The rule "{rule}" is not a mean with fixed weights, which the proof needs.'
         )
     if run.settings.watermark.enabled and run.settings.watermark.common_mark:

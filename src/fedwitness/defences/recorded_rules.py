@@ -21,11 +21,11 @@ def bounds_of(run: RunRecord, checkpoint: Checkpoint | None = None) -> Bounds:
 def may_thaw(run: RunRecord) -> bool:
     """Whether replies can move parameters that were frozen at the start. Formats 1 and 2 never let them.
 
-    A private sum and a vote are over tensors that are fixed in advance.
+    A private sum, a secure sum and a vote are over tensors that are fixed in advance.
     """
     settings, is_current = run.settings, run.start.format > 2 or bool(run.of_kind(Upgrade))
     is_fixed = settings.model.freeze_backbone or settings.privacy or settings.aggregation.rule == "topagg"
-    return run.wrapped and is_current and not is_fixed
+    return run.wrapped and is_current and not (is_fixed or settings.aggregation.secure)
 
 
 def norm_votes(run: RunRecord, round: int) -> dict[str, float]:
@@ -52,6 +52,5 @@ def metric_weights(run: RunRecord, claims: Mapping[str, int]) -> dict[str, int]:
 def is_convex(settings: Settings, layout: Layout | None, wrapped: bool) -> bool:
     """Whether the run is set up for the coupling certificate: our own clients' plain SGD on a marked head."""
     head_only = layout is not None and layout.only_head_is_marked
-    return (
-        head_only and not wrapped and settings.training.optimizer == "sgd" and not settings.training.momentum
-    )
+    is_plain = settings.training.optimizer == "sgd" and not settings.training.momentum
+    return head_only and is_plain and not (wrapped or settings.aggregation.secure)

@@ -42,6 +42,9 @@ from fedwitness.overrides import overridden
 ON_DEMAND = {
     "cli.build": "build_fab_from_files",
     "common.config": "flatten_dict parse_config_args",
+    "common.secure_aggregation.crypto.shamir": "combine_shares create_shares",
+    "common.secure_aggregation.crypto.symmetric_encryption": "decrypt encrypt generate_shared_key",
+    "common.secure_aggregation.secaggplus_utils": "share_keys_plaintext_concat share_keys_plaintext_separate",
     "proto.runtime_pb2": "AcquireTaskRequest PullAppMessagesRequest PullTaskInputRequest "
     "PushTaskOutputRequest SendTaskHeartbeatRequest",
     "server.superlink.linkstate": "LinkStateFactory",
@@ -55,6 +58,8 @@ ON_DEMAND = {
     "supercore.interceptors": "RuntimeTokenHttpInterceptor SuperExecAuthHttpInterceptor",
     "supercore.object_store": "NoObjectInStoreError ObjectStoreFactory",
     "supercore.object_store.in_memory_object_store": "InMemoryObjectStore",
+    "supercore.primitives.asymmetric": "bytes_to_private_key bytes_to_public_key generate_key_pairs "
+    "private_key_to_bytes public_key_to_bytes",
     "supercore.protobuf.translation": "PROTOBUF_REQUEST_TYPES ProtobufTranslationMiddleware",
     "supercore.runtime": "RuntimeHttpClient",
     "superlink.federation": "NoOpFederationManager",

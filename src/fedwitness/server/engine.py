@@ -20,12 +20,14 @@ from fedwitness.flower._internals import ErrorCode, make_message
 from fedwitness.flower.records import OUR_RECORD, RECEIPTS, from_record, to_record
 from fedwitness.models.sharing import keys_by_name
 from fedwitness.privacy.ballots import CHOSEN, SIGNS
+from fedwitness.server.exchange import failure_in
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.programs import Programs
 from fedwitness.server.rounds import Round
 from fedwitness.server.rules.base import Rule
 from fedwitness.server.rules.table import rule_for
 from fedwitness.server.screening import BadReply, Misfit
+from fedwitness.server.secure_round import SecureRound
 from fedwitness.server.signatures import Signatures
 from fedwitness.server.training_round import TrainingRound
 from fedwitness.tensors import State, digest
@@ -65,10 +67,22 @@ class Engine:
                 logger.warning("%s", warning)
             if self.run.settings.watermark.has_code and not bounds_of(self.run).covers:
                 logger.warning("%s", NO_NOISE)
-        rule = rule or rule_for(self.issuer)
-        self.round = self.training = TrainingRound(self.issuer, number, rule, gain, may_differ)
-        self._sent = {}
-        return self.training
+        if self.run.settings.aggregation.secure:
+            training: TrainingRound = SecureRound(self.issuer, number, self._keys, gain)
+        else:
+            training = TrainingRound(self.issuer, number, rule or rule_for(self.issuer), gain, may_differ)
+        self.round, self.training, self._sent = training, training, {}
+        return training
+
+    @property
+    def secure(self) -> SecureRound | None:
+        """The present stage, if it takes offers in place of updates, and has to be summed up."""
+        return self.round if isinstance(self.round, SecureRound) else None
+
+    @property
+    def nodes(self) -> dict[str, tuple[int, str]]:
+        """The node and the type of message with which each of this stage's copies was posted."""
+        return {client: (sent.dst_node_id, sent.message_type) for client, sent in self._sent.items()}
 
     def claim(self, client: str) -> None:
         """Reserve the client's name for one copy in this stage, or raise InputError."""
@@ -84,8 +98,12 @@ class Engine:
         self.claim(client)
         self.programs.note(self.round, *plain.content.config_records.values(), self.round.request)
         content = RecordDict({**plain.content, key: self.copy_for(client)})
-        _add_to_config(content, self.round.request)
+        _add_to_config(content, self.request_of(client))
         return self.post(client, make_message(plain.metadata, content))
+
+    def request_of(self, client: str) -> Mapping[str, int | float | str]:
+        """Give the further settings that go with the client's copy."""
+        return self.secure.request_of(client) if self.secure else self.round.request
 
     def post(self, client: str, message: Message) -> Message:
         """Note that `message` carries the client's copy. A site also gets the ledger's head to sign for."""
@@ -107,10 +125,8 @@ class Engine:
         client = next((c for c in awaited if self._sent[c].message_id == answered), None)
         if client is None or not answered:
             return None
-        if reply.has_error():
-            self.round.drop(client, f"error {reply.error.code}: {reply.error.reason}")
-        elif reply.metadata.src_node_id != self._sent[client].dst_node_id:
-            self.round.drop(client, "the reply claims to come from another node")
+        if failure := failure_in(reply, self._sent[client]):
+            self.round.drop(client, failure)
         elif self._signs(client):
             given = reply.content.pop(OUR_RECORD if self.run.wrapped else RECEIPTS, None)
             self.signatures.collect(client, given if isinstance(given, ConfigRecord) else ConfigRecord())

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, Metadata, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedwitness.server.screening import BadReply
@@ -11,6 +11,7 @@ from fedwitness.server.screening import BadReply
 IN_FLIGHT_BYTES = 1 << 30  # small beside a server's memory, and every copy of a small model
 MIN_WINDOW = 4  # so that a few clients train at once, however large the model
 FIRST_PAUSE, LONGEST_PAUSE = 0.002, 0.2  # seconds: a simulated reply comes at once, a real one much later
+NO_REPLY = "no reply arrived"
 
 
 def window_for(model_bytes: int) -> int:
@@ -51,6 +52,17 @@ def exchange(
             del replies[0]
         if timeout is not None:
             sent_at = {each: at for each, at in sent_at.items() if polled - at < timeout}
+
+
+def failure_in(reply: Message, sent: Metadata) -> str | None:
+    """Say why a reply to the message that was `sent` does not count, if it is a failure or another node's."""
+    if reply.has_error():
+        return f"error {reply.error.code}: {reply.error.reason}"
+    return (
+        None
+        if reply.metadata.src_node_id == sent.dst_node_id
+        else "the reply claims to come from another node"
+    )
 
 
 def arrays_in(content: RecordDict) -> ArrayRecord:

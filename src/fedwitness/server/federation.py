@@ -19,12 +19,14 @@ from fedwitness.evidence.evaluations import EXAMPLES
 from fedwitness.evidence.model_code import code_digest
 from fedwitness.flower.records import RELEASE
 from fedwitness.models import accuracy
+from fedwitness.secure.messages import text_in
 from fedwitness.server.budget import expected_clients, is_exhausted, secretly_sampled
 from fedwitness.server.engine import Engine
 from fedwitness.server.exchange import arrays_in, exchange, metrics_in, window_for
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rounds import Round
 from fedwitness.server.screening import BadReply, screen_examples
+from fedwitness.server.secure_sums import Line
 from fedwitness.server.training_round import TrainingRound
 from fedwitness.settings import Settings
 from fedwitness.tensors import State, size_in_bytes
@@ -64,21 +66,35 @@ class Federation:
             if is_exhausted(self.issuer.run):
                 return
             self.train(number)
+            if self.issuer.run.latest.round < number:
+                continue
             yield self.issuer.run.latest
             if self.settings.clients.evaluate:
                 self.evaluate(number)
 
     def train(self, number: int) -> None:
-        """Run one training round, and raise InputError if it gives no update."""
-        round = self.engine.begin_training(number)
+        """Run one training round, and raise InputError if it gives no update.
+
+        A secure sum that is lost costs only its round, unless the run then ends untrained.
+        """
+        round, secure = self.engine.begin_training(number), self.engine.secure
         for client, content in self._replies(round):
             with self.engine.screening(client):
+                if secure:
+                    secure.offer(client, text_in(content))
+                    continue
                 metrics = metrics_in(content)
                 self.engine.accept(client, arrays_in(content), metrics.get("num-examples"))
                 seconds = metrics.get("train-seconds")
                 if isinstance(seconds, float) and 0 <= seconds <= round.costs.seconds:
                     round.costs.clients[client]["training"] += seconds
-        if round.finish(partial(self._score, round), last=number == self.settings.rounds) is None:
+        self._require_quorum(round)
+        if secure:
+            line = Line(self.grid, self.engine.nodes, number, self.timeout, self._window, self.sleep)
+            secure.sum_up(line, partial(self._require_quorum, round))
+        is_last = number == self.settings.rounds
+        goes_on = secure and secure.had_offers and (self.issuer.run.latest.round or not is_last)
+        if round.finish(partial(self._score, round), last=is_last) is None and not goes_on:
             example = next((f" {client}: {reason}" for client, reason in round.dropped.items()), "")
             raise InputError(
                 f"Round {number} gave no usable update, so the run stops at its last model.{example}"
@@ -97,6 +113,13 @@ class Federation:
                 round.scores[client] = {"accuracy": score, EXAMPLES: examples}
         self.engine.finish_evaluation()
 
+    def _require_quorum(self, round: Round) -> None:
+        """Raise if too few of the round's clients are left. In a simulation, one will do."""
+
+    @property
+    def _window(self) -> int:
+        return self.window or window_for(size_in_bytes(self.issuer.reference))
+
     def _replies(self, round: Round) -> Iterator[tuple[str, RecordDict]]:
         return self._send(round, self._sample(round.number))
 
@@ -110,8 +133,7 @@ class Federation:
                 plain = Message(content, node, kind, ttl=self.timeout, group_id=str(round.number))
                 yield self.engine.send(client, plain, "arrays")
 
-        window = self.window or window_for(size_in_bytes(self.issuer.reference))
-        for reply in exchange(self.grid, messages(), self.timeout, window, self.sleep):
+        for reply in exchange(self.grid, messages(), self.timeout, self._window, self.sleep):
             if (client := self.engine.receive(reply)) and client not in round.dropped:
                 yield client, reply.content
 

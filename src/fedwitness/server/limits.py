@@ -44,13 +44,14 @@ class Limits:
 
     def bits(self, client: str) -> int:
         """Count the bits that the bounds and weights take from the client's reply."""
+        return VOTE_BITS * self._bounds.follows_updates + self.claim_bits(client)
+
+    def claim_bits(self, client: str) -> int:
+        """Count the bits that the weights take from the client's claim."""
         claim, settings = self.claims[client], self._run.settings.aggregation
-        bits = VOTE_BITS * self._bounds.follows_updates
         if settings.weights == "equal" or client in settings.sizes:
-            return bits
-        return (
-            bits + 1 + (LENGTH_BITS + claim.bit_length()) * (not self._standings.has_claimed(client, claim))
-        )
+            return 0
+        return 1 + (LENGTH_BITS + claim.bit_length()) * (not self._standings.has_claimed(client, claim))
 
     def close(self, reference: State) -> Applied:
         """Fix the round's numbers, once every reply is noted. `reference` is the model that it began from."""

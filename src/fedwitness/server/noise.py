@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from fedwitness.defences.buffer_units import LEAST_VARIANCE, is_variance, logarithm, unit
 from fedwitness.defences.clipping import AUTO_NOISE
 from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.evidence.entries import Disclosure
@@ -33,7 +34,6 @@ AMPLE_MU = 4.0
 MOST_OF_SCORE, MOST_RAISED, MOST_RAISED_WITHOUT_MARGIN = 0.6, 2, 3
 MOST_HALVINGS, LEVEL_BITS = 13, 4  # so the noise has one of 16 levels, which tells of the round before
 STATISTICS_SHARE = 0.5  # of the parameters' effect on the outputs: that of the noise on all buffers together
-LEAST_VARIANCE = 1e-5  # BatchNorm adds as much before it divides
 GRID = 2**20  # steps to one deviation
 FLOAT_ERROR = 1e-5  # relative: the most that float32 sums hold of an update beside its influence
 
@@ -73,13 +73,24 @@ class Noise:
 
     def cover(self, step: State, clients: Collection[str], influence: Influence, scale: float = 1.0) -> State:
         """Add `scale` times the noise to the parameters' `step`, and charge the clients for it."""
-        sigma, moved = scale * self.sigma, self._moved(step, clients)
+        moved = self._moved(step, clients)
         self.unmoved |= step.keys() - moved.keys()
+        return step | self._covered(moved, scale * self.sigma, clients, influence)
+
+    def cover_units(self, step: State, clients: Collection[str], influence: Influence) -> State:
+        """Add noise to a `step` of the buffers that is in their units already, as the `influence` is."""
+        moved = self._moved(step, clients)
+        return step | self._covered(moved, self._buffer_sigma(max(1, len(moved))), clients, influence)
+
+    def _covered(self, moved: State, sigma: float, clients: Collection[str], influence: Influence) -> State:
         count = sum(each.numel() for each in moved.values())
         slack = FLOAT_ERROR * norm(moved.values()) / sigma + math.sqrt(count) / GRID
         for client in clients:
             self._squares[client] += (influence(client) / sigma + slack) ** 2
-        return step | {name: _noised(each, sigma).to(each.dtype) for name, each in moved.items()}
+        return {name: _noised(each, sigma).to(each.dtype) for name, each in moved.items()}
+
+    def _buffer_sigma(self, buffers: int) -> float:
+        return STATISTICS_SHARE * (self.effect or self._run.settings.watermark.budget) / math.sqrt(buffers)
 
     def cover_buffers(self, step: State, clients: Collection[str], influences: BufferInfluence) -> State:
         """Add noise to the buffers' `step`, in each buffer's own units. Counters just go up by one."""
@@ -89,23 +100,21 @@ class Noise:
         moved = self._moved({n: t for n, t in step.items() if n not in counters}, clients)
         if not moved:
             return step | counters
-        sigma = (
-            STATISTICS_SHARE * (self.effect or self._run.settings.watermark.budget) / math.sqrt(len(moved))
-        )
+        sigma = self._buffer_sigma(len(moved))
         before = {name: self._reference[name].double() for name in step}
         values = {name: before[name] + change for name, change in moved.items()}
         # A mean's unit is the deviation beside it, so the variances come first.
         noised = {
-            n: _noised(_logarithm(t), sigma).exp() - LEAST_VARIANCE
+            n: _noised(logarithm(t), sigma).exp() - LEAST_VARIANCE
             for n, t in values.items()
-            if _is_variance(n)
+            if is_variance(n)
         }
-        units = {name: _unit(name, before | noised) for name in values if name not in noised}
-        noised |= {name: _noised(values[name] / unit, sigma) * unit for name, unit in units.items()}
+        units = {name: unit(name, before | noised) for name in values if name not in noised}
+        noised |= {name: _noised(values[name] / each, sigma) * each for name, each in units.items()}
         slack = math.sqrt(sum(each.numel() for each in moved.values())) / GRID
         for group, added in influences:
             distance = norm(
-                added[n] / units[n] if n in units else _logarithm(t) - _logarithm(t - added[n])
+                added[n] / units[n] if n in units else logarithm(t) - logarithm(t - added[n])
                 for n, t in values.items()
             )
             for client in group:
@@ -118,9 +127,9 @@ class Noise:
 
     def settle(self) -> None:
         """Put the charges so far in the ledger. Call it before anything covered leaves the engine."""
-        if self._bits:
-            mu = {client: _rounded_up(math.sqrt(self._squares[client])) for client in self._bits}
-            bits = {client: math.ceil(each) for client, each in self._bits.items()}
+        if clients := [*(self._bits | self._squares)]:
+            mu = {client: _rounded_up(math.sqrt(self._squares[client])) for client in clients}
+            bits = {client: math.ceil(self._bits[client]) for client in clients}
             self._run.record(Disclosure(round=self._round, noise=self.sigma, mu=mu, bits=bits))
         self._squares.clear()
         self._bits.clear()
@@ -137,21 +146,6 @@ def _noised(values: Tensor, sigma: float) -> Tensor:
     """The sum is of whole numbers: the last bits of a sum of floats tell which numbers were added."""
     steps = values.double().mul(GRID / sigma).round_()
     return steps.add_(rounded_noise(values.shape, GRID)).mul_(sigma / GRID)
-
-
-def _is_variance(name: str) -> bool:
-    return name.endswith("running_var")
-
-
-def _logarithm(variance: Tensor) -> Tensor:
-    return (variance.clamp(min=0) + LEAST_VARIANCE).log()
-
-
-def _unit(name: str, buffers: State) -> Tensor:
-    variance = buffers.get(name.replace("running_mean", "running_var")) if "running_mean" in name else None
-    if variance is None or variance.shape != buffers[name].shape:
-        variance = buffers[name].square().mean()
-    return (variance.clamp(min=0) + LEAST_VARIANCE).sqrt()
 
 
 def _rounded_up(mu: float) -> float:

@@ -1,5 +1,6 @@
 """How replies become the next global model."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,6 +16,9 @@ from pydantic import (
 )
 
 from fedwitness.settings.section import Section
+from fedwitness.settings.task import ClientSettings
+
+FEWEST_SITES = 3  # in a sum of two, each site can work out the other's update from the model
 
 
 def _one_message(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -68,6 +72,11 @@ class AggregationSettings(Section):
     krum_keep: PositiveInt = 1
     """For `krum`: how many updates to average. More than one is Multi-Krum."""
 
+    secure: bool = False
+    """Sites mask their updates, so that the server learns only sums of them. It needs `rule = "fedavg"`."""
+    min_sites: int = Field(FEWEST_SITES, ge=2, le=100)
+    """With `secure`: the fewest sites in any sum that is unmasked. A site can demand more."""
+
     @model_validator(mode="after")
     def _sizes_are_used(self) -> Self:
         if self.sizes and self.weights == "equal":
@@ -81,3 +90,31 @@ class AggregationSettings(Section):
         if isinstance(table, dict) and table.get("rule") in ("rfa", "median", "trimmed-mean", "krum"):
             return {"weights": "equal"} | table
         return table
+
+
+def check_secure(aggregation: AggregationSettings, clients: ClientSettings, tables: set[str]) -> None:
+    """Raise ValueError with every setting, or other of the given `tables`, that secure sums rule out."""
+    sites = min(clients.per_round or clients.count, clients.count // clients.groups)
+    if conflicts := "".join(f"\n    {each}" for each in _conflicts(aggregation, sites, tables)):
+        raise ValueError(f"with aggregation.secure, the server sees no single update:{conflicts}")
+
+
+def _conflicts(aggregation: AggregationSettings, sites: int, tables: set[str]) -> Iterator[str]:
+    if aggregation.rule != "fedavg":
+        yield f'aggregation.rule = "{aggregation.rule}" must see each update, to judge it. Use "fedavg".'
+    if aggregation.update_clip == "off":
+        yield 'aggregation.update_clip = "off" leaves a sum of whole numbers no range. Use "auto".'
+    if not aggregation.rebase:
+        yield "aggregation.rebase = false averages whole replies, and sites mask only their updates."
+    if sites < aggregation.min_sites:
+        yield (
+            f"a round, or a group, has only {sites} of the {aggregation.min_sites} clients that "
+            "aggregation.min_sites asks for. So small a sum would show too much of each."
+        )
+    if "privacy" in tables:
+        yield (
+            "[privacy] hides whether a client took part, which a secure sum tells the others. It also needs "
+            "the server to clip. Let each site keep a budget instead: --epsilon, or [site_privacy]."
+        )
+    if "attack" in tables:
+        yield "[attack]'s clients would clip themselves, as no real attacker does, and so seem too weak."

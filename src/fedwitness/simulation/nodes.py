@@ -8,6 +8,7 @@ from flwr.clientapp import ClientApp
 
 from fedwitness.flower._internals import ErrorCode, Run, set_message_id
 from fedwitness.flower.base_grid import GridBase
+from fedwitness.secure.mod import SecureMod
 
 
 def client_name(index: int) -> str:
@@ -45,11 +46,15 @@ class SimulatedGrid(GridBase):
 
 
 def call_app(app: ClientApp, message: Message, context: Context) -> Message:
-    """Call a ClientApp, and check that it returns a message."""
-    reply = app(message, context)
-    if not isinstance(reply, Message):
-        raise TypeError(f"the ClientApp returned {type(reply).__name__}, not a Message")
-    return reply
+    """Call a ClientApp, and check that it returns a message. Any node can take part in secure sums."""
+
+    def checked(message: Message, context: Context) -> Message:
+        reply = app(message, context)
+        if not isinstance(reply, Message):
+            raise TypeError(f"the ClientApp returned {type(reply).__name__}, not a Message")
+        return reply
+
+    return SecureMod(min_sites=2, insist=False)(message, context, checked)  # the run's settings decide
 
 
 def reply_for_exception(message: Message, error: BaseException) -> Message:

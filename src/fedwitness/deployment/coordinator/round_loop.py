@@ -65,8 +65,9 @@ class Coordinator(Federation):
         for client, reply in self._send(round, chosen):
             self._compare_classes(client, reply.pop("site", None))
             yield client, reply
-        if round.stage == "train":
-            require_quorum(round, len(chosen), self._sites, self.settings.clients.per_round)
+
+    def _require_quorum(self, round: Round) -> None:
+        require_quorum(round, len(round.addressed), self._sites, self.settings.clients.per_round)
 
     def _compare_classes(self, client: str, about: object) -> None:
         """Where the federation has no names for its classes, the sites' own can still be seen to differ."""

@@ -52,6 +52,20 @@ class Rule(Protocol):
         """Give the round's step, or None if there is nothing to aggregate."""
 
 
+@dataclass
+class Decided:
+    """A rule whose step is known."""
+
+    name: str
+    step: Step | None
+
+    def add(self, update: Update) -> None:
+        raise AssertionError("the step was decided after the last update")
+
+    def finish(self) -> Step | None:
+        return self.step
+
+
 def groups_of(clients: Sequence[str]) -> Iterator[list[str]]:
     """Split the clients into at most `MOST_GROUPS` groups, by their names alone."""
     names = sorted(clients)

@@ -1,0 +1,117 @@
+"""A site's update and metrics as whole numbers, and what their sums mean."""
+
+import json
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from fedwitness.defences.buffer_units import in_units
+from fedwitness.defences.clipping import VOTE_BITS, VOTES_AN_OCTAVE
+from fedwitness.secure.masks import Blocks
+from fedwitness.secure.messages import Mask, Refusal, Train
+from fedwitness.tensors import State, as_real, norm
+
+PARAMETERS, STATISTICS = "parameters", "statistics"  # the blocks of an update. All others are metrics.
+WORD, METRIC_WORD = np.dtype(np.int32), np.dtype(np.int64)
+# The norms of a sum's terms add up to at most this. So a sum of no greater norm did not wrap around, and
+# would not with any one honest term taken out.
+SPAN = 2**29
+ROUNDING = 1e-6  # relative: more than a product of float32 values can gain
+LEVELS = 2**VOTE_BITS
+METRIC_STEPS, LARGEST_METRIC = 2**28, 2.0**34  # their product fits in a word
+HALF_PRECISION = 2**-7  # a client may hold a frozen tensor in bfloat16
+LABEL = TypeAdapter(tuple[str, str, bool])  # a metric's record, its name, and whether it is a list
+
+Metrics = dict[str, dict[str, float | list[float]]]  # by record and name
+
+
+def update_of(sent: State, reply: State, asked: Train) -> State:
+    """The reply minus the copy that was sent, as flat blocks. A tensor that it lacks counts as no change."""
+    if unknown := reply.keys() - sent.keys():
+        raise Refusal(f"tensor {min(unknown)!r:.80} is not part of the model")
+    if not reply.keys() & {*asked.parameters}:
+        raise Refusal("the reply holds none of the trained tensors")
+
+    def before(key: str) -> Tensor:
+        return as_real(sent[key])
+
+    def after(key: str) -> Tensor:
+        tensor, original = as_real(reply.get(key, sent[key])), before(key)
+        if tensor.shape != original.shape and not tensor.numel() == original.numel() == 1:
+            raise Refusal(f"tensor {key} has shape {tuple(tensor.shape)}, not {tuple(original.shape)}")
+        return tensor.reshape(original.shape).to(torch.promote_types(original.dtype, torch.float32))
+
+    for key in asked.frozen:
+        if not after(key).float().allclose(before(key).float(), HALF_PRECISION, 1e-7, equal_nan=True):
+            raise Refusal(
+                f"it changes {key}, which is frozen in the server's model and cannot thaw under secure sums. "
+                "Give it requires_grad there, or set model.freeze_backbone to keep it as it is"
+            )
+    old, new = ({n: read(key).double() for n, key in asked.statistics.items()} for read in (before, after))
+    changes = {
+        PARAMETERS: [after(key) - before(key) for key in asked.parameters],
+        STATISTICS: list(in_units(old, new).values()),
+    }
+    update = {name: torch.cat([t.flatten().float() for t in each]) for name, each in changes.items() if each}
+    if not math.isfinite(norm(update.values())):
+        raise Refusal("the update holds NaN or infinity")
+    return update
+
+
+def votes_of(update: State) -> Blocks:
+    """For each block, a one at the level of its norm, rounded up. Their sum is a histogram."""
+    votes = {name: np.zeros(LEVELS, WORD) for name in update}
+    for name, block in update.items():
+        length = norm([block])
+        level = math.ceil(VOTES_AN_OCTAVE * math.log2(length)) + LEVELS // 2 if length else 0
+        votes[name][min(max(level, 0), LEVELS - 1)] = 1
+    return votes
+
+
+def lengths_in(histogram: np.ndarray) -> list[float]:
+    """The norms that a sum of votes stands for, shortest first."""
+    levels = np.repeat(np.arange(LEVELS), histogram).tolist()
+    return [2 ** ((level - LEVELS // 2) / VOTES_AN_OCTAVE) if level else 0.0 for level in levels]
+
+
+def words_of(update: State, order: Mask) -> Blocks:
+    """Clip each block and round it towards zero, so that its norm is at most its clip times its scale."""
+    words = {}
+    for name, block in update.items():
+        clip, scale, length = order.clips[name], order.scales[name], norm([block])
+        if clip * scale > SPAN * (1 + ROUNDING):
+            raise Refusal("the term that the server asks for would not fit in the sum")
+        factor = scale * (1 - ROUNDING) * min(1, clip / length) if length else 0
+        words[name] = (block * factor).to(torch.int32).numpy()
+    return words
+
+
+def metrics_of(records: Mapping[str, Mapping[str, object]]) -> State:
+    """The numbers and lists of numbers among these metrics, as blocks. All else stays at the site."""
+    blocks = {}
+    for record, metrics in records.items():
+        for name, value in metrics.items():
+            values = value if isinstance(value, list) else [value]
+            if values and all(isinstance(v, int | float) and abs(v) < LARGEST_METRIC for v in values):
+                label = json.dumps([record, name, isinstance(value, list)])
+                blocks[label] = torch.tensor(values, dtype=torch.float64)
+    return blocks
+
+
+def metric_words(metrics: State, share: float) -> Blocks:
+    """A site's terms of the metrics' weighted means."""
+    return {label: (t * (share * METRIC_STEPS)).round().long().numpy() for label, t in metrics.items()}
+
+
+def means_in(total: Blocks, share: float) -> Metrics:
+    """The metrics' means, given the `share` of the weight that the summed sites have together."""
+    means: Metrics = {}
+    for label in sorted(total.keys() - {PARAMETERS, STATISTICS}):
+        record, name, is_list = LABEL.validate_json(label)
+        values = (total[label] / (share * METRIC_STEPS)).tolist()
+        means.setdefault(record, {})[name] = values if is_list else values[0]
+    return means
