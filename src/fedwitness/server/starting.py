@@ -59,6 +59,7 @@ class WrappedApp:
     applied: dict[str, Any]  # the settings that the wrapper applies: only they are recorded and compared
     found: Discovery | None = None  # how the model is called, if the app told
     shared: Sequence[str] = ()  # the tensors that messages hold, if not all
+    bounded: bool = True  # whether anything bounds one client's part in a round. Under Flower's SecAgg+, no.
 
 
 NO_DATA = KnownData()
@@ -104,6 +105,8 @@ def start_run(
         files[paths.TRAINING_DIGEST] = f"{data.training_digest} {secrets.token_hex(SECRET_BYTES)}\n".encode()
     bounds = Bounds.resolve(settings.aggregation, {name: state[name] for name in trainable}, private)
     bounds = bounds.with_defences(settings, is_convex(settings, layout, wrapped=bool(app)))
+    if app and not app.bounded:  # no noise can cover an update of any length
+        bounds = replace(bounds, covers=False, noise_calibrated=False, narrows=False)
     if layout and bounds.covers:  # the noise hides what the veils were there to hide
         layout = replace(layout, veils=())
     applied = app.applied if app else None
