@@ -12,14 +12,12 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import click
 import griffe
-import typer
 from mkdocs.structure.pages import Page
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
-from typer.utils import get_params_from_function
 
 from fedwitness import Sampling, Threat
-from fedwitness.cli import build_app
+from fedwitness.cli import build_command
 from fedwitness.settings import Settings
 
 ROOT = Path(__file__).parents[1]
@@ -136,7 +134,7 @@ def _default(field: FieldInfo) -> str:
 
 def commands(parent: click.Context | None = None) -> Iterator[click.Context]:
     """A context for `fedwitness` itself, and for every command under it."""
-    context = parent or click.Context(typer.main.get_command(build_app()), info_name="fedwitness")
+    context = parent or click.Context(build_command(), info_name="fedwitness")
     yield context
     for name, command in sorted(getattr(context.command, "commands", {}).items()):
         yield from commands(click.Context(command, context, name))
@@ -144,11 +142,8 @@ def commands(parent: click.Context | None = None) -> Iterator[click.Context]:
 
 def flags(context: click.Context) -> Iterator[tuple[str, str, str]]:
     """Each argument and flag of a command: how it is written, its help, and its default and range."""
-    callback = context.command.callback
-    declared = get_params_from_function(inspect.unwrap(callback)) if callback else {}
     for flag in context.command.params:
-        # From the declaration: under Click 8.5, Typer 0.20 loses the help of arguments.
-        meaning = declared[str(flag.name)].default.help or ""
+        meaning = getattr(flag, "help", None) or ""
         written, line = flag.get_help_record(context) or ("", "")
         notes = line.removeprefix(meaning).strip().lstrip("\\").strip("[]")
         yield written, meaning, notes

@@ -1,15 +1,19 @@
 """A model's state as a plain mapping, and the few operations that every layer of the product needs."""
 
+from __future__ import annotations
+
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping
-
-import torch
-from torch import Tensor, nn
+from typing import TYPE_CHECKING, Any
 
 from fedwitness.errors import InputError
 
-State = dict[str, Tensor]
+if TYPE_CHECKING:  # commands that only read evidence import this module, and do without torch
+    import torch
+    from torch import Tensor, nn
+
+State = dict[str, "Tensor"]
 
 
 def state_of(model: nn.Module) -> State:
@@ -21,6 +25,8 @@ def state_of(model: nn.Module) -> State:
 
 def as_real(tensor: Tensor) -> Tensor:
     """The tensor, or a complex one with a last axis for its real and imaginary parts."""
+    import torch
+
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -43,28 +49,48 @@ def size_in_bytes(state: Mapping[str, Tensor]) -> int:
 
 def norm(tensors: Iterable[Tensor]) -> float:
     """The L2 norm of all the tensors as one vector, in float64 so that huge entries cannot overflow."""
+    import torch
+
     # In parts that stay in the cache: converting a whole large tensor costs eight times as much.
     parts = (part for t in tensors for part in t.reshape(-1).split(1 << (24 if t.is_cuda else 16)))
     return math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts))
 
 
-def digest(state: Mapping[str, Tensor], read: Callable[[str], Tensor] | None = None) -> str:
+def digest(state: Mapping[str, Any], read: Callable[[str], Tensor] | None = None) -> str:
     """SHA-256 of names, dtypes, shapes and values: the same whatever file or message carries them.
 
-    `read` gives the tensor for each of the state's names, in place of the state's own.
+    `read` gives the tensor for each of the state's names, in place of the state's own. NumPy's arrays
+    have the digest of the tensors that they stand for.
     """
     sha = hashlib.sha256()
     for name in sorted(state):
-        tensor = as_real((read or state.__getitem__)(name).detach()).cpu().contiguous()
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        sha.update(f"{name}\0{dtype}\0{','.join(map(str, tensor.shape))}\0".encode())
-        if tensor.numel():  # an empty tensor may have strides that cannot be viewed as bytes
-            sha.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        values = (read or state.__getitem__)(name)
+        if hasattr(values, "detach"):
+            values = as_real(values.detach()).cpu().contiguous()
+        sha.update(f"{name}\0{type_name(values)}\0{','.join(map(str, values.shape))}\0".encode())
+        if math.prod(values.shape):  # an empty tensor may have strides that cannot be viewed as bytes
+            sha.update(_bytes_of(values))
     return sha.hexdigest()
+
+
+def type_name(values: Any) -> str:
+    """Give torch's name for the type of a tensor, or of an array from `stored_files.mapped_arrays`."""
+    (name,) = getattr(values.dtype, "names", None) or [str(values.dtype).removeprefix("torch.")]
+    return str(name)
+
+
+def _bytes_of(values: Any) -> Any:
+    if not hasattr(values, "detach"):
+        return values.ravel().view("u1").data
+    import torch
+
+    return values.reshape(-1).view(torch.uint8).numpy().data
 
 
 def pick_device(name: str = "auto") -> torch.device:
     """Give the device that a setting names. "auto" is CUDA where there is one."""
+    import torch
+
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if name.startswith("cuda") and not torch.cuda.is_available():

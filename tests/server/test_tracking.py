@@ -50,9 +50,9 @@ def test_a_store_that_cannot_be_opened_stops_the_start_and_hides_its_password(tm
     assert "hunter2" not in str(caught.value)
 
 
-def test_a_sites_metrics_are_few_finite_and_plainly_named(caplog):
+def test_a_sites_metrics_are_few_finite_and_printable(caplog):
     given = {"loss": float("nan"), "curve": [1.0], "../a\x1b[2J": 1, "": 2} | {f"m{n}": n for n in range(50)}
-    assert numbers_in(given) == {"___a__2J": 1} | {f"m{n}": n for n in range(11)}
+    assert numbers_in(given) == {"../a_[2J": 1} | {f"m{n}": n for n in range(31)}
     assert "'loss', 'curve'" in caplog.text
 
 

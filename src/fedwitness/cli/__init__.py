@@ -3,13 +3,15 @@
 import atexit
 import gc
 import importlib
+import inspect
 import logging
 import pkgutil
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
+import click
 import typer
+from typer.utils import get_params_from_function
 
 from fedwitness.cli import commands
 from fedwitness.errors import FedwitnessError, InputError
@@ -18,6 +20,8 @@ from fedwitness.reports.terminal import PlainFormatter, complain, one_line
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         typer.echo(f"fedwitness {version('fedwitness')}")
         raise typer.Exit
 
@@ -28,7 +32,8 @@ def _options(
     pass
 
 
-def build_app() -> typer.Typer:
+def build_command(wanted: str = "") -> click.Command:
+    """Build `fedwitness`. If a module has the name of the `wanted` command, no other is loaded."""
     app = typer.Typer(
         help="Accountable federated learning: mark every copy, trace leaks, certify predictions.",
         no_args_is_help=True,
@@ -36,9 +41,21 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,  # the pretty traceback prints local variables, secrets among them
     )
     app.callback()(_options)
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
-    return app
+    modules = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    for name in [each for each in modules if each.replace("_", "-") == wanted] or modules:
+        importlib.import_module(f"{commands.__name__}.{name}").register(app)
+    _restore_help(command := typer.main.get_command(app))
+    return command
+
+
+def _restore_help(command: click.Command) -> None:
+    """Click 8.5 overwrites the help that Typer gives an argument, and Flower allows no later Typer."""
+    for each in getattr(command, "commands", {}).values():
+        _restore_help(each)
+    declared = get_params_from_function(inspect.unwrap(command.callback)) if command.callback else {}
+    for argument in command.params:
+        if isinstance(argument, typer.core.TyperArgument):
+            argument.help = declared[str(argument.name)].default.help
 
 
 def main() -> None:
@@ -49,7 +66,7 @@ def main() -> None:
     if logging.lastResort:  # it prints our warnings
         logging.lastResort.setFormatter(PlainFormatter())
     try:
-        build_app()(prog_name="fedwitness")
+        build_command(*sys.argv[1:2])(prog_name="fedwitness")
     except FedwitnessError as error:
         complain(str(error))
         sys.exit(error.exit_code)

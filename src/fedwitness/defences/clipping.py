@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-import torch
-
 from fedwitness.settings import Settings
 from fedwitness.settings.aggregation import AggregationSettings
 from fedwitness.tensors import State, norm
@@ -38,6 +36,8 @@ def clip(tensors: State, bound: float | None) -> tuple[State, float]:
     length = norm(tensors.values())
     if bound is None or length <= bound:
         return tensors, length
+    import torch  # not at the top: `status` reads `Bounds`, and does without torch
+
     # Rounding to the tensors' own types must not carry the result past the bound.
     factor = bound / length * (1 - max(1e-6, *(torch.finfo(t.dtype).eps for t in tensors.values())))
     return {name: (tensor.double() * factor).to(tensor.dtype) for name, tensor in tensors.items()}, length

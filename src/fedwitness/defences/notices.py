@@ -1,14 +1,19 @@
 """Where a round did not take the clients' replies as they were, for the log, `status` and reports."""
 
-from collections import Counter
-from collections.abc import Iterator
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.defences.weighing import weigh
-from fedwitness.evidence.entries import Checkpoint, Relay
-from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.entries import Checkpoint, Program, Relay
+from fedwitness.evidence.programs import change_of
+from fedwitness.evidence.run_record import RunRecord
 from fedwitness.phrases import listed
+from fedwitness.theorem.accounts import Accounts
 from fedwitness.theorem.outlook import margins
+from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND, tests_of, threshold
 from fedwitness.watermark.coverage import coverage_warning
 
 NAMES_SHOWN = 5
@@ -20,7 +25,7 @@ NO_NOISE = (
 Topic = tuple[str, str]  # a kind of notice, and the client that it is about, if any
 
 
-def notices_of(run: Evidence, checkpoint: Checkpoint) -> dict[Topic, str]:
+def notices_of(run: RunRecord, checkpoint: Checkpoint) -> dict[Topic, str]:
     """Say, by topic, where a round's clips, noise or weights overruled its clients."""
     parts, settings = checkpoint.contributions, run.settings.aggregation
     claims = {part.client: part.examples for part in parts if part.examples}
@@ -31,7 +36,7 @@ def notices_of(run: Evidence, checkpoint: Checkpoint) -> dict[Topic, str]:
     return dict([*_bounds(run, checkpoint, weights), *_claims(run, claims, weights)])
 
 
-def run_notices(run: Evidence) -> list[str]:
+def run_notices(run: RunRecord) -> list[str]:
     """List a run's notices, with each topic once, as it last came up."""
     latest: dict[Topic, str] = {}
     rounds = Counter[Topic]()
@@ -40,9 +45,72 @@ def run_notices(run: Evidence) -> list[str]:
             rounds[topic] += 1
             earlier = f" (and {rounds[topic] - 1} earlier)" * (rounds[topic] > 1)
             latest[topic] = f"Round {checkpoint.round}{earlier}: {text}"
-    if last := next((each for each in reversed(run.checkpoints) if each.finishes_round), None):
-        latest |= {topic: f"Round {last.round}: {text}" for topic, text in margin_notice(run, last).items()}
-    return [*filter(None, [coverage_warning(run.layout)]), *latest.values()]
+    return [
+        *filter(None, [coverage_warning(run.layout)]),
+        *latest.values(),
+        *_last_margins([run]),
+        *_program_changes(run),
+        *_weakened_releases(run),
+    ]
+
+
+def group_notices(runs: Sequence[RunRecord], notices: Sequence[list[str]]) -> list[str]:
+    """Join the groups' notices. One that all groups have is given once, and so is that on margins."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for at, (run, own) in enumerate(zip(runs, notices, strict=True)):
+        on_margins = _last_margins([run])
+        for text in (each for each in own if each not in on_margins):
+            groups[text].append(str(at))
+    return [
+        text if len(names) == len(runs) else f"Group {', '.join(names)}. {text}"
+        for text, names in groups.items()
+    ] + _last_margins(runs)
+
+
+def _last_margins(runs: Sequence[RunRecord]) -> list[str]:
+    finished = ((run, (c for c in reversed(run.checkpoints) if c.finishes_round)) for run in runs)
+    rounds = [(run, last) for run, later_first in finished if (last := next(later_first, None))]
+    if len(rounds) == 1 == len(runs):
+        return [f"Round {rounds[0][1].round}: {text}" for text in margin_notice(*rounds[0]).values()]
+    return [f"Each group's last round: {text}" for text in _margin_notice(rounds).values()]
+
+
+def release_advice(run: RunRecord, holders: Iterable[str]) -> str:
+    """Say what further training does to the releases that these clients hold."""
+    effect = (
+        "every round takes more off that copy's score in a trace, until a worn leak of it no longer traces"
+        if bounds_of(run).covers
+        else 'a verdict on that copy is only "measured", and no longer "proved", since the run adds no noise'
+    )
+    return (
+        f"If the holder of a release trains on ({listed(holders, NAMES_SHOWN)}), {effect}. Revoke a holder "
+        "that need not train, or release when the run is over."
+    )
+
+
+def _weakened_releases(run: RunRecord) -> Iterator[str]:
+    """Name the releases whose holders have replied since, with the one that lost the most."""
+    releases = [copy for copy in run.copies.where(stage="release") if copy.marked]
+    if not releases:
+        return
+    accounts = Accounts(run, since=releases[0].index)
+    weakened = {copy: account for copy in releases if (account := accounts.whole(copy)).mu}
+    if weakened:
+        needed = threshold(tests_of(run), DEFAULT_ERROR_BOUND)
+        most = max(math.inf if math.isinf(each.mu) else each.needs(needed) for each in weakened.values())
+        names = listed(dict.fromkeys(f"{copy.client} (round {copy.round})" for copy in weakened), NAMES_SHOWN)
+        effect = (
+            f'A "proved" verdict on one takes a score of up to {most:.0f}, and not {needed:.1f}.'
+            if most < math.inf
+            else 'Not all can be "proved" any longer.'
+        )
+        yield f"These releases' holders have trained since: {names}. {effect}"
+
+
+def _program_changes(run: RunRecord) -> Iterator[str]:
+    for before, after in pairwise(run.of_kind(Program).where(stage="train")):
+        if change := change_of(before, after):
+            yield f"Round {after.round}: {change}"
 
 
 def cut_claim(client: str, claim: int, weight: int) -> str:
@@ -50,7 +118,7 @@ def cut_claim(client: str, claim: int, weight: int) -> str:
     return f"{client} claimed {claim:,} examples, and counts for {weight:,}"
 
 
-def _bounds(run: Evidence, checkpoint: Checkpoint, weights: dict[str, int]) -> Iterator[tuple[Topic, str]]:
+def _bounds(run: RunRecord, checkpoint: Checkpoint, weights: dict[str, int]) -> Iterator[tuple[Topic, str]]:
     parts, bound = checkpoint.contributions, run.update_clip(checkpoint)
     clipped = [part.client for part in parts if bound is not None and (part.norm or 0) > (part.clip or bound)]
     weight = sum(weights[client] for client in clipped) / (sum(weights.values()) or 1)
@@ -76,7 +144,7 @@ def _bounds(run: Evidence, checkpoint: Checkpoint, weights: dict[str, int]) -> I
         )
 
 
-def _claims(run: Evidence, claims: dict[str, int], weights: dict[str, int]) -> Iterator[tuple[Topic, str]]:
+def _claims(run: RunRecord, claims: dict[str, int], weights: dict[str, int]) -> Iterator[tuple[Topic, str]]:
     settings = run.settings.aggregation
     if settings.weights == "equal":
         return
@@ -93,9 +161,13 @@ def _claims(run: Evidence, claims: dict[str, int], weights: dict[str, int]) -> I
             yield ("undeclared", client), f"{client} is not in aggregation.sizes, so it counts for its claim."
 
 
-def margin_notice(run: Evidence, checkpoint: Checkpoint) -> dict[Topic, str]:
+def margin_notice(run: RunRecord, checkpoint: Checkpoint) -> dict[Topic, str]:
     """A warning if the models that sites hold after that round would not trace, with what to change."""
-    found = margins(run, checkpoint)
+    return _margin_notice([(run, checkpoint)])
+
+
+def _margin_notice(rounds: Sequence[tuple[RunRecord, Checkpoint]]) -> dict[Topic, str]:
+    found = {client: margin for each in rounds for client, margin in margins(*each).items()}
     if not (short := sorted(client for client, margin in found.items() if margin < 1)):
         return {}
     names = listed(short, NAMES_SHOWN)
@@ -105,6 +177,6 @@ def margin_notice(run: Evidence, checkpoint: Checkpoint) -> dict[Topic, str]:
         "that this model can bear. Raise watermark.budget or aggregation.noise, train fewer steps a round "
         "or at a lower rate, or train more weights. Released copies are not affected."
     )
-    if any(each.passed is None for each in run.of_kind(Relay).where(round=checkpoint.round)):
+    if any(each.passed is None for run, c in rounds for each in run.of_kind(Relay).where(round=c.round)):
         text += " The strategy also makes the model its own way, so all that a client reports counts too."
     return {("margin", ""): text}

@@ -10,11 +10,9 @@ from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Copy, Enrolment
 from fedwitness.evidence.origins import id_of, origin_of
-from fedwitness.evidence.patches import root_of
 from fedwitness.evidence.public_keys import load_public_keys
-from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.receipts import check_receipts
-from fedwitness.evidence.recording import load_signing_key
+from fedwitness.evidence.run_folder import RunFolder, load_signing_key
 from fedwitness.evidence.stored_files import lines_of
 from fedwitness.evidence.timestamps import Roots, timestamp_files, timestamps_of
 from fedwitness.tensors import digest
@@ -40,7 +38,7 @@ class Checked:
     torn_last_line: bool
 
 
-def check_everything(run: Evidence, roots: Roots | None = None) -> Checked:
+def check_everything(run: RunFolder, roots: Roots | None = None) -> Checked:
     """Check every signature and stored file, and raise an EvidenceError that names each fault."""
     problems = []
     for check in _checks(run, roots or []):
@@ -67,7 +65,7 @@ def check_everything(run: Evidence, roots: Roots | None = None) -> Checked:
     )
 
 
-def _checks(run: Evidence, roots: Roots) -> Iterator[Callable[[], object]]:
+def _checks(run: RunFolder, roots: Roots) -> Iterator[Callable[[], object]]:
     is_export = not (run.folder / paths.SIGNING_KEY).exists()
     # An export leaves these out; whatever is there must be right. The first changes as a server runs.
     left_out: dict[str, Callable[[], object]] = {
@@ -87,16 +85,16 @@ def _checks(run: Evidence, roots: Roots) -> Iterator[Callable[[], object]]:
     yield partial(timestamps_of, run, roots)
 
 
-def _check_model(run: Evidence, number: int) -> None:
+def _check_model(run: RunFolder, number: int) -> None:
     if run.is_pruned(number):
-        run.excerpt(number)
+        run.checked_excerpt(number, run.stored_arrays)
         return
-    weights, root = run.weights(number), run.checkpoints[number].patches
-    if root and root_of(run.patchwork.digests(weights)) != root:
+    weights, root = run.checked_model(number, run.stored_arrays), run.checkpoints[number].patches
+    if root and run.patchwork.root(weights) != root:
         raise EvidenceError(f"The ledger's entry for model {number} commits to the patches of another model.")
 
 
-def _check_entries(run: Evidence) -> None:
+def _check_entries(run: RunFolder) -> None:
     enrolled: set[str] = set()
     origin = lru_cache(1)(partial(origin_of, run))
     for entry in run.chain.each_signed_entry():
@@ -112,7 +110,7 @@ def _check_entries(run: Evidence) -> None:
                 _check_key(run, entry, origin(entry.model))
 
 
-def _check_key(run: Evidence, copy: Copy, origin: str | None) -> None:
+def _check_key(run: RunFolder, copy: Copy, origin: str | None) -> None:
     line = f"Line {copy.index + 1} of the ledger"
     if copy.key_commitment != run.keys.of_copy(id_of(copy)).commitment():
         raise EvidenceError(f"{line} commits to another key than its copy's.")
@@ -120,32 +118,32 @@ def _check_key(run: Evidence, copy: Copy, origin: str | None) -> None:
         raise EvidenceError(f"{line} records a copy whose code was not made from its model.")
 
 
-def _check_global(run: Evidence) -> None:
-    shown = digest(run.stored_tensors(paths.GLOBAL))
+def _check_global(run: RunFolder) -> None:
+    shown = digest(run.stored_arrays(paths.GLOBAL))
 
     # It is replaced just after the ledger is written, so a crash can leave it one behind.
     oldest = max(0, len(run.checkpoints) - 2)
 
-    def is_latest(seen: Evidence) -> bool:
+    def is_latest(seen: RunFolder) -> bool:
         return shown in [checkpoint.digest for checkpoint in seen.checkpoints[oldest:]]
 
     if not is_latest(run) and not is_latest(run.reopened()):
         raise EvidenceError(f"{run.folder / paths.GLOBAL} is not the ledger's latest model.")
 
 
-def _check_public_key(run: Evidence) -> None:
+def _check_public_key(run: RunFolder) -> None:
     with suppress(InputError):
         if load_public_keys(run.folder / paths.PUBLIC_KEY) == [run.chain.key]:
             return
     raise EvidenceError(f"{run.folder / paths.PUBLIC_KEY} is not the key that signed the ledger.")
 
 
-def _check_signing_key(run: Evidence) -> None:
+def _check_signing_key(run: RunFolder) -> None:
     if load_signing_key(run.folder / paths.SIGNING_KEY).public_key() != run.chain.key:
         raise EvidenceError(f"{run.folder / paths.SIGNING_KEY} is not the key that signed the ledger.")
 
 
-def _check_metrics(run: Evidence) -> None:
+def _check_metrics(run: RunFolder) -> None:
     """The metrics are not signed and may be missing, but must not contradict the ledger."""
     path = run.folder / paths.METRICS
     recorded = {each.round: each.accuracy for each in run.checkpoints if each.finishes_round}

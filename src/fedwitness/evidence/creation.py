@@ -13,7 +13,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.appending import LedgerWriter
 from fedwitness.evidence.entries import Checkpoint, Start
-from fedwitness.evidence.patches import Patchwork, root_of
+from fedwitness.evidence.patches import Patchwork
 from fedwitness.evidence.recording import Recorder, lock_folder, write_tensors
 from fedwitness.evidence.run_record import from_values
 from fedwitness.evidence.shapes import shapes_of
@@ -65,9 +65,12 @@ def create_run(folder: Path, keys: Keys, state: State, files: dict[str, bytes], 
         (folder / paths.MODELS).mkdir(mode=0o700, exist_ok=True)
         write_tensors(folder / paths.model_file(0), state)
         whole = state | (safetensors.torch.load_file(folder / paths.BASE) if paths.BASE in files else {})
-        start = Start(shapes=shapes_of(whole), frozen=_frozen(layout, whole) if layout else {}, **fields)
+        aliases = (fields.get("interface") or {}).get("aliases", {})
+        start = Start(
+            shapes=shapes_of(whole), frozen=_frozen(layout, whole, aliases) if layout else {}, **fields
+        )
         recipe = recorded_recipe(start.recipe).patches
-        patches = root_of(Patchwork(keys, layout, state, recipe).digests(state)) if layout else None
+        patches = Patchwork(keys, layout, state, recipe, whole).root(state) if layout else None
         initial = Checkpoint(model=0, round=0, digest=digest(state), rule="initial", patches=patches)
         ledger = LedgerWriter.create(folder / paths.LEDGER, signing_key)
         ledger.append([start])
@@ -79,8 +82,10 @@ def create_run(folder: Path, keys: Keys, state: State, files: dict[str, bytes], 
     return Recorder(folder)
 
 
-def _frozen(layout: Layout, whole: State) -> dict[str, str]:
-    return {layer: digest({layer: whole[layout.weight(layer)]}) for layer in layout.adapters}
+def _frozen(layout: Layout, whole: State, aliases: dict[str, str]) -> dict[str, str]:
+    """An adapted weight may be a further name of a tied tensor, which `whole` lacks."""
+    names = {layer: layout.weight(layer) for layer in layout.adapters}
+    return {layer: digest({layer: whole[aliases.get(name, name)]}) for layer, name in names.items()}
 
 
 def refuse_if_taken(folder: Path) -> None:

@@ -106,6 +106,7 @@ class Contribution(Record):
     counted: int | None = None  # the examples that it counted for; this and the rest are new in format 3
     clip: float | None = None  # its own, where the clip follows the updates
     score: float | None = None  # about what the model that it sent back would score in a trace
+    epsilon: float | None = None  # that its site says it trains under
 
 
 class Checkpoint(Linked):

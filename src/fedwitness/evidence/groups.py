@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
-from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.run_folder import RunFolder
 from fedwitness.settings import Settings
 
 GROUPS = "groups"
@@ -56,4 +56,4 @@ def run_folders(folder: str | Path) -> list[Path]:
 def folder_of(folder: str | Path, client: str) -> Path:
     """The run that has this client, or else the first."""
     first, *others = run_folders(folder)
-    return next((each for each in others if client in Evidence.open(each).clients), first)
+    return next((each for each in others if client in RunFolder.open(each).clients), first)

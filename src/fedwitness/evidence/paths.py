@@ -9,6 +9,7 @@ MODEL_CODE = "model"
 MODELS = "models"
 BASE = "models/base.safetensors"  # the tensors that no message holds
 ADAPTER_CONFIG = "models/adapter_config.json"
+ADAPTER_REST = "models/adapter_rest.safetensors"  # the adapter's tensors that no message holds
 SECRETS = "secrets"
 MARK_KEY = "secrets/mark.key"
 SIGNING_KEY = "secrets/signing.key"
@@ -20,6 +21,7 @@ NOT_EXPORTED = (ANCHORS, TRAINING_DIGEST)
 TIMESTAMPS = "timestamps"
 STRATEGY = "strategy"
 ACTIVITY = "status.json"
+REFUSALS = "refusals.json"
 LOCK = ".lock"
 UNFINISHED = ".unfinished"  # present while a folder is being set up, when nothing has left it yet
 

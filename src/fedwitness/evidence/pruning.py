@@ -83,13 +83,17 @@ class Pruner:
                 continue
             write_tensors(run.folder / paths.kept_file(number), tensors)
             digests[number] = digest(tensors)
-        if digests:
-            run.record(Pruning(models=list(digests), digests=list(digests.values()), levels=self._levels))
-        for number in digests:
-            whole, kept = (run.folder / name(number) for name in (paths.model_file, paths.kept_file))
-            result.bytes_freed += whole.stat().st_size - kept.stat().st_size
-            whole.unlink()
-            result.models.append(number)
+        with run.ledger.turn():
+            for number in digests.keys() - self.due(digests):  # it was released in the meantime
+                del digests[number]
+                (run.folder / paths.kept_file(number)).unlink()
+            if digests:
+                run.record(Pruning(models=list(digests), digests=list(digests.values()), levels=self._levels))
+            for number in digests:
+                whole, kept = (run.folder / name(number) for name in (paths.model_file, paths.kept_file))
+                result.bytes_freed += whole.stat().st_size - kept.stat().st_size
+                whole.unlink()
+                result.models.append(number)
 
     def _excerpt_of(self, model: State) -> Excerpt:
         if not self._run.layout:

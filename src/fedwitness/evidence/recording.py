@@ -1,6 +1,5 @@
-"""A run folder, held by its one writer."""
+"""A run folder, open for writing."""
 
-import fcntl
 import filecmp
 import json
 import os
@@ -12,8 +11,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from filelock import BaseFileLock, FileLock, Timeout
 from safetensors import SafetensorError
 from torch import Tensor
@@ -24,9 +21,9 @@ from fedwitness.evidence.appending import LedgerWriter
 from fedwitness.evidence.entries import Checkpoint, Copy, Enrolment
 from fedwitness.evidence.entry_list import AnyEntry
 from fedwitness.evidence.origins import id_of, origin_of
-from fedwitness.evidence.patches import root_of
-from fedwitness.evidence.reading import Evidence, refuse_unfinished
-from fedwitness.evidence.stored_files import MAX_KEY_BYTES, lines_of, read_bytes
+from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.run_folder import load_signing_key, refuse_unfinished
+from fedwitness.evidence.stored_files import lines_of
 from fedwitness.files import replacing, write_atomically
 from fedwitness.tensors import State, digest
 
@@ -44,16 +41,6 @@ def lock_folder(folder: Path) -> BaseFileLock:
             f"Another fedwitness process is writing to {folder}. Wait for it, or stop it."
         ) from None
     return lock
-
-
-def is_locked(folder: Path) -> bool:
-    """Whether a process is writing to the run. This changes nothing in the folder."""
-    try:
-        with (folder / paths.LOCK).open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 def serialised(state: State) -> bytes:
@@ -83,9 +70,12 @@ def _unshared(state: State) -> State:
 
 
 class Recorder(Evidence):
-    """A run that is open for writing. Opening it takes the lock and finishes what a crash interrupted."""
+    """A run that is open for writing. Opening it takes the lock and finishes what a crash interrupted.
 
-    def __init__(self, folder: str | Path) -> None:
+    A `guest` does neither. It only adds entries, which it may do while another process trains the run.
+    """
+
+    def __init__(self, folder: str | Path, guest: bool = False) -> None:
         folder = Path(folder)
         refuse_unfinished(folder)
         if not folder.is_dir():
@@ -93,16 +83,21 @@ class Recorder(Evidence):
         if not (folder / paths.SIGNING_KEY).is_file():
             raise InputError(f"{folder} is not a run folder that can be written to: it has no signing key.")
         self._origin: tuple[int, str | None] = -1, None
+        self.last_copies: dict[str, Copy] = {}  # by client, of those that this process has recorded
         self.after_commit: list[Callable[[], None]] = []
         self.before_close: list[Callable[[], None]] = []
-        self._lock = lock_folder(folder)
+        self._lock = None if guest else lock_folder(folder)
         try:
             self.signing_key = load_signing_key(folder / paths.SIGNING_KEY)
             if not (folder / paths.LEDGER).is_file():
                 raise EvidenceError(f"{folder} has lost its {paths.LEDGER}.")
             self.ledger = LedgerWriter.resume(folder / paths.LEDGER, self.signing_key)
             super().__init__(folder, self.ledger.chain)
-            self._catch_up()
+            self.ledger.on_others = self._note
+            if not guest:
+                self._catch_up()
+            elif not self.is_current:  # the release that is training it knows no turns
+                self._lock = lock_folder(folder)
         except BaseException:
             self.close()
             raise
@@ -118,7 +113,8 @@ class Recorder(Evidence):
             while self.before_close:
                 self.before_close.pop()()
         finally:
-            self._lock.release()
+            if self._lock:
+                self._lock.release()
 
     def record(self, entry: AnyEntry) -> AnyEntry:
         """Append one entry, and return it as the ledger holds it."""
@@ -126,8 +122,10 @@ class Recorder(Evidence):
 
     def record_all(self, entries: Iterable[AnyEntry]) -> list[AnyEntry]:
         """Append entries, and return them as the ledger holds them once they are on the disk."""
-        linked = self.ledger.append(map(self._with_commitment, entries))
-        self._note(linked)
+        with self.ledger.turn():
+            linked = self.ledger.append(map(self._completed, entries))
+            self._note(linked)
+            self.last_copies |= {each.client: each for each in linked if isinstance(each, Copy)}
         return linked
 
     def origin(self, model: int | None = None) -> str | None:
@@ -137,24 +135,30 @@ class Recorder(Evidence):
             self._origin = model, origin_of(self, model)
         return self._origin[1]
 
-    def _with_commitment(self, entry: AnyEntry) -> AnyEntry:
+    def _completed(self, entry: AnyEntry) -> AnyEntry:
+        if isinstance(entry, Copy) and entry.model in self.prunings and self.is_pruned(entry.model):
+            raise InputError(f"The model of round {entry.round} was pruned while this copy was being marked.")
         if not isinstance(entry, Copy) or entry.origin is None:
             return entry
         return entry.model_copy(update={"key_commitment": self.keys.of_copy(id_of(entry)).commitment()})
 
-    def enrol(self, client: str) -> Enrolment:
-        """Give the client's enrolment, recording it first if it is new."""
+    def enrol(self, client: str, **identity: Any) -> Enrolment:
+        """Give the client's enrolment, recording it first if it is new, with a site's `identity`."""
         if not (0 < len(client) <= MAX_NAME_LENGTH and client.isprintable()):
             raise InputError(
                 f"A client's name is 1 to {MAX_NAME_LENGTH} printable characters, not {client!r:.80}."
             )
-        return self.clients.get(client) or self.record(Enrolment(client=client, row=len(self.clients)))
+        if client not in self.clients:
+            with self.ledger.turn():  # another writer may have taken the name, or the row
+                if client not in self.clients:
+                    self.record(Enrolment(client=client, row=len(self.clients), **identity))
+        return self.clients[client]
 
     def commit(self, state: State, costs: Mapping[str, Any] | None = None, **fields: Any) -> Checkpoint:
         """Store the next unmarked model. It counts once its ledger entry is written, and not before."""
         number = len(self.checkpoints)
         write_tensors(self.folder / paths.model_file(number), state)
-        patches = root_of(self.patchwork.digests(state)) if self.latest.patches else None
+        patches = self.patchwork.root(state) if self.latest.patches else None
         checkpoint = self.record(Checkpoint(model=number, digest=digest(state), patches=patches, **fields))
         self._show_latest()
         if checkpoint.finishes_round:
@@ -200,12 +204,3 @@ def _metrics_line(checkpoint: Checkpoint, costs: Mapping[str, Any]) -> str:
     summary = checkpoint.model_dump(include={"round", "accuracy", "seconds"})
     summary["epsilon"] = checkpoint.facts.get("epsilon")  # null: no privacy guarantee
     return json.dumps({**summary, "updates": len(checkpoint.contributions), **costs}) + "\n"
-
-
-def load_signing_key(path: Path) -> Ed25519PrivateKey:
-    """Read the ledger's private key, or raise EvidenceError."""
-    with suppress(ValueError, TypeError):
-        key = serialization.load_pem_private_key(read_bytes(path, MAX_KEY_BYTES), password=None)
-        if isinstance(key, Ed25519PrivateKey):
-            return key
-    raise EvidenceError(f"{path} is damaged.")

@@ -3,20 +3,20 @@
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
-from fedwitness.evidence.entries import Checkpoint, Copy, Enrolment, Entry, Pruning, Strength, Upgrade
+from fedwitness.evidence.entries import FORMAT, Checkpoint, Copy, Enrolment, Entry, Pruning, Strength, Upgrade
 from fedwitness.evidence.ledger import Chain
-from fedwitness.evidence.shapes import blank
-from fedwitness.models.interface import Interface
 from fedwitness.settings import Settings, parse_settings
-from fedwitness.tensors import State
 from fedwitness.watermark.layout import Layout
 from fedwitness.watermark.recipe import recorded_recipe
+
+if TYPE_CHECKING:
+    from fedwitness.models.interface import Interface
 
 Values = TypeVar("Values")
 
@@ -67,9 +67,18 @@ class RunRecord:
         return "training" not in self.start.settings or any(each.wrapped for each in self.of_kind(Upgrade))
 
     @property
+    def is_current(self) -> bool:
+        """Whether the run was started in today's format, or has been resumed under its rules."""
+        return self.start.format == FORMAT or bool(self.of_kind(Upgrade))
+
+    @property
     def simulated(self) -> bool:
         """Whether the clients were our own simulated ones, which train as the ledger's settings say."""
         return bool(self.start.training_data) or paths.TRAINING_DIGEST in self.start.files
+
+    def may_train(self, client: str) -> bool:
+        """Whether the client is a site or has been asked to train, and is not just a holder of releases."""
+        return bool(self.clients[client].public_key or self.copies.where(client=client, stage="train"))
 
     def update_clip(self, checkpoint: Checkpoint) -> float | None:
         """The bound on each update's norm in that round, in any format. None is no bound."""
@@ -87,7 +96,9 @@ class RunRecord:
         return self.layout
 
     @cached_property
-    def interface(self) -> Interface:
+    def interface(self) -> "Interface":
+        from fedwitness.models.interface import Interface  # which needs torch
+
         if self.start.interface is None:
             return Interface.of_classifier(self.start.input_shape, self.start.classes)
         return from_values(Interface, self.start.interface)
@@ -96,9 +107,3 @@ class RunRecord:
     def shares_adapters(self) -> bool:
         """Whether a copy is a PEFT adapter, and not the whole model."""
         return paths.ADAPTER_CONFIG in self.start.files and bool(self.interface.tensors)
-
-    @cached_property
-    def blank_base(self) -> State:
-        """Zeros in place of the tensors that no message holds."""
-        shared = set(self.start.tensors)
-        return blank({name: shape for name, shape in self.start.shapes.items() if name not in shared})

@@ -1,20 +1,20 @@
 """A model's tensors without their values."""
 
 from collections.abc import Mapping
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from fedwitness.evidence.entries import Shapes
-from fedwitness.tensors import State
+from fedwitness.tensors import State, type_name
 
 
-def shapes_of(state: Mapping[str, Tensor]) -> Shapes:
+def shapes_of(state: Mapping[str, Any]) -> Shapes:
     """Give each tensor's dtype and shape, as the ledger records them."""
-    return {name: (str(t.dtype).removeprefix("torch."), tuple(t.shape)) for name, t in state.items()}
+    return {name: (type_name(t), tuple(t.shape)) for name, t in state.items()}
 
 
 def blank(shapes: Shapes) -> State:
     """Zeros of those types and shapes, which take no memory."""
+    import torch
+
     zeros = {name: torch.zeros((), dtype=getattr(torch, dtype)) for name, (dtype, _) in shapes.items()}
     return {name: zeros[name].expand(shape) for name, (_, shape) in shapes.items()}

@@ -3,7 +3,7 @@
 from decimal import ROUND_CEILING, Context
 
 from fedwitness.evidence.entries import Spend
-from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.run_record import RunRecord
 
 
 def rounded_up(epsilon: float) -> str:
@@ -11,12 +11,12 @@ def rounded_up(epsilon: float) -> str:
     return f"{float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(repr(epsilon))):g}"
 
 
-def changed_from_outside(run: Evidence) -> bool:
+def changed_from_outside(run: RunRecord) -> bool:
     """Whether the caller of a wrapped strategy replaced the weights once training had begun."""
     return any(checkpoint.rule == "external" and checkpoint.round > 0 for checkpoint in run.checkpoints)
 
 
-def privacy_statement(run: Evidence) -> str:
+def privacy_statement(run: RunRecord) -> str:
     """Say what privacy the run guarantees so far."""
     if run.settings.privacy is None:
         return "Privacy: no guarantee. The run has no [privacy] table."

@@ -9,23 +9,24 @@ import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-
-import httpx
-from cryptography import x509
+from typing import TYPE_CHECKING
 
 from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.public_keys import MAX_KEY_FILE_BYTES
-from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.run_folder import RunFolder
 from fedwitness.evidence.stored_files import read_bytes
 from fedwitness.files import reading, write_atomically
+
+if TYPE_CHECKING:
+    from cryptography import x509
 
 MAX_TOKEN_BYTES = 1 << 20  # a token with its chain of certificates has a few thousand
 MAX_NAME_LENGTH = 200
 TIMEOUT_SECONDS = 10.0  # a round waits for the answer
 _NAME = re.compile(r"line-(\d{9})\.tsr")
 
-Roots = list[x509.Certificate]
+Roots = list["x509.Certificate"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def load_roots(path: Path | None) -> Roots:
     """Read the certificates of the trusted authorities from a PEM file, if one is given."""
     if path is None:
         return []
+    from cryptography import x509
+
     with reading(path), path.open("rb") as file:
         content = file.read(MAX_KEY_FILE_BYTES)
     try:
@@ -54,7 +57,7 @@ def load_roots(path: Path | None) -> Roots:
         raise InputError(f"{path} holds no certificate in PEM form.") from error
 
 
-def stamp(run: Evidence, url: str, roots: Roots) -> Timestamp:
+def stamp(run: RunFolder, url: str, roots: Roots) -> Timestamp:
     """Have the ledger's newest line stamped, unless it is. The authority sees only that line's SHA-256."""
     from fedwitness.evidence.timestamp_tokens import request_for
 
@@ -73,7 +76,7 @@ def stamp(run: Evidence, url: str, roots: Roots) -> Timestamp:
     return made
 
 
-def timestamp_files(run: Evidence) -> dict[int, Path]:
+def timestamp_files(run: RunFolder) -> dict[int, Path]:
     """List the timestamps by line. A running server may have stamped lines that `run` does not have."""
     named = ((_NAME.fullmatch(path.name), path) for path in (run.folder / paths.TIMESTAMPS).glob("*.tsr"))
     found = dict(sorted((int(match[1]), path) for match, path in named if match))
@@ -82,12 +85,12 @@ def timestamp_files(run: Evidence) -> dict[int, Path]:
     return {line: path for line, path in found.items() if line not in since}
 
 
-def timestamps_of(run: Evidence, roots: Roots) -> list[Timestamp]:
+def timestamps_of(run: RunFolder, roots: Roots) -> list[Timestamp]:
     """Read the timestamps in order. Raises EvidenceError if one does not fit the ledger, or `roots`."""
     return [_read(run, path, line, roots) for line, path in timestamp_files(run).items()]
 
 
-def _read(run: Evidence, path: Path, number: int, roots: Roots) -> Timestamp:
+def _read(run: RunFolder, path: Path, number: int, roots: Roots) -> Timestamp:
     if not 0 < number <= len(run.entries):
         raise EvidenceError(
             f"The ledger was cut short: it has {len(run.entries)} lines, and there is {path}."
@@ -108,6 +111,8 @@ def _examine(token: bytes, line: bytes, number: int, roots: Roots, nonce: int | 
 
 def _post(url: str, request: bytes) -> bytes:
     """No redirect is followed, and no message repeats the URL, which may hold a password."""
+    import httpx
+
     headers = {"Content-Type": "application/timestamp-query", "Accept-Encoding": "identity"}
     started, content = time.monotonic(), b""
     try:

@@ -16,6 +16,7 @@ from fedwitness.reports.page import write_page
 from fedwitness.reports.run_summary import ACTIVITIES, RunSummary
 
 MAX_NAMED_CLIENTS = 24  # more named bars would not be legible
+MAX_METRIC_PLOTS = 12  # the table has all
 COLOUR_OF = dict(zip(ACTIVITIES, (plots.RED, plots.BLUE, plots.GREEN, plots.AMBER, "#d3d9df"), strict=True))
 SERVER_ACTIVITIES = [name for name in ACTIVITIES if name != "training"]
 
@@ -24,6 +25,7 @@ def write_run_report(path: Path, runs: Sequence[RunSummary]) -> None:
     """Write the page that compares these runs to `path`."""
     scored = any(run.accuracy is not None or run.own_data_accuracy for run in runs)
     curves = [(False, "Accuracy by round"), (True, "Accuracy by time")][: min(len(runs), 2) * scored]
+    plotted = [name for name in _metrics(runs) if not _is_in_accuracy_plot(runs, name)]
     write_page(
         path,
         "runs.html",
@@ -31,6 +33,11 @@ def write_run_report(path: Path, runs: Sequence[RunSummary]) -> None:
         activities=ACTIVITIES,
         most=MAX_NAMED_CLIENTS,
         accuracy_plots=[plots.plot(partial(_accuracy, runs, by_time), text) for by_time, text in curves],
+        metrics=_metrics(runs),
+        metric_plots=[
+            plots.plot(partial(_metric, runs, name), f"{name} by round", 2.2)
+            for name in plotted[:MAX_METRIC_PLOTS]
+        ],
         comparison_plot=len(runs) > 1
         and plots.plot(partial(_servers, runs), "The server's time, by run", 1 + 0.3 * len(runs)),
         differences=_differences(runs),
@@ -75,6 +82,36 @@ def _accuracy(runs: Sequence[RunSummary], by_time: bool, axes: Axes) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=not by_time, min_n_ticks=1))
     axes.set(xlabel="seconds spent in rounds" if by_time else "round", ylabel="accuracy")
     plots.legend(axes)
+
+
+def _metrics(runs: Sequence[RunSummary]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.curves))
+
+
+def _is_in_accuracy_plot(runs: Sequence[RunSummary], name: str) -> bool:
+    if name == "central/accuracy":
+        return any(run.accuracy is not None for run in runs)
+    return name == "sites/accuracy" and any(run.own_data_accuracy for run in runs)
+
+
+def _metric(runs: Sequence[RunSummary], name: str, axes: Axes) -> None:
+    for number, (run, colour) in enumerate(zip(runs, cycle(plots.COLOURS)), start=1):
+        if curve := run.curves.get(name):
+            # A client's figure may be near the largest float, where the axis' arithmetic overflows.
+            values = np.clip(np.array([*curve.values()], float), -1e100, 1e100)
+            axes.plot(
+                [*curve],
+                values,
+                color=colour,
+                marker="o",
+                markersize=3.5,
+                markevery=max(1, len(curve) // 20),
+                label=_numbered(number, run),
+            )
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="round", ylabel=plots.label(name))
+    if len(runs) > 1:
+        plots.legend(axes)
 
 
 def _servers(runs: Sequence[RunSummary], axes: Axes) -> None:

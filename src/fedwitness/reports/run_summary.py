@@ -9,13 +9,13 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from fedwitness.defences.mean_scores import mean_scores
+from fedwitness.defences.mean_scores import curves_of, mean_scores
 from fedwitness.defences.notices import run_notices
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Drop
 from fedwitness.evidence.evaluations import Evaluation, Scores, evaluations_of
-from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.run_folder import RunFolder
 
 ACTIVITIES = ("marking", "training", "aggregating", "evaluating", "waiting")
 TRAFFIC = ("bytes_sent", "bytes_received")
@@ -42,6 +42,7 @@ class RunSummary:
     settings: dict[str, Any]
     rounds: list[RoundMetrics]
     site_means: dict[int, Scores]  # by round: the clients' marked copies, on their own data
+    curves: dict[str, dict[int, float]]  # every metric by round, as `curves_of` names it
     last_evaluation: Evaluation | None
     server: dict[str, float]  # totals of ACTIVITIES and TRAFFIC, and the number of rounds that they cover
     clients: dict[str, dict[str, float]]
@@ -84,6 +85,10 @@ class RunSummary:
             "server": self.server,
             "clients": self.clients,
             "evaluations": [{"round": number, "metrics": means} for number, means in self.site_means.items()],
+            "metrics": {
+                name: [{"round": n, "value": v} for n, v in curve.items()]
+                for name, curve in self.curves.items()
+            },
         }
 
 
@@ -91,11 +96,12 @@ def summarise(folder: Path) -> RunSummary:
     """Read a run folder's ledger and metrics into a summary."""
     if (folder / paths.LEDGER).is_file() and not (folder / paths.METRICS).is_file():
         raise InputError(f"{folder} has no {paths.METRICS}. An export leaves it out: use the run folder.")
-    run = Evidence.open(folder)
+    run = RunFolder.open(folder)
     rounds = list(_rounds(folder / paths.METRICS))
     if not rounds:
         raise InputError(f"{folder} has not finished a round yet.")
     parts, (evaluations, damage) = defaultdict(list), evaluations_of(run)
+    of_sites = {number: each for number, each in evaluations.items() if each.clients}
     for each in rounds:
         for name, costs in each.clients.items():
             parts[name].append(costs)
@@ -103,8 +109,9 @@ def summarise(folder: Path) -> RunSummary:
         name=str(folder),
         settings=dict(_flat(run.start.settings)),
         rounds=rounds,
-        site_means={number: mean_scores(run, each) for number, each in evaluations.items()},
-        last_evaluation=evaluations[max(evaluations)] if evaluations else None,
+        site_means={number: mean_scores(run, each) for number, each in of_sites.items()},
+        curves=curves_of(run, evaluations),
+        last_evaluation=of_sites[max(of_sites)] if of_sites else None,
         server=_total([each.server for each in rounds if each.server]),
         clients={name: _total(costs) for name, costs in parts.items()},
         drops=list(run.of_kind(Drop)),

@@ -1,35 +1,49 @@
-"""Handing the final model to a client."""
+"""Handing a model to a client, whether or not the run is still training."""
 
 import difflib
 import logging
+from collections.abc import Callable, Collection
+from itertools import groupby
 from pathlib import Path
+from typing import Literal
 
-import torch
 from torch import nn
 
+from fedwitness.defences.notices import release_advice
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
-from fedwitness.evidence.entries import Revocation
+from fedwitness.evidence.activity import Activity
+from fedwitness.evidence.entries import Checkpoint, Choice, Revocation
 from fedwitness.evidence.groups import folder_of
-from fedwitness.evidence.outputs import check_output
-from fedwitness.evidence.recording import Recorder, write_tensors
-from fedwitness.files import write_atomically
-from fedwitness.models import adapters
-from fedwitness.server.issuer import Issuer
-from fedwitness.tensors import State
-from fedwitness.watermark.code.calibration import Calibration
-from fedwitness.watermark.marker import Marker
-from fedwitness.watermark.metric import Metric
+from fedwitness.evidence.locks import is_locked
+from fedwitness.evidence.recording import Recorder
+from fedwitness.evidence.run_folder import RunFolder
+from fedwitness.phrases import listed
+from fedwitness.server.best_round import Best, Direction, best_round
+from fedwitness.server.copy_files import check_destination, write_copy
+from fedwitness.server.issuer import issuer_for
+
+Which = int | Literal["best"] | None
 
 logger = logging.getLogger(__name__)
 
 
 def release(
-    run: str | Path, client: str, out: str | Path, *, model: nn.Module | None = None, new_client: bool = False
+    run: str | Path,
+    client: str,
+    out: str | Path,
+    *,
+    model: nn.Module | None = None,
+    new_client: bool = False,
+    round: Which = None,
+    metric: str | None = None,
+    direction: Direction | None = None,
+    say: Callable[[str], None] = logger.info,
 ) -> Path:
-    """Write one client's marked copy of the latest model, once it is in the ledger, and return its path.
+    """Write one client's marked copy of a round's model, once it is in the ledger, and return its path.
 
-    Unless the client trains again, a verdict on that copy is `proved`.
+    The run may still be training. Unless the client trains again, a verdict on that copy is `proved`, with
+    no allowance.
 
     Args:
         run: The run folder.
@@ -38,67 +52,83 @@ def release(
             folder.
         model: The architecture, for a run that was started with a model object.
         new_client: Allow a name that took no part in training.
+        round: A finished round's number, or `"best"`. By default, the latest.
+        metric: What `"best"` goes by, as `status` names it. By default `accuracy`, or the run's only metric.
+        direction: Whether its `"highest"` or `"lowest"` value is best. Usual names need none.
+        say: Is told which round was written, and why.
     """
     out = Path(out)
-    with Recorder(folder_of(run, client)) as recorder:
-        _check_folder(out) if _is_folder(recorder, out) else check_output(out, ".safetensors")
+    with Recorder(folder_of(run, client), guest=True) as recorder:
+        check_destination(recorder, out)
         _check_client(recorder, client, new_client)
-        write_copy(recorder, _issuer(recorder, model).issue(client, recorder.latest.round, "release"), out)
+        checkpoint, best = choose(recorder, round, metric, direction)
+        issuer = issuer_for(recorder, model, checkpoint.model)
+        if best:
+            say(str(best))
+            _record_once(recorder, best.choice)
+        write_copy(recorder, issuer.issue(client, checkpoint.round, "release"), out)
+        say(f"Wrote the copy of round {checkpoint.round} for {client} to {out}, and recorded it.")
         if not recorder.settings.watermark.enabled:
             logger.warning("%s carries no mark, and cannot be traced: watermark.enabled was false.", out)
+        elif _may_train_on(recorder, client):
+            logger.warning("The run is not over. %s", release_advice(recorder, [client]))
         if recorder.latest.round == 0:
             logger.warning("%s is the starting model: the run has not finished a round.", out)
     return out
 
 
-def write_copy(run: Recorder, copy: State, out: Path) -> Path:
-    """Save a copy as its holder would: in the model's own dtypes, and adapters as PEFT does."""
-    copy = copy | {name: copy[name].to(getattr(torch, dtype)) for name, dtype in run.interface.narrow.items()}
-    if as_folder := _is_folder(run, out):
-        out.mkdir(mode=0o700, exist_ok=True)
-        write_atomically(out / adapters.CONFIG, run.fixed_file(paths.ADAPTER_CONFIG))
-    named = {adapters.saved_name(name): t for name, t in copy.items()} if run.shares_adapters else copy
-    write_tensors(out / adapters.WEIGHTS if as_folder else out, named)
-    return out
+def choose(
+    run: RunFolder, round: Which, metric: str | None, direction: Direction | None
+) -> tuple[Checkpoint, Best | None]:
+    """Find the model to release, and what made it the best if that was asked for."""
+    best = None
+    if round == "best":
+        best = best_round(run, metric, direction)
+        round = best.round
+    elif metric is not None or direction is not None:
+        raise InputError("--metric and --direction go only with --round best.")
+    if round is None:
+        return run.latest, None
+    finished = {each.round: each for each in run.checkpoints if each.finishes_round}
+    if type(round) is not int or round not in finished:
+        known = f"The rounds that gave one are {_spans(finished)}." if finished else "No round is finished."
+        raise InputError(f"{run.folder} has no model of round {round!r:.40}. {known}")
+    if run.is_pruned(number := finished[round].model):
+        whole = [each.round for each in finished.values() if not run.is_pruned(each.model)]
+        raise InputError(
+            f"The model of round {round} was pruned. Put {run.folder / paths.model_file(number)} back from a "
+            f"backup, or release one that is whole: {_spans(whole)}."
+        )
+    return finished[round], best
 
 
-def _is_folder(run: Recorder, out: Path) -> bool:
-    return run.shares_adapters and out.suffix != ".safetensors"
+def _record_once(run: Recorder, choice: Choice | None) -> None:
+    """The same choice for a further client tells nobody anything new."""
+    if choice and not run.of_kind(Choice).where(round=choice.round, metric=choice.metric, until=choice.until):
+        run.record(choice)
 
 
-def _check_folder(out: Path) -> None:
-    if not out.exists():
-        check_output(out, out.suffix)
-    elif not out.is_dir() or {path.name for path in out.iterdir()} - {adapters.CONFIG, adapters.WEIGHTS}:
-        raise InputError(f"{out} holds something other than a released adapter, so it is left as it is.")
+def _spans(numbers: Collection[int]) -> str:
+    """Write rising numbers as "1, 4, 7 to 9"."""
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return listed((f"{run[0]}" + f" to {run[-1]}" * (len(run) > 1) for run in runs), most=20)
 
 
 def _check_client(run: Recorder, client: str, is_new: bool) -> None:
+    if client not in run.clients and client in Activity.of(run).members:
+        # Enrolled from here it would have no key, and the server would refuse the site.
+        raise InputError(f"The site {client} has not connected yet. Wait for that, or give another name.")
     if client not in run.clients and not is_new:
         close = difflib.get_close_matches(client, run.clients, n=3, cutoff=0)
         raise InputError(
             f'The run has no client "{client}". Nearest names: {", ".join(close) or "none"}. '
             "To give the model to someone new, add --new-client."
         )
-    if any(revocation.client == client for revocation in run.of_kind(Revocation)):
+    if run.of_kind(Revocation).where(client=client) or client in Activity.of(run).revoked:
         raise InputError(f"{client} was revoked, and gets no further copy under that name.")
 
 
-def _issuer(run: Recorder, model: nn.Module | None) -> Issuer:
-    if model is not None:
-        return Issuer(run, run.architecture.fitted(model))
-    if run.layout and set(run.layout.carriers) <= set(run.layout.adapters) and run.amplitudes:
-        return _AdapterIssuer(run, nn.Module())
-    return Issuer(run, run.architecture.build())
-
-
-class _AdapterIssuer(Issuer):
-    """An adapter's code needs only its strength, and the latest on record saves loading its base model."""
-
-    def _new_marker(self, number: int) -> Marker:
-        scheme, amplitudes = self.run.scheme, self.run.amplitudes[max(self.run.amplitudes)]
-        metrics = {
-            layer: Metric.plain(scheme.layout.carrier(layer, self.reference).float()) for layer in amplitudes
-        }
-        calibration = Calibration(metrics, amplitudes, 0.0, None)
-        return Marker(scheme, self.model, self.reference, [], budget=0.0, calibration=calibration)
+def _may_train_on(run: Recorder, client: str) -> bool:
+    rounds = Activity.of(run).rounds
+    is_over = run.latest.round >= rounds if rounds else not is_locked(run.folder)
+    return not is_over and run.may_train(client)

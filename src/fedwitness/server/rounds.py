@@ -1,7 +1,9 @@
 """The copies of one stage of one round, apart from any transport."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from fedwitness.defences.notices import Topic, cut_claim
 from fedwitness.defences.recorded_rules import metric_weights
@@ -15,6 +17,7 @@ from fedwitness.tensors import State, size_in_bytes
 MAX_REASON_LENGTH = 300  # an exception's first lines; a client must not be able to swell the ledger
 
 logger = logging.getLogger(__name__)
+_warned_of_groups: dict[Path, set[Topic]] = defaultdict(set)  # a run's groups share one log
 
 
 class Round:
@@ -77,6 +80,10 @@ class Round:
 
     def _warn_once(self, topic: Topic, text: str) -> None:
         """Most hold for every round, and would bury the progress. `status` has the latest of each."""
-        if topic not in self.issuer.warned:
-            self.issuer.warned.add(topic)
+        run = self.issuer.run
+        warned = (
+            _warned_of_groups[run.folder.parent] if run.settings.clients.groups > 1 else self.issuer.warned
+        )
+        if topic not in warned:
+            warned.add(topic)
             logger.warning("round %d: %s", self.number, text)

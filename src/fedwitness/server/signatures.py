@@ -20,16 +20,16 @@ class Signatures:
 
     def __init__(self, run: Recorder) -> None:
         self._run = run
-        signed = {receipt.entry for receipt in run.of_kind(Receipt)}
+        self._signed = {receipt.entry for receipt in run.of_kind(Receipt)}
         self._owed: dict[str, dict[int, Copy]] = defaultdict(dict)
         for copy in run.copies:
-            if copy.index not in signed:
+            if copy.index not in self._signed:
                 self._owed[copy.client][copy.index] = copy
         self._latest: dict[str, int] = {}
 
     def ask(self, client: str) -> ConfigRecord:
         """Sign the head for the client's latest copy, and ask for receipts lost to a crash or a deadline."""
-        copy = next(each for each in reversed(self._run.copies) if each.client == client)
+        copy = self._run.last_copies[client]
         self._owed[copy.client][copy.index], self._latest[copy.client] = copy, copy.index
         run, delivery = self._run, Delivery.of(self._run.start.public_key, copy)
         head = SignedHead.signed(delivery, self._hash_of(copy.index), run.signing_key)
@@ -47,6 +47,7 @@ class Signatures:
                     Receipt(client=client, entry=index, site_signature=plain, covers_ledger=True)
                 )
                 del owed[index]
+                self._signed.add(index)
         copy = owed.get(self._latest[client])
         if copy:
             self._run.record(Withheld(client=client, entry=copy.index))
@@ -56,7 +57,7 @@ class Signatures:
     def has_final_model(self, client: str) -> bool:
         """Whether the site has signed for a release of the latest model."""
         copies = self._run.copies.where(model=self._run.latest.model, client=client, stage="release")
-        return any(copy.index not in self._owed[client] for copy in copies)
+        return any(copy.index in self._signed for copy in copies)
 
     def _hash_of(self, index: int) -> str:
         return line_hash(self._run.entries.line(index))

@@ -1,4 +1,4 @@
-"""Sending a run's metrics to TensorBoard and MLflow, through their own libraries."""
+"""Keeping an app's metrics, and sending a run's to TensorBoard and MLflow through their own libraries."""
 
 import logging
 import math
@@ -12,7 +12,14 @@ from pathlib import Path
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Checkpoint
-from fedwitness.evidence.evaluations import Scores, numbers_in
+from fedwitness.evidence.evaluations import (
+    MOST_OF_AN_APP,
+    Evaluation,
+    Scores,
+    Source,
+    numbers_in,
+    record_evaluation,
+)
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
 from fedwitness.settings.app import MetricsSettings
@@ -76,6 +83,7 @@ class Tracker:
     """
 
     def __init__(self, settings: MetricsSettings, run: Recorder) -> None:
+        self._run = run
         self._stores = [
             _Store(name, partial(connect, settings, run), may_be_down=bool(run.copies))
             for name, connect in (("tensorboard", _tensorboard), ("mlflow", _mlflow))
@@ -84,14 +92,17 @@ class Tracker:
         for store in self._stores:
             run.before_close.append(store.close)
 
-    def log(self, group: str, metrics: Mapping[str, object] | None, round: int) -> None:
-        if self._stores:
-            self._send(_under(group, metrics or {}), round)
+    def log(self, source: Source, metrics: Mapping[str, object] | None, round: int) -> None:
+        """Keep and send an app's own metrics. A private run keeps none of clients', which have no noise."""
+        scores = numbers_in(metrics or {}, MOST_OF_AN_APP)
+        if scores and (source == "central" or not self._run.settings.privacy):
+            record_evaluation(self._run, Evaluation(round=round, clients={}, app={source: scores}))
+        self._send(_under(source, scores), round)
 
     def log_round(self, checkpoint: Checkpoint, further: Mapping[str, float]) -> None:
         figures = checkpoint.model_dump(include={"accuracy", "seconds", "update_clip", "model_clip", "noise"})
         figures |= {"updates": len(checkpoint.contributions), "epsilon": checkpoint.facts.get("epsilon")}
-        self.log("round", figures | dict(further), checkpoint.round)
+        self._send(_under("round", numbers_in(figures | dict(further))), checkpoint.round)
 
     def log_sites(self, means: Scores, sites: Mapping[str, Scores], round: int) -> None:
         scores = _under("sites", means)
@@ -104,8 +115,9 @@ class Tracker:
             store.send(scores, round)
 
 
-def _under(group: str, metrics: Mapping[str, object]) -> Scores:
-    return {f"{group}/{name}": value for name, value in numbers_in(metrics, most=None).items()}
+def _under(group: str, scores: Scores) -> Scores:
+    """Give the scores under names that both stores take, and that neither reads as a path."""
+    return {group + "/" + re.sub(r"[^\w -]", "_", name): value for name, value in scores.items()}
 
 
 def _without_logins(error: Exception) -> str:

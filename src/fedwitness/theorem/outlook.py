@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from fedwitness.evidence.entries import Checkpoint
-from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.run_record import RunRecord
 from fedwitness.theorem.accounts import Accounts
 from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND, tests_of, threshold
+
+if TYPE_CHECKING:
+    from fedwitness.evidence.reading import Evidence
 
 CAUTION = 0.8  # the code keeps out of some directions, and an untouched copy scores about this share
 
 
-def expected_score(run: Evidence, norms: Mapping[str, float]) -> float:
+def expected_score(run: "Evidence", norms: Mapping[str, float]) -> float:
     """About what the latest copy scores with an update on it, whose tensors have these norms.
 
     It takes the update for white noise. A real one lies in few directions, which a trace mostly filters out.
@@ -24,7 +28,7 @@ def expected_score(run: Evidence, norms: Mapping[str, float]) -> float:
     return round(CAUTION * math.sqrt(squares), 1)
 
 
-def margins(run: Evidence, checkpoint: Checkpoint) -> dict[str, float]:
+def margins(run: RunRecord, checkpoint: Checkpoint) -> dict[str, float]:
     """Each of the round's clients' expected score, over the score that would name it."""
     scores = {part.client: part.score for part in checkpoint.contributions if part.score is not None}
     if not scores:

@@ -1,18 +1,41 @@
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fedwitness.cli.options import ModelFactory, model_from
+from fedwitness.errors import InputError
 from fedwitness.reports.terminal import say
 
 
+class Direction(StrEnum):
+    highest = "highest"
+    lowest = "lowest"
+
+
 def release(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The run folder, running or not.")],
     client: Annotated[str, typer.Option(metavar="NAME", help="Who gets the copy.")],
     out: Annotated[
         Path, typer.Option(metavar="FILE.safetensors", help="Where to write it. For adapters, a folder.")
     ],
+    round: Annotated[
+        str | None,
+        typer.Option(metavar="N|best", help="The round whose model to hand out. Default: the latest."),
+    ] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="What the best round is best at, as `status` names it. Default: accuracy, or the run's "
+            "only metric.",
+        ),
+    ] = None,
+    direction: Annotated[
+        Direction | None,
+        typer.Option(help="Which value of the metric is best. Usual names, such as loss, need none."),
+    ] = None,
     new_client: Annotated[
         bool,
         typer.Option(
@@ -26,16 +49,21 @@ def release(
     ] = False,
     model: ModelFactory = None,
 ) -> None:
-    """Write a marked, recorded copy of the final model for one client."""
+    """Write a marked, recorded copy of the model for one client."""
+    if round not in (None, "best") and not (round.isdecimal() and len(round) < 10):
+        raise InputError(f'--round takes the number of a round, or "best", not {round!r:.40}.')
+    from fedwitness.server.group_release import release_groups
     from fedwitness.server.release import release
 
-    if every_group:
-        from fedwitness.server.group_release import release_groups
-
-        copies = release_groups(run, client, out, model=model_from(model), new_client=new_client)
-        return say(f"Wrote {len(copies)} copies for {client} to {out}, and recorded each in its ledger.")
-    release(run, client, out, model=model_from(model), new_client=new_client)
-    say(f"Wrote the copy for {client} to {out}, and recorded it in the ledger.")
+    options: dict[str, Any] = {
+        "model": model_from(model),
+        "new_client": new_client,
+        "round": int(round) if round and round != "best" else round,
+        "metric": metric,
+        "direction": direction and direction.value,
+        "say": say,
+    }
+    (release_groups if every_group else release)(run, client, out, **options)
 
 
 def register(app: typer.Typer) -> None:

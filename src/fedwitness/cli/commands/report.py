@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.reports.terminal import progress, say_json, say_table
+from fedwitness.reports.terminal import progress, say, say_json, say_table
 
 
 def report(
@@ -15,21 +15,21 @@ def report(
         bool,
         typer.Option(
             "--json",
-            help="Print runs as JSON, each with run, rounds, accuracy, seconds, dropped, server and "
-            "clients. A party has its rounds and its totals.",
+            help="Print runs as JSON, each with run, rounds, accuracy, seconds, dropped, metrics, server "
+            "and clients. A party has its rounds and its totals.",
         ),
     ] = False,
 ) -> None:
-    """Show accuracy, and each party's time and traffic, on one page. Several runs are compared."""
+    """Show metrics, and each party's time and traffic, on one page. Several runs are compared."""
     from fedwitness.evidence.groups import run_folders
-    from fedwitness.evidence.reading import Evidence
+    from fedwitness.evidence.run_folder import RunFolder
     from fedwitness.reports.run_page import write_run_report
     from fedwitness.reports.run_summary import RunSummary, summarise
     from fedwitness.reports.units import duration, percent, size
 
     summaries: list[RunSummary] = []
     for groups in map(run_folders, runs):
-        idle = [each for each in groups if not Evidence.open(each).latest.round]
+        idle = [each for each in groups if not RunFolder.open(each).latest.round]
         if len(idle) < len(groups):  # one site can hold its group back for good
             for each in idle:
                 progress(f"{each} has not finished a round yet, and is left out.")
@@ -51,6 +51,15 @@ def report(
             for each in summaries
         ]
         say_table(["run", "rounds", "accuracy", "time", "marking", "moved"], rows)
+        last = [
+            [each.name, name, str(max(curve)), f"{curve[max(curve)]:.4g}"]
+            for each in summaries
+            for name, curve in each.curves.items()
+            if name != "central/accuracy" or each.accuracy is None
+        ]
+        if last:
+            say()
+            say_table(["run", "metric", "round", "value"], last)
     progress(f"The page is {out}.")
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.reports.terminal import progress, say
+from fedwitness.reports.terminal import progress, say, timed_log
 from fedwitness.signals import sigterm_as_exit
 
 
@@ -29,7 +29,7 @@ def server(
     from fedwitness.settings import load_settings
 
     settings = load_settings(config)
-    with sigterm_as_exit():
+    with sigterm_as_exit(), timed_log():
         if control_port:
             from fedwitness.deployment.hosting import host
 

@@ -1,11 +1,15 @@
+import time
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fedwitness.reports.terminal import say, say_json, say_table
+from fedwitness.reports.terminal import one_line, say, say_json, say_table
 
 ROUNDS_SHOWN = 10  # keeps the table on one screen; --json has all
+METRICS_WIDTH = 60  # beside a site's name and the round, that fits 80 columns
+WATCH_SECONDS, WATCH_IDLENESS = 1.0, 4  # a long ledger is read less often, so that watching slows no server
 COUNTS = ["updates", "copies", "receipts", "withheld"]
 
 
@@ -15,19 +19,39 @@ def status(
         bool,
         typer.Option(
             "--json",
-            help="Print as JSON: round, rounds, running, doing, waiting_for, privacy, warnings, history "
-            "(with each round's bounds and mean evaluation) and sites (with each one's margin and "
+            help="Print as JSON: round, rounds, running, doing, waiting_for, privacy, warnings, refusals, "
+            "program, history (with each round's bounds and metrics) and sites (with each one's margin and "
             "latest evaluation). For groups, round is the least, each site has its group, and history "
             "and doing are in groups, a list of such reports.",
         ),
     ] = False,
+    watch: Annotated[
+        bool,
+        typer.Option(
+            "--watch", help="Show it again whenever it changes, until no server runs. JSON then takes a line."
+        ),
+    ] = False,
 ) -> None:
-    """Show a run's rounds, sites and accuracy, and whom its server is waiting for."""
+    """Show a run's rounds, sites and metrics, and whom its server is waiting for."""
     from fedwitness.deployment.coordinator.status import status
 
-    report = status(run)
-    if as_json:
-        return say_json(report)
+    last = None
+    while True:
+        started, report = time.monotonic(), status(run)
+        if report != last and as_json:
+            say_json(report, indent=None if watch else 2)
+        elif report != last:
+            if watch:
+                typer.clear()  # a terminal only
+                say(("\n" if last else "") + datetime.now(UTC).isoformat(timespec="seconds"))
+            _show(report)
+        if not (watch and report["running"]):
+            return
+        last = report
+        time.sleep(max(WATCH_SECONDS, WATCH_IDLENESS * (time.monotonic() - started)))
+
+
+def _show(report: dict[str, Any]) -> None:
     groups = report.get("groups", [])
     planned = f" of {report['rounds']}" if report["rounds"] else ""
     say(f"{report['round']}{planned} rounds are finished{' in every group' * bool(groups)}.")
@@ -47,24 +71,44 @@ def status(
         say_table(header, list(map(_site, report["sites"])))
     if any(site["margin"] is not None for site in report["sites"]):
         say("A margin is what a site's last trained model would score, over what it takes to name the site.")
-    for each in groups or [report]:
-        _say_evaluations(each)
+    for number, each in enumerate(groups or [report]):
+        _say_metrics(each, f" of group {number}" * bool(groups))
     for warning in report["warnings"]:
-        say(f"\nWarning. {warning}")
+        say(f"\nWarning. {one_line(warning)}")
 
 
-def _say_evaluations(report: dict[str, Any]) -> None:
-    rounds = [each for each in report["history"] if each["evaluation"]][-ROUNDS_SHOWN:]
-    if not rounds:
-        return
-    names = list(rounds[-1]["evaluation"])
-    rows = [("all", each["round"], each["evaluation"]) for each in rounds]
-    rows += [(s["name"], own["round"], own["metrics"]) for s in report["sites"] if (own := s["evaluation"])]
-    say("\nWhat the sites report of their copies, on their own data:")
-    lines = [
-        [site, str(number), *(_number(scores.get(name)) for name in names)] for site, number, scores in rows
-    ]
-    say_table(["site", "round", *names], lines)
+def _say_metrics(report: dict[str, Any], whose: str) -> None:
+    own, of_sites = [], []
+    for each in report["history"]:
+        # The ledger's accuracy and the sites' means each have another table.
+        shown = {"central/accuracy"} if each["accuracy"] is not None else set()
+        scores = {n: v for n, v in each["metrics"].items() if n not in shown and not n.startswith("sites/")}
+        own += [([str(each["round"])], scores)] * bool(scores)
+        of_sites += [(["all", str(each["round"])], each["evaluation"])] * bool(each["evaluation"])
+    _say_scores(f"The app's own metrics{whose}:", ["round"], own[-ROUNDS_SHOWN:])
+    of_sites = of_sites[-ROUNDS_SHOWN:]
+    names = {name for _, scores in of_sites for name in scores}
+    for site in report["sites"]:
+        if latest := site["evaluation"]:
+            scores = {name: value for name, value in latest["metrics"].items() if name in names}
+            of_sites.append(([site["name"], str(latest["round"])], scores))
+    _say_scores(
+        f"What the sites{whose} report of their copies, on their own data:", ["site", "round"], of_sites
+    )
+
+
+def _say_scores(title: str, header: list[str], rows: list[tuple[list[str], dict[str, float]]]) -> None:
+    """Print a column for each metric, in as many tables as it takes to show the names whole."""
+    tables: list[list[str]] = []
+    for name in dict.fromkeys(name for _, scores in rows for name in scores):
+        if not tables or sum(max(len(each), 8) + 2 for each in (*tables[-1], name)) > METRICS_WIDTH:
+            tables.append([])
+        tables[-1].append(name)
+    for names in tables:
+        say(f"\n{title}" if names is tables[0] else "")
+        say_table(
+            [*header, *names], [[*first, *(_number(s.get(name), 4) for name in names)] for first, s in rows]
+        )
 
 
 def _group(number: int, report: dict[str, Any]) -> list[str]:
@@ -85,8 +129,8 @@ def _round(round: dict[str, Any]) -> list[str]:
     return [str(round["round"]), accuracy, str(round["updates"]), f"{round['seconds']:.1f}", clip]
 
 
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3g}"
+def _number(value: float | None, digits: int = 3) -> str:
+    return "-" if value is None else f"{value:.{digits}g}"
 
 
 def _site(site: dict[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """A site's start-up kit: where the server is, whom to trust, and the model to train."""
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -55,6 +56,7 @@ class Kit:
     address: Address
     key_file: Path
     key: ec.EllipticCurvePrivateKey
+    opening: str = field(default_factory=lambda: secrets.token_hex(8), compare=False)  # new at each start
 
     @classmethod
     def open(cls, folder: Path, key_file: Path | None = None, address: str | None = None) -> Self:

@@ -26,6 +26,7 @@ HELLO = "/v1/fleet/hello"
 TIMEOUT = 15.0
 # Flower's own scheme, so that the gate has one check for every route. Importing the names takes a second.
 KEY_HEADER, TIME_HEADER, SIGNATURE_HEADER = "flwr-public-key", "flwr-timestamp", "flwr-signature"
+PROCESS_HEADER = "fedwitness-process"  # lets the server see that one kit runs twice
 HOST_MISMATCH_CODES, DATE_CODES = (62, 64), (9, 10)  # OpenSSL's X509_V_ERR values
 
 
@@ -74,7 +75,7 @@ def greet(kit: Kit) -> Hello | None:
     try:
         response = httpx.post(
             f"https://{kit.address}{HELLO}",
-            headers=credentials(kit),
+            headers=credentials(kit) | {PROCESS_HEADER: kit.opening},
             verify=trusting(kit.authority),
             timeout=TIMEOUT,
         )

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection
 from flwr.serverapp import Grid
 
 from fedwitness.deployment.common.roster import LiveRoster
-from fedwitness.deployment.coordinator.status import Activity
 from fedwitness.errors import InputError
-from fedwitness.evidence.entries import Enrolment, Revocation
+from fedwitness.evidence.activity import Activity
+from fedwitness.evidence.entries import Revocation
 from fedwitness.evidence.recording import Recorder
 from fedwitness.settings import Settings
 
@@ -90,10 +90,8 @@ class Attendance:
 
     def enrol(self, name: str) -> None:
         if name not in self.run.clients:
-            site, row = self._roster.current()[0].sites[name], len(self.run.clients)
-            self.run.record(
-                Enrolment(client=name, row=row, public_key=site.public_key, key_made_by=site.key_made_by)
-            )
+            site = self._roster.current()[0].sites[name]
+            self.run.enrol(name, public_key=site.public_key, key_made_by=site.key_made_by)
 
     def quorum(self, per_round: int | None) -> int:
         """Give the number of updates that a round needs."""

@@ -20,10 +20,19 @@ from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from fedwitness.deployment.common import site_keys
-from fedwitness.deployment.common.probe import FLOWER, HELLO, KEY_HEADER, SIGNATURE_HEADER, TIME_HEADER, Hello
+from fedwitness.deployment.common.probe import (
+    FLOWER,
+    HELLO,
+    KEY_HEADER,
+    PROCESS_HEADER,
+    SIGNATURE_HEADER,
+    TIME_HEADER,
+    Hello,
+)
 from fedwitness.deployment.coordinator.connections import Peer
 from fedwitness.deployment.coordinator.link import Link, node_id_of
 from fedwitness.deployment.coordinator.link_grid import LinkGrid
+from fedwitness.deployment.coordinator.refusals import Doorkeeper
 from fedwitness.deployment.coordinator.unpacking import is_plain
 from fedwitness.errors import InputError
 from fedwitness.flower._internals import (
@@ -74,7 +83,7 @@ class Gate:
         self._uploads: dict[int, dict[str, int]] = defaultdict(dict)  # sizes by object: a retry counts once
         self._uploaded: dict[int, int] = defaultdict(int)
         self._polls: dict[int, int] = defaultdict(int)
-        self.closing = False
+        self.closing, self.doorkeeper = False, Doorkeeper(link.folder)
         self.recognise: Callable[[Peer, str], None] = lambda peer, site: None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -85,6 +94,8 @@ class Gate:
             name, node = self._authenticate(request)  # before a byte of the body is kept
             self.recognise(tuple(scope["client"]), name)
             if scope["path"] == HELLO:
+                if process := request.headers.get(PROCESS_HEADER):
+                    self.doorkeeper.greeted(name, process, scope["client"][0])
                 return await JSONResponse(self._hello(name).model_dump())(scope, receive, send)
             body = await self._read(request, node)
             await self._prepare(FLEET_ROUTES[scope["path"]], request, node, body)
@@ -101,6 +112,7 @@ class Gate:
         return await self._fleet(scope, replay, send)
 
     def _authenticate(self, request: Request) -> tuple[str, int]:
+        address = request.scope["client"][0]
         try:
             roster, names = self._link.follow_roster()
         except (InputError, OSError):
@@ -111,10 +123,13 @@ class Gate:
             site_keys.verify(key, signed_at.encode(), signature)
             age = (datetime.now(UTC) - datetime.fromisoformat(signed_at)).total_seconds()
         except (InvalidSignature, KeyError, ValueError, TypeError):
+            self.doorkeeper.refused_stranger(request.headers.get(KEY_HEADER, ""), address)
             raise HTTPException(401, "unknown") from None
         if roster.sites[name].revoked:
+            self.doorkeeper.note("revoked", address, name)
             raise HTTPException(401, "revoked")
         if not -SYSTEM_TIME_TOLERANCE < age < TIMESTAMP_TOLERANCE + SYSTEM_TIME_TOLERANCE:
+            self.doorkeeper.note("clock", address, name)
             raise HTTPException(401, "clock")
         return name, node_id_of(key)
 

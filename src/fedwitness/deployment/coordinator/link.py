@@ -47,6 +47,7 @@ class Link(InMemoryLinkState):
         super().__init__(manager, objects.store())
         self.factory = LinkStateFactory(FLWR_IN_MEMORY_DB_NAME, manager, objects)
         self.factory.state_instance = self
+        self.folder = folder
         self.posted = 0  # messages so far: a cheap way to see that there may be a new one
         self._roster, self._following = roster, threading.Lock()
         self._followed: Roster | None = None

@@ -25,6 +25,7 @@ from fedwitness.deployment.coordinator.link import Link
 from fedwitness.deployment.coordinator.link_grid import LinkGrid, reply_limit
 from fedwitness.deployment.coordinator.listening import bind, serving
 from fedwitness.deployment.coordinator.round_loop import Coordinator
+from fedwitness.deployment.coordinator.status import publishing_refusals
 from fedwitness.errors import InputError
 from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.groups import group_counts, group_runs
@@ -176,6 +177,7 @@ def public_port(gate: Gate, federation: Path, address: Address) -> Iterator[None
     with ExitStack() as stack:
         logging.getLogger("flwr").addFilter(_is_the_apps)
         stack.callback(logging.getLogger("flwr").removeFilter, _is_the_apps)
+        stack.enter_context(publishing_refusals(gate.doorkeeper))
         listener = stack.enter_context(LimitedListener(bind(address)))
         gate.recognise = listener.recognise
         stack.enter_context(serving(gate, listener, (certificate, federation / roster.SERVER_KEY)))

@@ -1,48 +1,62 @@
 """Where a run stands: its ledger, and what its server is doing now."""
 
+import math
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
-
-from fedwitness.defences.mean_scores import mean_scores
-from fedwitness.defences.notices import run_notices
+from fedwitness.defences.mean_scores import curves_of
+from fedwitness.defences.notices import group_notices, run_notices
+from fedwitness.deployment.coordinator.refusals import Doorkeeper, Refusals
 from fedwitness.errors import InputError
-from fedwitness.evidence.entries import Drop, Receipt, Revocation, Withheld
+from fedwitness.evidence import paths
+from fedwitness.evidence.activity import STALE_SECONDS, Activity
+from fedwitness.evidence.entries import Drop, Program, Receipt, Revocation, Withheld
 from fedwitness.evidence.evaluations import Evaluation, evaluations_of
 from fedwitness.evidence.fingerprint import fingerprint
-from fedwitness.evidence.groups import run_folders
-from fedwitness.evidence.paths import ACTIVITY
-from fedwitness.evidence.reading import Evidence
-from fedwitness.evidence.recording import is_locked
+from fedwitness.evidence.groups import group_counts, run_folders
+from fedwitness.evidence.locks import is_locked
+from fedwitness.evidence.run_folder import RunFolder
 from fedwitness.evidence.spending import privacy_statement
 from fedwitness.stored import StoredFile
 from fedwitness.theorem.outlook import margins
 
-LOOK_SECONDS, REWRITE_SECONDS, STALE_SECONDS = 0.5, 5.0, 20.0
+__all__ = ["Activity", "publishing", "publishing_refusals", "status"]
+
+LOOK_SECONDS, REFUSALS_SECONDS = 0.5, 2.0  # the second is also the most that a flood can make us write
 MARGIN_ROUNDS = 20  # a site that has not trained for longer shows no margin, which keeps `status` quick
 
 
-class Activity(StoredFile):
-    """What the server last said that it was doing. It is no evidence."""
+def publishing(folder: Path, activity: Callable[[], Activity]) -> AbstractContextManager[None]:
+    """Keep the server's activity written to the run folder, for the length of the block."""
 
-    rounds: int | None  # an app on Flower's classic API does not tell its strategy
-    running: bool = True
-    doing: str = ""
-    waiting_for: list[str] = Field(default_factory=list)
-    connected: list[str] = Field(default_factory=list)
-    members: list[str] = Field(default_factory=list)
-    revoked: list[str] = Field(default_factory=list)
+    def now(running: bool) -> Activity:
+        return activity().model_copy(update={"running": running})
+
+    return _keeping_written(folder / paths.ACTIVITY, now, LOOK_SECONDS, STALE_SECONDS / 4)
+
+
+def publishing_refusals(doorkeeper: Doorkeeper) -> AbstractContextManager[None]:
+    """Keep the gate's incidents written to the run folder, for the length of the block."""
+    folder = doorkeeper.folder
+
+    def now(_: bool) -> Refusals | None:
+        # An own app makes its run after the port has opened, and needs an empty folder for that.
+        has_run = (folder / paths.LEDGER).exists() or group_counts(folder)
+        return record if has_run and (record := doorkeeper.record()).incidents else None
+
+    return _keeping_written(folder / paths.REFUSALS, now, REFUSALS_SECONDS, math.inf)
 
 
 @contextmanager
-def publishing(folder: Path, activity: Callable[[], Activity]) -> Iterator[None]:
-    """Keep the server's activity written to the run folder, for the length of the block."""
+def _keeping_written(
+    path: Path, content: Callable[[bool], StoredFile | None], pause: float, refresh: float
+) -> Iterator[None]:
+    """Write the content when it changes, or is `refresh` seconds old. It is told whether the block runs."""
     stop = threading.Event()
 
     def publish() -> None:
@@ -50,13 +64,13 @@ def publishing(folder: Path, activity: Callable[[], Activity]) -> Iterator[None]
         while True:
             stopping = stop.is_set()
             with suppress(OSError, InputError):  # the round loop meets the same fault, and reports it
-                now = activity().model_copy(update={"running": not stopping})
-                if now != last or time.monotonic() - written > REWRITE_SECONDS:
-                    now.write(folder / ACTIVITY)
+                now = content(not stopping)
+                if now and (now != last or time.monotonic() - written > refresh):
+                    now.write(path)
                     last, written = now, time.monotonic()
             if stopping:
                 return
-            stop.wait(LOOK_SECONDS)
+            stop.wait(pause)
 
     thread = threading.Thread(target=publish, name="status", daemon=True)
     thread.start()
@@ -69,12 +83,16 @@ def publishing(folder: Path, activity: Callable[[], Activity]) -> Iterator[None]
 
 def status(folder: Path) -> dict[str, Any]:
     """Report on a run, or on all its groups."""
-    reports = list(map(_of_run, run_folders(folder)))
-    return reports[0] if len(reports) == 1 else _of_groups(reports)
+    runs = list(map(RunFolder.open, run_folders(folder)))
+    report = _of_run(runs[0]) if len(runs) == 1 else _of_groups(runs)
+    incidents = Refusals.of(folder).incidents
+    report["warnings"] += map(str, incidents)
+    return report | {"refusals": [each.model_dump() for each in incidents]}
 
 
-def _of_groups(reports: list[dict[str, Any]]) -> dict[str, Any]:
+def _of_groups(runs: list[RunFolder]) -> dict[str, Any]:
     """The keys of one run's report, for all the groups together, and each group's own under `groups`."""
+    reports = list(map(_of_run, runs))
     return {
         "round": min(each["round"] for each in reports),
         "rounds": max(each["rounds"] for each in reports),
@@ -82,29 +100,27 @@ def _of_groups(reports: list[dict[str, Any]]) -> dict[str, Any]:
         "doing": None,
         "waiting_for": sorted(name for each in reports for name in each["waiting_for"]),
         "privacy": "\n".join(dict.fromkeys(each["privacy"] for each in reports)),
-        "warnings": [f"Group {at}. {text}" for at, each in enumerate(reports) for text in each["warnings"]],
+        "warnings": group_notices(runs, [each["warnings"] for each in reports]),
+        "program": reports[0]["program"],
         "history": [],
         "sites": [site | {"group": at} for at, each in enumerate(reports) for site in each["sites"]],
         "groups": reports,
     }
 
 
-def _of_run(folder: Path) -> dict[str, Any]:
-    run = Evidence.open(folder)
-    live = Activity(rounds=None if run.wrapped else run.settings.rounds, running=False)
-    with suppress(InputError):
-        live = Activity.read(folder / ACTIVITY)
-        live.running &= time.time() - (folder / ACTIVITY).stat().st_mtime < STALE_SECONDS
-    evaluations, damage = evaluations_of(run)
+def _of_run(run: RunFolder) -> dict[str, Any]:
+    live, (evaluations, damage) = Activity.of(run), evaluations_of(run)
+    curves, programs = curves_of(run, evaluations), run.of_kind(Program).where(stage="train")
     rounds = [checkpoint for checkpoint in run.checkpoints if checkpoint.finishes_round]
     return {
         "round": run.latest.round,
         "rounds": live.rounds and max(live.rounds, run.latest.round),
-        "running": live.running or is_locked(folder),
+        "running": live.running or is_locked(run.folder),
         "doing": live.doing if live.running else None,
         "waiting_for": live.waiting_for if live.running else [],
         "privacy": privacy_statement(run),
         "warnings": run_notices(run) + damage,
+        "program": programs[-1].digests.model_dump() if programs else None,
         "history": [
             {
                 "round": c.round,
@@ -114,7 +130,12 @@ def _of_run(folder: Path) -> dict[str, Any]:
                 "update_clip": run.update_clip(c),
                 "model_clip": c.model_clip,
                 "noise": c.noise,
-                "evaluation": mean_scores(run, evaluations[c.round]) if c.round in evaluations else {},
+                "evaluation": {
+                    name.removeprefix("sites/"): curve[c.round]
+                    for name, curve in curves.items()
+                    if c.round in curve and name.startswith("sites/")
+                },
+                "metrics": {name: curve[c.round] for name, curve in curves.items() if c.round in curve},
             }
             for c in rounds
         ],
@@ -122,7 +143,7 @@ def _of_run(folder: Path) -> dict[str, Any]:
     }
 
 
-def _sites(run: Evidence, live: Activity, evaluations: dict[int, Evaluation]) -> list[dict[str, Any]]:
+def _sites(run: RunFolder, live: Activity, evaluations: dict[int, Evaluation]) -> list[dict[str, Any]]:
     signed = {receipt.entry: receipt.client for receipt in run.of_kind(Receipt)}
     copies, receipts = Counter(copy.client for copy in run.copies), Counter(signed.values())
     withheld = Counter(entry.client for entry in run.of_kind(Withheld) if entry.entry not in signed)

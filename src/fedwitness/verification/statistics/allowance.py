@@ -160,9 +160,15 @@ class Allowance:
     @cached_property
     def _precision(self) -> dict[str, list[float]]:
         """For each layer and model, the sum of 1 / amplitude^2 over all copies of later models."""
-        evidence, models = self._evidence, len(self._evidence.checkpoints)
-        starts = [bisect_left(evidence.copies, at, key=lambda copy: copy.model) for at in range(models + 1)]
+        evidence = self._evidence
+        # Only releases can be of an earlier model than the copy before them.
+        released = {copy.index: copy.model for copy in evidence.copies.where(stage="release")}
+        edges = [each.index for each in evidence.checkpoints] + [len(evidence.entries)]
+        starts = [bisect_left(evidence.copies, at, key=lambda copy: copy.index) for at in edges]
         counts = [end - start for start, end in pairwise(starts)]
+        for index, model in released.items():
+            counts[bisect_left(edges, index) - 1] -= 1
+            counts[model] += 1
         # The last model may be released after this evidence was taken.
         counts[-1] = max(counts[-1], len(evidence.clients))
         precision = {}
