@@ -6,6 +6,7 @@ as they came, and they count as bits.
 
 import logging
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
@@ -17,15 +18,18 @@ from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.flower.records import from_record, to_record
 from fedwitness.models.running import widened
 from fedwitness.server.engine import Engine
-from fedwitness.server.noise import Noise
 from fedwitness.server.rules.base import Step, Update
 from fedwitness.server.rules.mean import Mean
 from fedwitness.server.screening import BadReply, Misfit
 from fedwitness.tensors import State, norm
 from fedwitness.wrappers.relays import Relays
+from fedwitness.wrappers.rider_totals import Totals, added
 from fedwitness.wrappers.spool import Spool
 
 Form = frozenset[tuple[str, torch.Size]]
+
+# Training does not repair a control's noise, so it gets only enough to keep mu under this share of the score.
+MOST_OF_SCORE, MOST_HALVINGS, LEVEL_BITS = 0.5, 3, 2
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +40,16 @@ class RiderReplies:
     If `pools`, the strategy only takes their mean, which needs less noise than each one would.
     """
 
-    def __init__(self, engine: Engine, relays: Relays, sent: State, pools: bool) -> None:
+    def __init__(self, engine: Engine, relays: Relays, sent: State, totals: Totals, pools: bool) -> None:
         self._round, self._relays, self._sent, self._pools = engine.training, relays, sent, pools
         self._bounds, self._spool = bounds_of(engine.run), Spool(engine.run.folder)
+        self._noise = self._round.noise if sent else None
+        self._totals = totals if self._noise and not pools else Totals(engine.run.folder, allowed=False)
+        self._totals.begin(sent)
         self._given: dict[str, ArrayRecord] = {}
         self._covered: dict[str, list[str]] = {}  # the keys that get noise
-        self._norms: dict[str, float] = {}
         self._signed: dict[str, set[str]] = {}  # of those, the ones with a negative value
+        self._norms: dict[str, float] = {}
 
     def take(self, client: str, riders: ArrayRecord) -> None:
         """Keep a reply's riders until they are shown, or raise BadReply."""
@@ -51,20 +58,19 @@ class RiderReplies:
         except ValueError as error:
             raise BadReply(str(error)) from error
         shapes, sent = ({key: t.shape for key, t in each.items()} for each in (tensors, self._sent))
-        if self._pools and shapes != sent:
-            raise Misfit("the arrays beside the model are not of the names and shapes that were sent")
-        covered = {
-            key: tensor
+        if self._pools and (shapes != sent or any(map(torch.is_complex, tensors.values()))):
+            raise Misfit("the arrays beside the model are not real, or not of the names and shapes sent")
+        self._given[client] = self._spool.keep(riders)
+        self._covered[client] = covered = [
+            key
             for key, tensor in tensors.items()
             if self._pools or (tensor.is_floating_point() and tensor.shape in sent.values())
-        }
-        if any(tensor.is_complex() for tensor in covered.values()):
-            raise Misfit("an array beside the model is complex")
-        self._norms[client] = norm(self._changes(covered).values())
+        ]
+        changes = self._changes(client)
+        self._norms[client] = norm(changes.values())
         if not self._norms[client] < math.inf:
             raise BadReply("an array beside the model holds NaN or infinity")
-        self._given[client], self._covered[client] = self._spool.keep(riders), list(covered)
-        self._signed[client] = {key for key, tensor in covered.items() if (tensor < 0).any()}
+        self._signed[client] = {key for key, each in self._values(changes).items() if (each < 0).any()}
         news = {
             key: str(shapes[key]) if key in covered else tensor
             for key, tensor in tensors.items()
@@ -75,66 +81,64 @@ class RiderReplies:
 
     def shown(self, clients: Collection[str]) -> dict[str, ArrayRecord]:
         """For each of these accepted replies, the riders that the strategy is to see in it."""
-        round, noise = self._round, self._round.noise if self._sent else None
+        round, weights = self._round, self._round.flush().weights
         typical, update = (
             self._bounds.vote(typical_norm(norms))
             for norms in ([self._norms[c] for c in clients], [round.accepted[c].norm or 0 for c in clients])
         )
         bound = AUTO_UPDATE_MULTIPLE * typical if self._bounds.clips_updates else None
-        # Riders have units of their own, so their noise is to their size as the weights' is to an update.
+        # Riders have units of their own. Their most noise is to their size as the weights' is to an update.
         unit = typical / update if typical and update else 1.0
-        signed, weights = {key for c in clients for key in self._signed[c]}, round.flush().weights
+        unit *= 1 if self._pools else math.sqrt(len(round.addressed))  # as much is then left in an even mean
+        signed = {key for client in clients for key in self._signed[client]}
         means = defaultdict[Form, Mean](Mean)
         for client in clients:
-            changes = self._clipped(client, bound)
+            changes, _ = clip(self._changes(client), bound)
             means[_form(changes)].add(Update(client, 0, weights[client], changes, {}))
-            if noise:  # its two votes, whether it has the usual form, its stand-in, and the arrays' signs
-                noise.charge(client, 2 * VOTE_BITS + 3 + len(changes) * bool(changes.keys() - signed))
+            if self._noise:  # beside votes and level: whether it has the usual form, its stand-in, and signs
+                signs = 1 + len(changes) * bool(changes.keys() - signed)
+                self._noise.charge(client, 2 * VOTE_BITS + LEVEL_BITS + 2 + signs)
         shown = {}
         for step in filter(None, (mean.finish() for mean in means.values())):
-            for group, changes in self._noised(step, bound, noise, unit):
-                arrays = self._arrays(changes, signed)
+            for group, changes in self._noised(step, bound, unit):
+                # Noise must not take a second moment, or a count, below zero.
+                values = {key: t if key in signed else t.abs() for key, t in self._values(changes).items()}
+                values = self._totals.to_show(group[0], self._replied(group[0]), values)
+                arrays = self._spool.keep(to_record(values))
                 shown |= {client: _record({**self._given[client], **arrays}) for client in group}
-        if noise:
-            noise.settle()
+        if self._noise:
+            self._noise.settle()
         return self._without_strays(shown)
 
-    def _noised(
-        self, step: Step, bound: float | None, noise: Noise | None, unit: float
-    ) -> Iterator[tuple[Collection[str], State]]:
-        """Yield groups of clients with the changes to show for them, given the mean of their own."""
-        influence, clients = step.influence, step.shares
-        assert influence
-        if self._pools:
-            yield (
-                clients,
-                noise.cover(step.parameters, clients, influence, unit) if noise else step.parameters,
-            )
-            return
-        scale = unit * math.sqrt(len(self._round.addressed))  # together they leave `unit` in an even mean
-        for client in clients:
-            changes = self._clipped(client, bound)
-            if noise:
-                changes = noise.cover(changes, [client], lambda c: influence(c) / clients[c], scale)
-            yield [client], changes
+    def _noised(self, mean: Step, bound: float | None, unit: float) -> Iterator[tuple[list[str], State]]:
+        """Yield groups of clients with the changes to show for them."""
+        assert mean.influence
+        # One that is shown alone counts whole, and not by its share of the mean.
+        lengths = {c: mean.influence(c) / (1 if self._pools else share) for c, share in mean.shares.items()}
+        noise = self._noise
+        scale = unit * self._needed(lengths, noise.sigma * unit) if noise else 0.0
+        for group in [[*lengths]] if self._pools else [[client] for client in lengths]:
+            changes = mean.parameters if self._pools else clip(self._changes(group[0]), bound)[0]
+            yield group, noise.cover(changes, group, lengths.__getitem__, scale) if noise else changes
 
-    def _clipped(self, client: str, bound: float | None) -> State:
-        covered = _record({key: self._given[client][key] for key in self._covered[client]})
-        return clip(self._changes(from_record(covered)), bound)[0]
+    def _needed(self, influences: dict[str, float], sigma: float) -> float:
+        """The least share of the noise `sigma`, a power of two, under which most clients' models trace."""
+        scores = {client: self._round.accepted[client].score or 0 for client in influences}
+        needed = statistics.median_high(
+            each / (sigma * MOST_OF_SCORE * scores[c]) if scores[c] else 1 for c, each in influences.items()
+        )
+        return next((2.0**-k for k in range(MOST_HALVINGS, 0, -1) if needed <= 2.0**-k), 1.0)
 
-    def _changes(self, tensors: State) -> State:
-        real = {key: widened(t) if t.is_floating_point() else t.float() for key, t in tensors.items()}
-        return {key: tensor - self._base(key, tensor) for key, tensor in real.items()}
+    def _replied(self, client: str) -> State:
+        tensors = from_record(_record({key: self._given[client][key] for key in self._covered[client]}))
+        return {key: widened(t) if t.is_floating_point() else t.float() for key, t in tensors.items()}
 
-    def _base(self, key: str, like: torch.Tensor) -> torch.Tensor | float:
-        sent = self._sent.get(key)
-        fits = sent is not None and sent.shape == like.shape and not sent.is_complex()
-        return sent.to(like.dtype) if sent is not None and fits else 0.0
+    def _changes(self, client: str) -> State:
+        """What is to be clipped and noised of the reply, less what was sent."""
+        return added(self._totals.to_noise(client, self._replied(client)), self._sent, -1)
 
-    def _arrays(self, changes: State, signed: set[str]) -> ArrayRecord:
-        """Noise must not take a second moment, or a count, below zero."""
-        values = {key: change + self._base(key, change) for key, change in changes.items()}
-        return self._spool.keep(to_record({k: t if k in signed else t.abs() for k, t in values.items()}))
+    def _values(self, changes: State) -> State:
+        return added(changes, self._sent)
 
     def _without_strays(self, shown: dict[str, ArrayRecord]) -> dict[str, ArrayRecord]:
         """One client must not stop a strategy with an array that it does not expect."""

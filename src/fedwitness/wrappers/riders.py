@@ -16,6 +16,7 @@ from fedwitness.models.sharing import keys_by_name
 from fedwitness.server.engine import Engine
 from fedwitness.tensors import State, digest
 from fedwitness.wrappers.relays import Relays
+from fedwitness.wrappers.rider_totals import Totals
 from fedwitness.wrappers.stowaways import refuse_second_model
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ class Riders:
         self.held: dict[str, Any] = {"arrays": ArrayRecord(), "order": [], "vouched": ""}
         self.sent = State()  # in the latest batch of messages
         self.travel = False  # whether any have left
+        # A total would carry a copy into later rounds, which the verdict on a stateless client leaves out.
+        self.totals = Totals(engine.run.folder, allowed=not engine.run.settings.watermark.stateless_clients)
 
     def split(self, arrays: ArrayRecord) -> tuple[ArrayRecord, ArrayRecord]:
         """The model's arrays among the app's own, by name or else at their start, and the riders."""

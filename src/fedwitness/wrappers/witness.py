@@ -254,7 +254,7 @@ class Witness:
         if self._rider_replies is None:
             pools = self._nature.on_aggregate or not self._shows
             sent = from_record(self.riders.held["arrays"]) if pools else self.riders.sent
-            self._rider_replies = RiderReplies(self.engine, self.relays, sent, pools)
+            self._rider_replies = RiderReplies(self.engine, self.relays, sent, self.riders.totals, pools)
         return self._rider_replies
 
     def accept_evaluation(
