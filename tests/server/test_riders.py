@@ -252,3 +252,25 @@ def test_a_robust_rule_refuses_what_would_go_round_it(kind, aggregation, tmp_pat
     with pytest.raises(InputError, match="covers the model alone"):
         federate(kind, sites := Sites(), tmp_path, settings={"aggregation": aggregation})
     assert not sites.received
+
+
+def test_noise_does_not_pile_up_in_a_control_that_adds_up_changes(tmp_path):
+    def error(run, **watermark):
+        last, kept = {}, []
+
+        def change(site, weights, control):
+            before, last[site] = last.get(site, ZEROS), control
+            return [now - then for now, then in zip(control, before, strict=True)]
+
+        class Adding(Scaffold):
+            def aggregate_train(self, *arguments):
+                before, result = self.control, super().aggregate_train(*arguments)
+                self.control = kept[:] = [a + b for a, b in zip(before, self.control, strict=True)]
+                return result
+
+        settings = {"watermark": watermark, "aggregation": {"noise": 0.002, "update_clip": "off"}}
+        federate(Adding, Sites(change), run, rounds=12, settings=settings)
+        return np.linalg.norm(kept[0] - mean_of(last.values())[0])
+
+    # No total may be kept for clients that are said to be stateless.
+    assert error(tmp_path / "totals") < error(tmp_path / "none", stateless_clients=True) / 2

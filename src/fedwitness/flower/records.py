@@ -1,6 +1,7 @@
 """A model's state as a Flower record, and back."""
 
 import math
+from functools import lru_cache
 from io import BytesIO
 from tokenize import TokenError
 
@@ -12,6 +13,7 @@ from numpy.lib import format as npy
 from fedwitness.tensors import State
 
 HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+MOST_HEADER_BYTES = 4096  # a numeric array of 64 axes needs fewer
 NUMPY = Array(np.empty(0)).stype  # how Flower labels an array in NumPy's file format
 RELEASE = "query.release"  # the type of the message with a site's final copy
 RECEIPTS = "receipts"  # a record of the built-in loop's replies
@@ -61,14 +63,22 @@ def from_record(record: ArrayRecord) -> State:
 
 
 def _decode(array: Array) -> np.ndarray:
-    stream = BytesIO(array.data)
-    read_header = HEADER_READERS.get(npy.read_magic(stream))
-    if array.stype != NUMPY or read_header is None:
+    data = array.data
+    version = npy.read_magic(BytesIO(data[: npy.MAGIC_LEN]))
+    if array.stype != NUMPY or version not in HEADER_READERS:
         raise ValueError("unknown format")
-    shape, fortran_order, dtype = read_header(stream)
+    first = npy.MAGIC_LEN + 2 * version[0]  # the header's length takes two or four bytes
+    end = first + int.from_bytes(data[npy.MAGIC_LEN : first], "little")
+    shape, fortran_order, dtype = _parsed(version, data[npy.MAGIC_LEN : min(end, MOST_HEADER_BYTES)])
     if dtype.kind not in "biufc":
         raise ValueError(f"its type, {dtype}, is not numeric")
-    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(array.data) - stream.tell():
+    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data) - end:
         raise ValueError("its header does not match its size")
-    values = np.frombuffer(array.data, dtype, offset=stream.tell())
+    values = np.frombuffer(data, dtype, offset=end)
     return values.reshape(shape, order="F" if fortran_order else "C").astype(dtype.newbyteorder("="), "C")
+
+
+@lru_cache(maxsize=1024)
+def _parsed(version: tuple[int, int], header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Read a header once. NumPy does so with `ast`, which is slow, and in Python 3.11 not safe in threads."""
+    return HEADER_READERS[version](BytesIO(header))
