@@ -113,7 +113,7 @@ class Patchwork:
         layout: Layout,
         like: Mapping[str, Any],
         recipe: PatchRecipe,
-        rest: Mapping[str, Any],
+        rest: Mapping[str, Any] = {},
     ) -> None:
         """`rest` has the adapters' tensors that no message holds."""
         self._keys, self._layout, self._smallest = keys, layout, recipe.smallest

@@ -98,7 +98,10 @@ class Attendance:
         return self._quorum_of(self.members(), per_round)
 
     def _quorum_of(self, members: list[str], per_round: int | None) -> int:
-        return self._settings.deployment.min_sites or min(len(members), per_round or EVERYONE) // 2 + 1
+        needed = self._settings.deployment.min_sites or min(len(members), per_round or EVERYONE) // 2 + 1
+        # An app's wrapper may have settings of its own, which only its run knows.
+        aggregation = (self.run.settings if hasattr(self, "run") else self._settings).aggregation
+        return max(needed, aggregation.min_sites if aggregation.secure else 0)
 
     def wait_for_sites(self, number: int) -> None:
         """Wait for enough sites. Those still starting get a while to join the server's first round."""
