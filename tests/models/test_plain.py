@@ -69,3 +69,15 @@ def test_a_built_in_site_loads_a_copy_without_extra_state_and_keeps_its_own():
     outer = hide_extra_state(nn.Sequential(Versioned({"version": 2})))
     outer.load_state_dict(state := outer.state_dict())
     assert all(map(torch.is_tensor, state.values())) and outer[0].extra == {"version": 2}
+
+
+def test_a_run_whose_messages_have_keys_of_their_own_resumes(tmp_path):
+    def load(model, state):
+        model[3].load_state_dict(state)
+
+    for rounds in (1, 2):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Flatten(), nn.Linear(32, 96), nn.ReLU(), nn.Linear(96, 8))
+        federate(model, torch.randn(8, 32), tmp_path, lambda m: m[3].state_dict(), load, rounds, resume=True)
+    evidence = Evidence.open(tmp_path)
+    assert evidence.latest.round == 2 and not evidence.of_kind(Drop)

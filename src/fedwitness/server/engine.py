@@ -174,6 +174,10 @@ class Engine:
         error = Error(ErrorCode.UNKNOWN, f"fedwitness dropped the reply: {self.round.dropped[client]}")
         return Message(error, reply_to=make_message(self._sent[client], RecordDict()))
 
+    def take_keys(self, arrays: ArrayRecord) -> None:
+        """Take these keys for the messages, if there is one for each tensor."""
+        self._keys = self._keys_of(arrays) if len(arrays) == len(self._keys) else self._keys
+
     def adopt(self, arrays: ArrayRecord) -> None:
         """Take these keys for the messages. Weights that are new go on record, so that copies trace."""
         state, self._keys = self.as_state(arrays), self._keys_of(arrays)

@@ -83,8 +83,10 @@ class Witness:
     def share(self, arrays: ArrayRecord) -> None:
         """Start the run afresh if the app's first arrays are another part of the model than was assumed."""
         run = self.engine.run
-        if run.copies or run.latest.round or self.engine.holds_model(arrays):
+        if self.engine.holds_model(arrays):
             return
+        if run.copies or run.latest.round:  # the rounds that a resume replays must give the app's keys too
+            return self.engine.take_keys(self.riders.split(arrays)[0])
         if (names := self._run.names_of(from_record(arrays))) != run.start.tensors:
             self.close()
             self._run.discard_if_unused()
