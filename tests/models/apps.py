@@ -34,7 +34,11 @@ def step(model, example, rate=1e-3):
     optimiser.step()
 
 
-def federate(model, example, run, shared=whole, load=load, rounds=2, **options):
+def no_training(model, example):
+    pass
+
+
+def federate(model, example, run, shared=whole, load=load, rounds=2, train=step, **options):
     """What each client last received, and its model after training on that."""
     server, client, received = ServerApp(), ClientApp(), {}
     own = [copy.deepcopy(model) for _ in range(3)]
@@ -44,7 +48,7 @@ def federate(model, example, run, shared=whole, load=load, rounds=2, **options):
         site = context.node_config["partition-id"]
         received[site] = dict(message.content["arrays"].to_torch_state_dict())
         load(own[site], dict(received[site]))
-        step(own[site], example)
+        train(own[site], example)
         content = {"arrays": record(shared(own[site])), "metrics": MetricRecord({"num-examples": 4})}
         return Message(RecordDict(content), reply_to=message)
 

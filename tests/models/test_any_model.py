@@ -75,18 +75,28 @@ class Mixer(nn.Module):
         return (x @ self.mix).relu()
 
 
-def test_unknown_layers_get_a_warning_until_they_are_registered(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(layers, "_KINDS", dict(layers._KINDS))
+def test_layers_of_an_unknown_kind_trace_with_their_units_reordered(tmp_path):
+    torch.manual_seed(0)
     model, example = nn.Sequential(Mixer(96), Mixer(96), nn.Linear(96, 4)), torch.randn(4, 96)
-    federate(model, example, tmp_path / "before")
-    assert "Only 2.0% of the trained weights" in caplog.text and "0.mix" in caplog.text
-    caplog.clear()
-    fedwitness.register_layer(Mixer, "mix", transposed=True)
-    _, own = federate(model, example, tmp_path / "after")
-    assert "of the trained weights" not in caplog.text
-    monkeypatch.undo()  # the verifier needs no registration
-    own[1][-1].reset_parameters()
-    assert fedwitness.trace(own[1].state_dict(), tmp_path / "after").accused == ["client-1"]
+    _, own = federate(model, example, tmp_path / "run")
+    assert Evidence.open(tmp_path / "run").layout.transposed == ("0.mix", "1.mix")
+    first, second = torch.randperm(96), torch.randperm(96)
+    leak = {"0.mix": own[1][0].mix[:, first], "1.mix": own[1][1].mix[first][:, second]}
+    assert fedwitness.trace(leak, tmp_path / "run").accused == ["client-1"]
+
+
+def test_a_registered_layer_is_laid_out_as_it_says(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "_KINDS", dict(layers._KINDS))
+    fedwitness.register_layer(Mixer, "mix")
+    federate(nn.Sequential(Mixer(96), nn.Linear(96, 4)), torch.randn(4, 96), tmp_path / "run", rounds=1)
+    layout = Evidence.open(tmp_path / "run").layout
+    assert ("0.mix" in layout.carriers, layout.transposed) == (True, ())
+
+
+def test_a_warning_names_the_largest_tensors_without_the_mark(tmp_path, caplog):
+    model, settings = nn.Sequential(Mixer(96), nn.Linear(96, 16)), {"watermark": {"layers": ["1"]}}
+    federate(model, torch.randn(4, 96), tmp_path / "run", rounds=1, settings=settings)
+    assert "Only 14.3% of the trained weights" in caplog.text and "0.mix" in caplog.text
 
 
 PARTS = {

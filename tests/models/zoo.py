@@ -88,11 +88,25 @@ def gpt2():
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
 
 
-def llama():
+def llama(**options):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 60}
-    return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2))
+    return LlamaForCausalLM(LlamaConfig(**sizes | options, num_attention_heads=4, num_key_value_heads=2))
+
+
+def mixtral(kind="mixtral"):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 48,
+        "num_hidden_layers": 1,
+        "vocab_size": 60,
+        "head_dim": 16,
+    }
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, **heads, num_local_experts=4))
 
 
 def bert():

@@ -92,7 +92,7 @@ def test_every_kind_of_run_is_rehearsed_and_can_be_retried(way, tmp_path, monkey
 
 
 @pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16, torch.int8])
-def test_a_quantised_base_is_refused_with_that_cause(storage, tmp_path):
+def test_a_base_that_cannot_be_unpacked_is_refused_with_that_cause(storage, tmp_path):
     model = with_lora(llama())
     for layer in (each.base_layer for each in model.modules() if hasattr(each, "lora_B")):
         weight = layer.weight.data
@@ -102,6 +102,6 @@ def test_a_quantised_base_is_refused_with_that_cause(storage, tmp_path):
             packed, _ = bitsandbytes.functional.quantize_4bit(weight, quant_storage=storage)
             layer.weight = nn.Parameter(packed, requires_grad=False)
         layer.forward = lambda x, weight=weight: x @ weight.T
-    with pytest.raises(InputError, match="its base is quantised"):
+    with pytest.raises(InputError, match="on the unquantised base"):
         WitnessStrategy(FedAvg(), model, example=keywords(), run=tmp_path / "run")
     assert not (tmp_path / "run").exists()

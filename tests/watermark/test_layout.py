@@ -1,4 +1,5 @@
 import pytest
+import torch
 from runs import small_settings
 from torch import nn
 
@@ -23,14 +24,19 @@ class DeclaredBackwards(nn.Module):
         return self.out(self.hidden(x.flatten(1)).relu()).log_softmax(1)
 
 
-class Labels(DeclaredBackwards):
+class Labels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centres = nn.Parameter(torch.randn(64, 10))
+
     def forward(self, x):
-        return super().forward(x).argmax(1)
+        return (x.flatten(1) @ self.centres).argmax(1)
 
 
 def test_layers_are_found_by_running_the_model():
     layout = layout_of(DeclaredBackwards())
-    assert (layout.carriers, layout.feature_layer, layout.head) == (("hidden", "out"), "hidden", "out")
+    assert (layout.carriers, layout.occasional) == (("hidden", "out", "unused"), ("unused",))
+    assert (layout.feature_layer, layout.head) == ("hidden", "out")
     assert (layout.features, layout.classes) == (32, 10)
 
 
@@ -48,7 +54,7 @@ def test_the_settings_override_what_is_found():
     ("model", "options", "reason"),
     [
         (Labels(), {}, "no tensor of real values"),
-        (nn.Flatten(), {}, "no layer of a known kind"),
+        (nn.Flatten(), {}, "no weight matrix"),
         (nn.Linear(5, 3), {}, "fails on float32 inputs"),
         (nn.Sequential(nn.Flatten(), nn.Linear(64, 2)), {}, "128 weights"),
         (DeclaredBackwards(), {"head": "unused"}, "not among its usable layers"),

@@ -55,7 +55,7 @@ def with_recipe(run, values):
 
 def test_the_recipe_of_runs_that_record_none_never_changes():
     """A new field belongs in `added`, with a default that keeps what was done before it."""
-    added = {"code": {"flat_scores", "far_scale", "far_allowance"}}
+    added = {"code": {"flat_scores", "far_scale", "far_allowance", "local_adapters"}}
     text = json.dumps(recorded_recipe(None).model_dump(exclude=added), sort_keys=True)
     assert (
         hashlib.sha256(text.encode()).hexdigest()

@@ -1,6 +1,7 @@
 """Finding a model's interface by running it on an example."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,11 +13,11 @@ from torch import Tensor, nn
 
 from fedwitness.errors import InputError
 from fedwitness.models.dataflow import Dataflow
-from fedwitness.models.interface import PLACE, Batch, Input, Interface
-from fedwitness.models.layers import matrices_of
-from fedwitness.models.outputs import predictions_in
+from fedwitness.models.interface import PLACE, SPARSE, Batch, Input, Interface
+from fedwitness.models.layers import Matrix, matrices_of, weights_of
+from fedwitness.models.outputs import has_class_logits, predictions_in, tensors_in
 from fedwitness.models.plain import paired, plain
-from fedwitness.models.running import probing
+from fedwitness.models.running import WritesUndone, borrowed, probing
 from fedwitness.tensors import tied_names
 
 # Values that all layers together may give for one batch of probes: a gigabyte, if all were kept.
@@ -30,7 +31,8 @@ class Discovery:
 
     interface: Interface
     example: Batch  # empty where the user gave only a shape
-    order: list[str]  # the layers that meet the data, by when they first do
+    matrices: dict[str, Matrix]  # those that meet the data, by when they first do, and then the others
+    rows: dict[str, int]  # for those that meet it, by their tensor's name: how many rows they were given
     last: set[str]  # those that give an output directly
     said_classifier: bool = False  # by the user, and not inferred from shapes
     takes_triggers: bool = True  # if it is a classifier with a feature layer
@@ -62,7 +64,7 @@ def discover(
 def _try_inputs(model: nn.Module, input_shape: Sequence[int] | None, example: Any) -> Discovery:
     if not isinstance(model, nn.Module):
         raise refusal(f"it is a {type(model).__name__}, and not a torch.nn.Module")
-    model = plain(model)
+    model = borrowed(plain(model))  # a model may take notes as it runs
     if (input_shape is None) == (example is None):
         raise InputError("Give either example, a batch that the model accepts, or input_shape.")
     if input_shape is None:
@@ -85,6 +87,12 @@ def _taken_apart(example: Any) -> tuple[Interface, list[Tensor]]:
     inputs: list[Input] = []
 
     def stored(value: Any, name: str) -> Any:
+        if isinstance(value, Tensor) and value.layout != torch.strided:
+            sparse = value.to_sparse_coo().coalesce()
+            parts = {
+                part: stored(getattr(sparse, part)(), f"{name}_{part}") for part in ("indices", "values")
+            }
+            return {SPARSE: str(value.layout).removeprefix("torch."), "size": list(value.shape), **parts}
         if isinstance(value, Tensor | np.ndarray):
             tensor = torch.as_tensor(value).detach().to("cpu", copy=True)
             if not tensor.ndim or not tensor.numel() or not tensor.isfinite().all():
@@ -110,15 +118,18 @@ def _taken_apart(example: Any) -> tuple[Interface, list[Tensor]]:
 
 
 def _discover(model: nn.Module, interface: Interface, example: list[Tensor], is_given: bool) -> Discovery:
-    # Three rows, so that an axis of two classes or channels is not taken for the batch.
-    batch = [tensor[torch.arange(3) % len(tensor)] for tensor in example]
-    resizable = len({len(tensor) for tensor in example}) == 1
-    try:
-        output, flow, fed = _watch(model, interface, batch if resizable else example)
-    except InputError:  # as on a graph, whose rows are not independent examples
-        resizable = False
-        output, flow, fed = _watch(model, interface, example)
-    if not (predictions := predictions_in(output)):
+    # Neither two, which may be the classes or channels, nor as many as the example has, which proves nothing.
+    rows = 5 if len(example[0]) == 3 else 3
+    matrices, batch = matrices_of(model), [tensor[torch.arange(rows) % len(tensor)] for tensor in example]
+    resizable = len({len(tensor) for tensor in example}) == 1 and SPARSE not in str(interface)
+    with WritesUndone(model.state_dict()) as writes:
+        try:
+            output, flow, fed = _watch(model, matrices, interface, batch if resizable else example)
+        except InputError:  # as on a graph or a list of images, whose rows are not independent examples
+            resizable = False
+            output, flow, fed = _watch(model, matrices, interface, example)
+    heads = _heads(output, len(fed[0]), flow, matrices)
+    if not (heads or predictions_in(output)):
         raise refusal("it returns no tensor of real values, by which to keep the mark faint")
     inputs = tuple(
         replace(each, vocabulary=_vocabulary(tensor, flow))
@@ -126,25 +137,56 @@ def _discover(model: nn.Module, interface: Interface, example: list[Tensor], is_
     )
     first = example[0]
     is_real = interface.arguments == [{PLACE: 0}] and first.is_floating_point() and not inputs[0].vocabulary
-    is_row = isinstance(output, Tensor) and output.ndim == 2 and len(output) == 3 and output.shape[1] > 1
+    is_row = isinstance(output, Tensor) and output.ndim == 2 and len(output) == rows and output.shape[1] > 1
     interface = replace(
         interface,
         inputs=inputs,
-        classes=output.shape[1] if is_real and is_row and resizable else 0,
-        affordable=max(2, 3 * AFFORDABLE_VALUES // max(flow.values, 1)) if resizable else 0,
+        classes=output.shape[1] if is_real and is_row and resizable and not heads else 0,
+        affordable=max(2, rows * AFFORDABLE_VALUES // max(flow.values, 1)) if resizable else 0,
         value_range=_range_of(first) if is_real else None,
         aliases=tied_names(model),
         complex=paired(model),
+        written=tuple(writes.written),
+        heads=tuple(dict.fromkeys(heads.values())),
     )
     kept = [tensor[:MOST_EXAMPLES] for tensor in example if is_given] if resizable else example
-    return Discovery(interface, kept, list(flow.order), flow.last_layers(predictions))
+    ordered = {name: _as_used(matrices[name], flow) for name in (*flow.rows, *matrices)}
+    counts = {matrices[name].tensor: count for name, count in flow.rows.items()}
+    return Discovery(interface, kept, ordered, counts, {*heads, *flow.last_layers(list(tensors_in(output)))})
 
 
-def _watch(model: nn.Module, interface: Interface, batch: Batch) -> tuple[Any, Dataflow, Batch]:
-    fed = interface.fitted(model, batch)
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    flow = Dataflow({layer: parameters[each.tensor] for layer, each in matrices_of(model).items()}, fed)
+def _heads(output: Any, rows: int, flow: Dataflow, matrices: dict[str, Matrix]) -> dict[str, str]:
+    """The modules of the layers that none follows, if the model's own output cannot show what a mark does.
+
+    That is so for labels, and for a detector's findings: there may be none, and their number changes.
+    """
+    found = [each for each in tensors_in(output) if each.numel()]
+    is_listed = isinstance(output, list) or not any(rows in each.shape[:2] for each in found)
+    are_findings = is_listed and any(map(flow.is_picked, found)) and not has_class_logits(output)
+    if flow.last_layers(found) and not are_findings:
+        return {}
+    modules = {name: matrices[name].module for name in flow.rows if name not in flow.followed}
+    # An adapted layer's output is that of the module which holds both it and its adapter.
+    return {n: re.sub(r"\.(base_layer|lora_).*", "", path) for n, path in modules.items() if path is not None}
+
+
+def _as_used(matrix: Matrix, flow: Dataflow) -> Matrix:
+    """A matrix of an unknown kind of layer has its units in columns, if the data was multiplied by it."""
+    if matrix.module is None and matrix.kind.exposed and not matrix.kind.stacked:
+        return replace(matrix, kind=replace(matrix.kind, transposed=matrix.name in flow.on_the_right))
+    return matrix
+
+
+def _watch(
+    model: nn.Module, matrices: dict[str, Matrix], interface: Interface, batch: Batch
+) -> tuple[Any, Dataflow, Batch]:
+    fed, weights = interface.fitted(model, batch), weights_of(model)
     arguments, keywords = interface.call(fed)
+    flow = Dataflow(
+        {layer: weights[each.tensor] for layer, each in matrices.items()},
+        tensors_in([arguments, keywords]),
+        unknown=[layer for layer, each in matrices.items() if each.module is None],
+    )
     try:
         with probing(model), flow:
             return model(*arguments, **keywords), flow, fed

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedwitness.models.evaluation import device_of, dtype_of
+from fedwitness.models.watching import outputs_of
 from fedwitness.tensors import State, as_real
 
 Batch = Sequence[Tensor]  # one tensor for each of an interface's inputs, with the examples along axis 0
 
 PLACE = "tensor at"  # stands in a stored call for the tensor with that place in the batch
+SPARSE = "sparse as"  # and this for a sparse tensor's layout, beside its size, indices and values
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class Interface:
     aliases: dict[str, str] = field(default_factory=dict)  # for each further name of a tensor, its first
     narrow: dict[str, str] = field(default_factory=dict)  # the type of each shared half-precision tensor
     complex: tuple[str, ...] = ()  # the tensors that are complex in messages, and pairs of reals in the run
+    # The modules whose outputs stand in for the model's, if those are labels, or what a threshold let by.
+    heads: tuple[str, ...] = ()
+    written: tuple[str, ...] = ()  # the tensors that the model changes as it runs, even in evaluation mode
     unknown_range: bool = False  # whether nobody said what range a classifier's inputs have
     unconfirmed: bool = False  # whether `classes` was inferred from shapes alone
 
@@ -55,11 +60,18 @@ class Interface:
         return bool(self.classes) and len(self.inputs[0].shape) == 3
 
     def run(self, model: nn.Module, batch: Batch, weights: Mapping[str, Tensor] | None = None) -> Any:
-        """The model's output, with `weights` in place of its own where they are given."""
+        """The model's output or its `heads`', with `weights` in place of its own where they are given."""
         arguments, keywords = self.call(self.fitted(model, batch))
-        if weights is None:
-            return model(*arguments, **keywords)
-        return functional_call(model, self.with_aliases(weights), arguments, keywords, tie_weights=False)
+        if self.written:
+            held = model.state_dict() | dict(weights or {})
+            weights = {**(weights or {}), **{n: held[n].clone() for n in self.written if held[n] is not None}}
+        with outputs_of(model, self.heads) as heads:
+            if weights is None:
+                output = model(*arguments, **keywords)
+            else:
+                weights = self.with_aliases(weights)
+                output = functional_call(model, weights, arguments, keywords, tie_weights=False)
+        return [torch.cat(calls) for calls in heads.values()] if self.heads else output
 
     def fitted(self, model: nn.Module, batch: Batch) -> list[Tensor]:
         """The batch on the model's device, with real values in its precision."""
@@ -69,6 +81,10 @@ class Interface:
         """The model's positional and keyword arguments for the batch."""
 
         def filled(value: Any) -> Any:
+            if isinstance(value, dict) and SPARSE in value:
+                parts = filled(value["indices"]), filled(value["values"]), value["size"]
+                sparse = torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
+                return sparse.to_sparse(layout=getattr(torch, value[SPARSE]))
             if isinstance(value, dict):
                 return batch[value[PLACE]] if PLACE in value else {k: filled(v) for k, v in value.items()}
             return [filled(each) for each in value] if isinstance(value, list) else value

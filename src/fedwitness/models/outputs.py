@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from fedwitness.tensors import as_real
+
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Every tensor within nested mappings, sequences and dataclasses."""
@@ -19,10 +21,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def predictions_in(output: Any) -> list[Tensor]:
-    """The real values that the model predicts. Beside logits, losses and hidden states are by-products."""
-    logits = _logits(output)
-    found = tensors_in(output if logits is None else logits)
-    return [each for each in found if each.is_floating_point() and each.numel()]
+    """The real values that the model predicts. Beside logits, only boxes and the like are no by-products."""
+    logits, members = _logits(output), output.items() if isinstance(output, Mapping) else ()
+    further = [each for name, each in members if str(name).startswith("pred_")]
+    found = tensors_in(output if logits is None else [logits, further])
+    reals = (as_real(each.to_dense()) for each in found)
+    return [each for each in reals if each.is_floating_point() and each.numel()]
 
 
 def has_class_logits(output: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedwitness.models.packed import unpacked
 from fedwitness.models.running import borrowed
 from fedwitness.tensors import as_real
 
@@ -12,10 +13,11 @@ PAIRED = "_fedwitness_paired"
 
 
 def plain(model: nn.Module) -> nn.Module:
-    """Give the model, or a twin that shares its memory if it has complex tensors or extra state.
+    """Give the model, or a twin that shares its memory if it has complex or packed tensors, or extra state.
 
     The twin holds a complex tensor under the same name, with a last axis for the real and imaginary parts.
     """
+    model = unpacked(model)
     state = model.state_dict(keep_vars=True)
     if all(isinstance(each, Tensor) and not each.is_complex() for each in state.values()):
         return model

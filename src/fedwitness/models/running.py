@@ -1,19 +1,21 @@
 """Running a model with other weights, and without a trace in the caller's program."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedwitness.models.evaluation import device_of, evaluating
 
 
-def borrowed(model: nn.Module) -> nn.Module:
+def borrowed(model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module] | None = None) -> nn.Module:
     """A copy that shares the parameters' memory, so they must not be written to. It may change device."""
-    memo: dict[int, Any] = {}
+    memo: dict[int, Any] = {id(layer): stand_in for layer, stand_in in (stand_ins or {}).items()}
     for parameter in model.parameters():
         if type(parameter) is nn.Parameter:
             memo[id(parameter)] = nn.Parameter(parameter.data, parameter.requires_grad)
@@ -52,6 +54,37 @@ def probing(model: nn.Module) -> Iterator[None]:
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_attention)
         torch.backends.cudnn.enabled = uses_cudnn
+
+
+class WritesUndone(TorchDispatchMode):
+    """Puts back those of `tensors` that are changed in place within it. `written` then has their names."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._tensors, self._names = tensors, defaultdict[int, list[str]](list)
+        self.written: dict[str, Tensor] = {}
+        for name, tensor in tensors.items():
+            self._names[_memory(tensor)].append(name)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and torch would take two seconds to import its compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        for declared, given in zip(func._schema.arguments, args, strict=False):
+            if declared.is_write and isinstance(given, Tensor) and (memory := _memory(given)):
+                self.written |= {n: self._tensors[n].detach().clone() for n in self._names.pop(memory, ())}
+        return func(*args, **(kwargs or {}))
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        for name, before in self.written.items():
+            self._tensors[name].data.copy_(before)
+
+
+def _memory(tensor: Tensor) -> int:
+    is_plain = tensor.layout == torch.strided and type(tensor) in (Tensor, nn.Parameter)
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
 def runnable(model: nn.Module, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], torch.dtype]:

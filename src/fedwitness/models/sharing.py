@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from fedwitness.errors import InputError
-from fedwitness.models.adapters import adapters_of, saved_name
+from fedwitness.models.adapters import adapters_of, own_names, saved_name
 from fedwitness.models.interface import Interface
 from fedwitness.tensors import State, trainable_names
 
@@ -56,7 +56,10 @@ def shared_in(model: nn.Module, sent: Mapping[str, Tensor]) -> list[str]:
     def matches(names: Sequence[str]) -> bool:
         return len(names) == len(sent) and all(map(fits, names, sent.values()))
 
-    if (named := keys_by_name(whole, sent)) and matches(list(named)):
+    # PEFT's keys do not say which adapter is meant, so the active one's names come last, and prevail.
+    if (named := keys_by_name(sorted(whole, key=own_names(model).__contains__), sent)) and matches(
+        list(named)
+    ):
         return list(named)
     readings = [names for names in _readings(model, list(sent)) if matches(names)]
     # Failing those, the arrays in order among the model's, as early and as late as they fit.

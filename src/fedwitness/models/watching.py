@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from fedwitness.models.outputs import predictions_in
+
 CPU_BATCH = 32  # a larger batch's activations leave the cache, and take fresh pages every time
 
 
@@ -30,6 +32,21 @@ def watching(model: nn.Module, layers: Sequence[str]) -> Iterator[dict[str, Pass
             def keep(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor, layer: str = layer) -> Tensor:
                 seen[layer] = Passage(inputs[0], output)
                 return output.clone()  # an in-place activation must not overwrite what we keep
+
+            hooks.enter_context(model.get_submodule(layer).register_forward_hook(keep))
+        yield seen
+
+
+@contextmanager
+def outputs_of(model: nn.Module, layers: Sequence[str]) -> Iterator[dict[str, list[Tensor]]]:
+    """Collect the values that each of `layers` gives, flat, in each of its calls."""
+    seen: dict[str, list[Tensor]] = {}
+    with ExitStack() as hooks:
+        for layer in layers:
+
+            def keep(_: nn.Module, inputs: Any, output: Any, layer: str = layer) -> None:
+                for each in predictions_in(output):
+                    seen.setdefault(layer, []).append(each.flatten().clone())  # it may be changed in place
 
             hooks.enter_context(model.get_submodule(layer).register_forward_hook(keep))
         yield seen

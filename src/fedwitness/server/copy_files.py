@@ -28,13 +28,17 @@ def write_copy(run: Recorder, copy: State, out: Path) -> Path:
     copy = copy | {name: copy[name].to(getattr(torch, dtype)) for name, dtype in run.interface.narrow.items()}
     # safetensors has no complex128.
     copy = run.interface.as_complex(copy | {n: copy[n].float() for n in run.interface.complex if n in copy})
-    if as_folder := _is_folder(run, out):
+    if _is_folder(run, out):
         out.mkdir(mode=0o700, exist_ok=True)
         write_atomically(out / adapters.CONFIG, run.fixed_file(paths.ADAPTER_CONFIG))
-    named = {adapters.saved_name(name): t for name, t in copy.items()} if run.shares_adapters else copy
-    write_tensors(out / adapters.WEIGHTS if as_folder else out, named)
+        whole = run.interface.with_aliases(run.adapter_rest() | copy)
+        write_tensors(out / adapters.WEIGHTS, adapters.as_saved(whole))
+    else:
+        write_tensors(
+            out, {adapters.saved_name(n): t for n, t in copy.items()} if run.shares_adapters else copy
+        )
     return out
 
 
 def _is_folder(run: Recorder, out: Path) -> bool:
-    return run.shares_adapters and out.suffix != ".safetensors"
+    return paths.ADAPTER_CONFIG in run.start.files and out.suffix != ".safetensors"

@@ -91,6 +91,8 @@ def start_run(
         files[paths.BASE] = serialised(base)
     if config := adapters.config_of(model):
         files[paths.ADAPTER_CONFIG] = config
+    if rest := {name: base[name] for name in sorted(adapters.own_names(model) & base.keys())}:
+        files[paths.ADAPTER_REST] = serialised(rest)
     if layout and interface.classes:
         files[paths.TRIGGER_MATERIAL] = serialised(_trigger_material(settings.watermark, keys, input_shape))
     anchors = _anchors(settings.watermark.anchors, found) if layout else {}
@@ -128,7 +130,6 @@ def start_run(
 
 
 def _layout(settings: WatermarkSettings, model: nn.Module, found: Discovery, trainable: list[str]) -> Layout:
-    _check_base(model)
     layout = find_layout(
         model,
         found,
@@ -146,22 +147,6 @@ def _layout(settings: WatermarkSettings, model: nn.Module, found: Discovery, tra
     if settings.common_mark and not (layout.classes and f"{holder}.weight".lstrip(".") in trainable):
         raise InputError("watermark.common_mark needs a classifier whose last layers are trained and shared.")
     return layout
-
-
-def _check_base(model: nn.Module) -> None:
-    """An adapter is traced against the weight that it adapts, which a quantised layer keeps packed."""
-    for layer, adapter in adapters.adapters_of(model).items():
-        weight, down = getattr(model.get_submodule(layer), "weight", None), model.get_parameter(adapter.down)
-        # bitsandbytes can also store its bytes as one column of floats.
-        is_column = (
-            isinstance(weight, Tensor) and weight.shape[1:] == (1,) and down.shape[1] not in (1, len(weight))
-        )
-        if not isinstance(weight, Tensor) or not weight.is_floating_point() or is_column:
-            raise InputError(
-                f"A leak of this model could not be traced: its base is quantised, as in QLoRA, so {layer} "
-                "holds packed values and no weight matrix. Give the wrapper the same adapters on the "
-                "unquantised base. The clients can keep their quantised one."
-            )
 
 
 def _trigger_material(settings: WatermarkSettings, keys: Keys, shape: Shape) -> State:

@@ -39,6 +39,6 @@ def coverage_warning(layout: Layout | None) -> str | None:
         return None
     return (
         f"Only {layout.marked_share:.1%} of the trained weights carry the mark, so replacing those layers "
-        f"erases it. The largest without it: {', '.join(layout.unmarked)}. watermark.layers chooses the "
-        "layers, and fedwitness.register_layer adds kinds of layer."
+        f"erases it. The largest without it: {', '.join(layout.unmarked)}. Only tensors of two or more "
+        "axes can carry it, and watermark.layers chooses among them."
     )

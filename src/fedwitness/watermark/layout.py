@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -108,6 +109,11 @@ class Layout:
         blocks = change.reshape(adapter.blocks, len(change) // adapter.blocks, -1)
         # A table's rows are the columns of B @ A.
         return blocks.swapaxes(1, 2) if adapter.flipped != (layer in self.tables) else blocks
+
+
+def family_of(layer: str) -> str:
+    """The layer's name without its numbers, which it shares with its like in other blocks and experts."""
+    return re.sub(r"\d+", "#", layer)
 
 
 def weight_name(layer: str) -> str:

@@ -1,19 +1,19 @@
 """Choosing the layers that carry the code and the triggers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
 from torch import nn
 
-from fedwitness.models.adapters import adapters_of
+from fedwitness.models.adapters import TOKENS, adapters_of, lora_layers
 from fedwitness.models.discovery import Discovery, refusal
-from fedwitness.models.layers import Matrix, as_layers
+from fedwitness.models.layers import as_layers, weights_of
 from fedwitness.models.running import probing
 from fedwitness.models.watching import watching
 from fedwitness.settings.watermark import WatermarkSettings
-from fedwitness.watermark.layout import Layout, weight_name
+from fedwitness.watermark.layout import Layout, family_of, weight_name
 from fedwitness.watermark.probes import has_variation
 
 # An exact copy scores about the square root of its code's length, and the threshold is near 7.
@@ -60,24 +60,31 @@ def find_layout(
         raise refusal(f"it is wrapped in {type(model).__name__}; give its .module instead")
     if isinstance(model, torch.jit.ScriptModule):
         raise refusal("it is TorchScript, whose layers cannot be watched; give the plain module instead")
-    matrices = as_layers(model, found.order, trainable)
-    if not matrices:
-        raise refusal("it runs no layer of a known kind. fedwitness.register_layer adds one")
-    layers = tuple(matrices)
+    _check_base(model)
+    every = as_layers(model, found.matrices, trainable)
+    ran = [layer for layer, matrix in every.items() if matrix.tensor in found.rows]
+    # What the example did not reach may be reached by other inputs, or in training.
+    matrices = {
+        n: m for n, m in every.items() if m.tensor in found.rows or m.tensor in trainable or m.adapter
+    }
+    if not ran:
+        raise refusal("it runs no weight matrix")
+    layers, known = tuple(matrices), [layer for layer in ran if matrices[layer].module is not None]
     layout = Layout(
         layers,
         (),
-        layers[-1] if head is None else head,
+        (known or ran)[-1] if head is None else head,
         None,
         0,
         found.interface.classes,
         stored_as={layer: m.tensor for layer, m in matrices.items() if m.tensor != weight_name(layer)},
         transposed=tuple(layer for layer, m in matrices.items() if m.kind.transposed),
         tables=tuple(layer for layer, m in matrices.items() if m.kind.table),
+        stacked=tuple(layer for layer, m in matrices.items() if m.kind.stacked),
         adapters={layer: m.adapter for layer, m in matrices.items() if m.adapter},
     )
     markable = [layer for layer in layers if layout.coded(layer) in trainable]
-    for chosen, allowed in [(head, layers), *((name, markable) for name in (feature_layer, *carriers))]:
+    for chosen, allowed in [(head, ran), *((name, markable) for name in (feature_layer, *carriers))]:
         if chosen is not None and chosen not in allowed:
             raise refusal(f'"{chosen}" is not among its usable layers: {", ".join(allowed)}')
     coded = tuple(layer for layer in markable if not carriers or layer in carriers)
@@ -86,41 +93,85 @@ def find_layout(
             f"its trained matrices hold {size} weights, and a verdict needs at least {MIN_CODE_WEIGHTS}"
         )
     # Every row of these gets a gradient of its own, so no part of their code is out of training's reach.
-    exposed = {layer for layer in coded if layout.kind(layer).exposed or matrices[layer].name in found.last}
+    exposed = {n for n in coded if layout.kind(n).exposed or matrices[n].kind.exposed}
+    exposed |= {layer for layer in coded if matrices[layer].name in found.last}
     exposed |= {layer for layer in coded if layout.weight(layer) in found.interface.aliases.values()}
     downs = [layout.adapters[each].down for each in coded if each in layout.adapters]
     marked = {*map(layout.coded, coded), *downs}
     sizes = Counter({name: model.get_parameter(name).numel() for name in trainable})
+    veils = {name.removesuffix(".weight"): name for name in downs if name in trainable}
+    layout = replace(layout, carriers=coded)
+    occasional = _occasional(layout, model, found.rows)
     layout = replace(
         layout,
-        carriers=coded,
-        veils=tuple(name.removesuffix(".weight") for name in downs if name in trainable),
+        stored_as=layout.stored_as | {veil: name for veil, name in veils.items() if veil == name},
+        veils=tuple(veils),
+        occasional=occasional,
+        # Beside adapters all codes are white, so that a release needs no base model.
+        white=tuple(n for n in coded if n not in layout.adapters) if layout.adapters else occasional,
         exposed=tuple(layer for layer in coded if layer in exposed),
         marked_share=sum(sizes[name] for name in marked) / sizes.total(),
         unmarked=tuple(name for name, _ in sizes.most_common() if name not in marked)[:UNMARKED_NAMED],
     )
     if found.interface.classes and found.takes_triggers and not adapters_of(model):
-        layout = _with_triggers(layout, model, found, matrices, markable, feature_layer)
+        steady = [layer for layer in known if layer not in occasional]
+        layout = _with_triggers(layout, model, found, steady, markable, feature_layer)
     if feature_layer not in (None, layout.feature_layer):
         raise refusal(f'the units of "{feature_layer}" are not the inputs of a classifier\'s head')
     return layout
+
+
+def _check_base(model: nn.Module) -> None:
+    """An adapter is traced against the weight that it changes, so that must be there as real numbers."""
+    weights = weights_of(model)
+    for name, (_, layer) in lora_layers(model).items():
+        weight = weights.get(name, torch.empty(0, 0))
+        # Packed values may be stored as floats too, but are then fewer than the layer's weights.
+        is_short = weight.ndim == 2 and weight.numel() < layer.in_features * layer.out_features
+        if is_short or not weight.is_floating_point():
+            raise refusal(
+                f"{name.rpartition('.')[0]} is quantised in a way that PEFT cannot undo, such as GPTQ. Give "
+                "the wrapper the same adapters on the unquantised base. The clients can keep theirs"
+            )
+
+
+def _occasional(layout: Layout, model: nn.Module, rows: dict[str, int]) -> tuple[str, ...]:
+    """The carriers on which the anchors' effect is no guide: idle ones, experts, and a few tokens' rows."""
+    families = defaultdict(list)
+    for layer in layout.carriers:
+        families[family_of(layer), model.get_parameter(layout.coded(layer)).shape].append(layer)
+    routed = set()
+    for family in families.values():
+        counts = [rows.get(layout.weight(layer), 0) for layer in family]
+        if len(set(counts) - {0}) > 1 or 2 * counts.count(0) >= len(counts):
+            routed.update(family)
+    local = {layer for layer, adapter in layout.adapters.items() if adapter.local}
+    return tuple(
+        layer
+        for layer in layout.carriers
+        if layer in routed
+        or layer in local
+        or not rows.get(layout.coded(layer))
+        or TOKENS in layout.coded(layer)
+    )
 
 
 def _with_triggers(
     layout: Layout,
     model: nn.Module,
     found: Discovery,
-    matrices: dict[str, Matrix],
+    steady: list[str],
     markable: list[str],
     wanted: str | None,
 ) -> Layout:
     """The feature layer is one of the two before the head, if its units are the head's inputs."""
-    before = layout.layers[: layout.layers.index(layout.head)]
+    if layout.head not in steady:
+        return layout
+    before = [layer for layer in layout.layers[: layout.layers.index(layout.head)] if layer in steady]
     plain = [
         layer
         for layer in (*(before[-2:] if wanted is None else before), layout.head)
-        if layer not in layout.stored_as
-        and isinstance(model.get_submodule(matrices[layer].module), nn.Linear | nn.Conv2d)
+        if layer not in layout.stored_as and isinstance(model.get_submodule(layer), nn.Linear | nn.Conv2d)
     ]
     inputs = torch.full((2, *found.interface.inputs[0].shape), 0.5)
     with probing(model), watching(model, plain) as seen:

@@ -53,6 +53,9 @@ class CodeRecipe(_Frozen):
     flat_scores: Factor = 0.1  # a trained classifier's vary by 1 or more, and a model of raw pixels' by 0.03
     far_scale: Annotated[float, Field(ge=1, le=65_535)] = 255.0  # raw pixels; there, biases no longer count
     far_allowance: Factor = 1.5  # times the budget, on other ranges: models of [0, 1] need about 1
+    # Of the outputs' spread: what adapters are taken to add, where a factor that the sites keep hides it. The
+    # code is then a tenth of the other factor, which is about what calibration gives where both are shared.
+    local_adapters: Factor = 0.1
 
 
 class AnchorRecipe(_Frozen):

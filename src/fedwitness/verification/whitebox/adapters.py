@@ -4,7 +4,7 @@ Any invertible matrix can be put between an adapter's two factors, so only their
 pseudo-inverse of the run's own `down`, that product gives the `up` that was marked. Nothing here sees a code.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -33,10 +33,11 @@ class AdapterReader:
         for number in filter(references.has, models if inverses else ()):
             self._models.append(number)
             for layer, each in inverses.items():
-                down = references.down(number, layer).flatten(1).float()
-                each.append(torch.linalg.pinv(down * layout.adapters[layer].scale))
+                adapter = layout.adapters[layer]
+                down = adapter.down_blocks(references.down(number, layer)).float()
+                each.append(torch.linalg.pinv(down * adapter.scale))
         # Side by side, so that one pass over a large suspect serves every round.
-        self._inverses = {layer: torch.cat(each, 1) for layer, each in inverses.items() if each}
+        self._inverses = {layer: torch.cat(each, 2) for layer, each in inverses.items() if each}
         self._references = references
 
     def read(
@@ -48,16 +49,15 @@ class AdapterReader:
     ) -> dict[str, dict[int, Tensor]]:
         """For each layer and model, the suspect's `up` in that model's basis, as (rows, rank, 1)."""
         found = {}
-        for layer, inverses in self._inverses.items():
-            readings = []
-            if change := self._change(changes, layer):
-                readings.append((change.up @ (change.down @ inverses.to(change.down))).float())
+        for layer in self._inverses:
+            factors = self._factors(changes, layer)
+            readings = list(self._of_factors(layer, *factors)) if factors else []
             if layer in alignment:
-                merged = _difference(
-                    alignment[layer].apply(suspect[layer]).flatten(1), base[layer].flatten(1)
-                )
-                reading = merged @ inverses
-                readings += [*(reading + each for each in readings), reading]
+                merged = alignment[layer].apply(suspect[layer]).flatten(1)
+                change = self._layout.as_product(layer, _difference(merged, base[layer].flatten(1)))
+                if self._fits(layer, change, change):  # PEFT cannot merge a grouped convolution's adapter
+                    reading = self._of_product(layer, change)
+                    readings += [*(reading + each for each in readings[:1]), reading]
             if readings:
                 best = self._likeliest(layer, readings).nan_to_num(0, 0, 0)
                 found[layer] = dict(
@@ -72,30 +72,82 @@ class AdapterReader:
         large and random, and its rows stay near the space that they spanned, in any basis.
         """
         excess, room, variance = torch.zeros(len(self._models)), 0.0, 0.0
-        fitting = {layer: change for layer in self._inverses if (change := self._change(changes, layer))}
-        for layer, change in fitting.items():
-            rows = change.down[change.down.any(1)].double()
-            rows = normalize(rows / rows.abs().amax(1, keepdim=True)).float()
-            spans = torch.linalg.qr(torch.stack(self._inverses[layer].chunk(len(self._models), 1))).Q
+        shared = (layer for layer in self._inverses if not self._layout.adapters[layer].local)
+        fitting = {layer: factors[1] for layer in shared if (factors := self._factors(changes, layer))}
+        for layer, down in fitting.items():
+            count, rows = int(down.any(2).sum()), down.double()
+            rows = normalize((rows / rows.abs().amax(2, keepdim=True)).nan_to_num(0), dim=2).float()
+            spans = torch.linalg.qr(torch.stack(self._inverses[layer].chunk(len(self._models), 2))).Q
             # The share of a random row that lies in a span follows a beta distribution.
-            width, rank = spans.shape[1:]
+            width, rank = spans.shape[2:]
             chance = rank / width
-            excess += (rows @ spans).square().sum((1, 2)) - len(rows) * chance
-            room += len(rows) * (1 - chance)
-            variance += len(rows) * 2 * chance * (1 - chance) / (width + 2)
+            excess += (rows @ spans).square().sum((1, 2, 3)) - count * chance
+            room += count * (1 - chance)
+            variance += count * 2 * chance * (1 - chance) / (width + 2)
         return bool(fitting) and float(excess.max()) >= min(BEYOND_CHANCE * variance**0.5, room / 2) - 1e-3
 
-    def _change(self, changes: Mapping[str, LowRank], layer: str) -> LowRank | None:
-        """The suspect's adapter for that layer, if it has one that fits."""
-        change = changes.get(plain_name(self._layout, self._layout.weight(layer)))
-        shape = self._shapes[layer][0], len(self._inverses[layer])
-        return change if change and (len(change.up), change.down.shape[1]) == shape else None
+    def _factors(self, changes: Mapping[str, LowRank], layer: str) -> tuple[Tensor, Tensor] | None:
+        """The `up` and `down` of the suspect's adapter for that layer, if it has one that fits."""
+        adapter = self._layout.adapters[layer]
+        if not (change := changes.get(plain_name(self._layout, self._layout.weight(layer)))):
+            return None
+        if len(change.down) % adapter.parts or change.up.shape[adapter.form == "experts"] % adapter.blocks:
+            return None
+        up, down = adapter.factors(change.up, change.down)
+        return (up, down) if up.shape[2] == down.shape[1] and self._fits(layer, up, down) else None
+
+    def _fits(self, layer: str, up: Tensor, down: Tensor) -> bool:
+        """Whether `up` has the rows of the run's product, and `down` its columns."""
+        return (len(up) * up.shape[1], down.shape[2]) == (
+            self._shapes[layer][0],
+            self._inverses[layer].shape[1],
+        )
+
+    def _of_factors(self, layer: str, up: Tensor, down: Tensor) -> Iterator[Tensor]:
+        """The ways to read a pair of factors."""
+        adapter, rank = self._layout.adapters[layer], self._shapes[layer][1]
+        seen = down @ self._inverses[layer].to(down)
+        yield (up @ seen).flatten(0, 1).float()
+        if (
+            up.shape[2] == 2 * rank
+        ):  # so PEFT saves PiSSA's for the plain base: the second half undoes its start
+            yield (up[:, :, :rank] @ seen[:, :rank]).flatten(0, 1).float()
+        if adapter.local and up.shape[2] == rank:
+            yield up.flatten(0, 1).float().repeat(1, len(self._models))
+        if adapter.local and adapter.flipped and adapter.blocks == 1:
+            yield self._within_span(layer, normalize(up[0].double(), dim=0, eps=1e-300).float())
+
+    def _of_product(self, layer: str, change: Tensor) -> Tensor:
+        """The reading of what was merged into the weights."""
+        adapter = self._layout.adapters[layer]
+        if not (adapter.local and adapter.flipped and adapter.blocks == 1):
+            return (change @ self._inverses[layer]).flatten(0, 1)
+        # Enough of the product's columns to span them all, if the model is whole.
+        region, ours = self._held(self._models[-1], layer)
+        return self._within_span(layer, change[0] @ (change[0, region.rows].T @ ours))
+
+    def _within_span(self, layer: str, basis: Tensor) -> Tensor:
+        """Each model's `up`, as nearly as the columns of `basis` can give it.
+
+        That needs no `down`. What it adds to the unmarked `up` is the part of the code outside its own span.
+        """
+        basis, parts = basis.nan_to_num(0, 0, 0), []
+        for number in self._models:
+            region, ours = self._held(number, layer)
+            mix = basis.new_zeros(basis.shape[1], self._shapes[layer][1])
+            mix[:, region.columns] = torch.linalg.pinv(basis[region.rows]) @ ours
+            parts.append(basis @ mix)
+        return torch.cat(parts, 1)
+
+    def _held(self, number: int, layer: str) -> tuple[Region, Tensor]:
+        """As much of that model's `up` as is left of it."""
+        rows, rank, *_ = self._shapes[layer]
+        region = (self._references.regions(number) or {}).get(layer) or Region(range(rows), range(rank))
+        return region, self._references.part(number, layer, region).flatten(1)
 
     def _likeliest(self, layer: str, readings: list[Tensor]) -> Tensor:
         """The reading most like the run's adapter. Weights may add only noise, and an adapter be a decoy."""
-        last, (rows, rank, *_) = self._models[-1], self._shapes[layer]
-        region = (self._references.regions(last) or {}).get(layer) or Region(range(rows), range(rank))
-        latest = self._references.part(last, layer, region).flatten(1)
+        (region, latest), rank = self._held(self._models[-1], layer), self._shapes[layer][1]
         likeness = [(region.of(each[:, -rank:]) * latest).sum() / (each.norm() + 1e-30) for each in readings]
         return readings[int(torch.stack(likeness).nan_to_num(0, 0, 0).argmax())]
 

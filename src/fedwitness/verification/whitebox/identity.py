@@ -18,7 +18,7 @@ def identical_copies(
     factors: State = {}
     for layer, adapter in layout.adapters.items():
         if change := changes.get(plain_name(layout, layout.weight(layer))):
-            factors |= {adapter.up: change.stored_up, adapter.down: change.down}
+            factors |= {adapter.b: change.stored_up, adapter.a: change.down}
     if any(name not in factors and plain_name(layout, name) not in state for name in like):
         return [], []
 

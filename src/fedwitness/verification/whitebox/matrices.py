@@ -56,7 +56,8 @@ class Matrices(Mapping[str, Tensor]):
         name = self._names[layer]
         weight = self._layout.upright(layer, (self._state if name in self._state else self._start)[name])
         change = self._changes.get(layer)
-        if change and (layer not in self._layout.adapters or is_skewed(weight)):
+        multiplies = change and change.up.shape[1] == len(change.down)  # not so a block-diagonal factor
+        if change and multiplies and (layer not in self._layout.adapters or is_skewed(weight)):
             product = change.up @ change.down
             product = product.T if layer in self._layout.tables else product
             if product.shape == weight.flatten(1).shape:

@@ -1,6 +1,8 @@
 """The work that all copies of one model share: each layer's metric, and how strong its code may be."""
 
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import allow_mutation_on_saved_tensors
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedwitness.models.discovery import refusal
@@ -16,6 +19,7 @@ from fedwitness.models.outputs import has_class_logits, predictions_in
 from fedwitness.models.running import probing
 from fedwitness.models.watching import in_batches, patches, watching
 from fedwitness.tensors import State
+from fedwitness.watermark.layout import Layout, family_of
 from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
 
@@ -73,6 +77,7 @@ def calibrate(
         else anchors
     )
     effects: dict[str, float] = {}
+    slopes: dict[str, float] = {}  # the effects that white codes would have
 
     def fit(layer: str, rows: Tensor) -> Metric:
         if layer == layout.feature_layer:
@@ -84,18 +89,22 @@ def calibrate(
         metrics[layer] = fit(layer, gradient[gradient.norm(dim=1).argsort(descending=True)[: recipe.samples]])
 
     def note_effect(layer: str, gradient: Tensor) -> None:
-        effects[layer] = float(metrics[layer].soften(gradient).norm())
+        effects[layer], slopes[layer] = float(metrics[layer].soften(gradient).norm()), float(gradient.norm())
 
     with probing(model):
         samples = _sample_inputs(scheme, model, weights, anchors[0]) if interface.classes else {}
         metrics = {layer: fit(layer, rows) for layer, rows in samples.items()}
-        narrow = [layer for layer in layout.changed if layout.kind(layer).narrow]
-        metrics |= {layer: Metric.plain(layout.carrier(layer, weights)) for layer in narrow}
         differentiate = partial(_differentiate, scheme, model, weights, few)
-        if unsampled := [layer for layer in layout.carriers if layer not in metrics]:
+        if unsampled := [
+            layer for layer in layout.carriers if not (layer in metrics or layout.is_white(layer))
+        ]:
             differentiate(unsampled, "directions", fit_to_gradient)
+        metrics |= {n: Metric.plain(layout.carrier(n, weights)) for n in layout.changed if n not in metrics}
         spread, slope = differentiate(layout.changed, "sensitivity", note_effect, trained)
 
+    for layer, guess in _guessed_effects(scheme, weights, slopes, spread).items():
+        slope = math.sqrt(slope**2 + max(0.0, guess**2 - slopes.get(layer, 0.0) ** 2))
+        effects[layer] = max(effects.get(layer, 0.0), guess)
     head_only = interface.classes and layout.only_head_is_coded
     budget *= 1 if interface.classes else recipe.share_without_margin
     spread = recipe.fixed_spread if head_only else spread
@@ -103,9 +112,8 @@ def calibrate(
     share, amplitudes = allowed / math.sqrt(len(layout.changed)), {}
     for layer in layout.changed:
         weight, effect = layout.carrier(layer, weights), effects.get(layer, 0.0)
-        # A layer that starts at zero is measured against the size of a fresh one.
-        starts_empty = effect > 0 and share > 0 and (layout.kind(layer).starts_at_zero or not weight.any())
-        size = weight[0].numel() ** -0.5 if head_only or starts_empty else rms(weight)
+        size = _size(layout, layer, weights) if effect > 0 and share > 0 else rms(weight)
+        size = weight[0].numel() ** -0.5 if head_only else size
         ceiling = (recipe.most_veil if layer in layout.veils else recipe.most_amplitude) * size
         amplitudes[layer] = min(ceiling, share / effect) if effect > 0 and share > 0 else ceiling
     excess, responses = 1.0, [(slope, spread)]
@@ -119,6 +127,44 @@ def calibrate(
             least = torch.finfo(getattr(torch, dtype)).eps * rms(layout.carrier(layer, weights))
             amplitudes[layer] = max(amplitudes[layer], least)
     return Calibration(metrics, amplitudes, allowed, samples.get(layout.feature_layer or ""), responses)
+
+
+def _size(layout: Layout, layer: str, weights: State) -> float:
+    """The root mean square of the layer's coded values. For one that starts at zero, that of a fresh one."""
+    weight, adapter = layout.carrier(layer, weights), layout.adapters.get(layer)
+    starts_at_zero = layout.kind(layer).starts_at_zero and not (adapter and adapter.local and adapter.flipped)
+    return weight[0].numel() ** -0.5 if starts_at_zero or not weight.any() else rms(weight)
+
+
+def _guessed_effects(
+    scheme: Scheme, weights: State, slopes: dict[str, float], spread: float
+) -> dict[str, float]:
+    """The effect of a white code in each carrier that the anchors reach seldom or never.
+
+    Real inputs may use most the expert that the anchors use least. So, relative to its size, such a layer is
+    taken to matter as much as its family does on average. Failing that, as much as the median carrier of its
+    kind; and failing that, all carriers together are taken to make the outputs what they are.
+    """
+    layout = scheme.layout
+    # A detector's later heads see only what its earlier ones found.
+    unseen = [n for n in layout.carriers if n not in slopes or (scheme.interface.heads and not slopes[n])]
+    if not (unsure := dict.fromkeys((*layout.occasional, *unseen))):
+        return {}
+    sizes = {layer: _size(layout, layer, weights) for layer in layout.carriers}
+    families, kinds = defaultdict(list), defaultdict(list)
+    for layer, size in sizes.items():
+        families[family_of(layer)].append(relative := slopes.get(layer, 0.0) * size)
+        kinds[layout.kind(layer).narrow] += [relative] * (relative > 0)
+    means = {family: math.hypot(*each) / math.sqrt(len(each)) for family, each in families.items()}
+    medians = {kind: statistics.median(each) for kind, each in kinds.items() if each}
+    guesses = {}
+    for layer in unsure:
+        is_local = layer in layout.adapters and layout.adapters[layer].local
+        alone = spread / math.sqrt(len(sizes)) * (scheme.recipe.code.local_adapters if is_local else 1)
+        guesses[layer] = (means[family_of(layer)] or medians.get(layout.kind(layer).narrow, alone)) / sizes[
+            layer
+        ]
+    return guesses
 
 
 @dataclass(frozen=True)
@@ -135,12 +181,12 @@ def _trials(scheme: Scheme, model: nn.Module, weights: State, anchors: Batch) ->
     interface, recipe = scheme.interface, scheme.recipe.code
     batch = anchors if interface.affordable == 0 else [each[: recipe.training_batch] for each in anchors]
     norms = [name for name, module in model.named_modules() if isinstance(module, _BatchNorm)]
-    statistics = [f"{name}.running_{kind}" for name in norms for kind in ("mean", "var")]
-    if weights.keys() & statistics and len(anchors[0]) >= recipe.training_batch:
+    running = [f"{name}.running_{kind}" for name in norms for kind in ("mean", "var")]
+    if weights.keys() & running and len(anchors[0]) >= recipe.training_batch:
         is_trained = any(tensor.any() for name, tensor in weights.items() if name.endswith(".running_mean"))
         allowance = recipe.in_training if is_trained else recipe.in_first_training
         # Without its statistics, BatchNorm uses the batch's even in evaluation mode.
-        yield _Trial(weights | dict.fromkeys(statistics), batch, allowance)
+        yield _Trial(weights | dict.fromkeys(running), batch, allowance)
     if interface.unknown_range:
         with probing(model):
             scores = interface.run(model, batch, weights)
@@ -204,24 +250,46 @@ def _differentiate(
         leaf = leaves[name] = weights[name].detach().requires_grad_()
         leaf.register_post_accumulate_grad_hook(partial(pass_on, layer))
     try:
-        output = scheme.interface.run(model, anchors, weights | leaves)
+        try:
+            spread = _backpropagate(scheme, model, weights | leaves, anchors, list(leaves.values()), purpose)
+        except RuntimeError as error:
+            if "inplace operation" not in str(error):
+                raise
+            norms.clear()
+            with (
+                allow_mutation_on_saved_tensors()
+            ):  # it is slow, and only a cache that is overwritten needs it
+                spread = _backpropagate(
+                    scheme, model, weights | leaves, anchors, list(leaves.values()), purpose
+                )
+    except torch.linalg.LinAlgError:
+        raise
     except Exception as error:
         raise refusal(
             f"it fails on made-up inputs like the example, or on watermark.anchors: {error}"
         ) from error
-    are_scores = scheme.interface.classes or has_class_logits(output)
-    parts = [centred(t) if are_scores else t for t in predictions_in(output) if t.requires_grad]
-    if not parts:
-        return 0.0, 0.0
-    spreads = [rms(t if are_scores else t - t.mean()) or rms(t) for t in parts]
-    # Each further output counts as much as the first, relative to its own spread.
-    slopes = [
-        scheme.keys.stream(purpose, *[at][:at]).gaussian(*part.shape).sign_().to(part)
-        * ((spreads[0] / spread if spread else 1) / math.sqrt(part.numel() * len(parts)))
-        for at, (part, spread) in enumerate(zip(parts, spreads, strict=True))
-    ]
-    torch.autograd.backward(parts, slopes, inputs=list(leaves.values()))
-    return spreads[0], math.hypot(*norms)
+    return spread, math.hypot(*norms)
+
+
+def _backpropagate(
+    scheme: Scheme, model: nn.Module, weights: State, anchors: Batch, leaves: list[Tensor], purpose: str
+) -> float:
+    """Give the `leaves` their gradients of the outputs under random signs, and return the outputs' spread."""
+    output = scheme.interface.run(model, anchors, weights)
+    found = predictions_in(output)
+    are_scores = bool(scheme.interface.classes or has_class_logits(output))
+    found = [centred(t) if are_scores and not at else t for at, t in enumerate(found)]
+    parts = [t for t in found if t.requires_grad] or found[:1]
+    spreads = [rms(t if are_scores and t is found[0] else t - t.mean()) or rms(t) for t in parts]
+    if parts and parts[0].requires_grad:
+        # Each further output counts as much as the first, relative to its own spread.
+        slopes = [
+            scheme.keys.stream(purpose, *[at][:at]).gaussian(*part.shape).sign_().to(part)
+            * ((spreads[0] / spread if spread else 1) / math.sqrt(part.numel() * len(parts)))
+            for at, (part, spread) in enumerate(zip(parts, spreads, strict=True))
+        ]
+        torch.autograd.backward(parts, slopes, inputs=leaves)
+    return spreads[0] if spreads else 0.0
 
 
 def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Tensor) -> dict[str, Tensor]:
@@ -231,6 +299,7 @@ def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Te
         layer
         for layer in layout.layers
         if layer in (*layout.carriers, layout.feature_layer)
+        and (layer == layout.feature_layer or not layout.is_white(layer))
         and layer not in layout.stored_as
         and isinstance(model.get_submodule(layer), nn.Linear | nn.Conv2d)
     ]
@@ -241,6 +310,8 @@ def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Te
         with watching(model, layers) as seen:
             scheme.interface.run(model, [batch], weights)
         for layer, call in seen.items():
+            if not call.output.numel():  # an expert that was given no rows
+                continue
             positions = max(1, call.output[0].numel() // len(weights[layout.weight(layer)]))
             fed = torch.atleast_2d(call.input)
             # Anchors come in a cycle of kinds, so each batch gives others of them.
