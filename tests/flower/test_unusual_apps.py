@@ -5,13 +5,12 @@ import torch
 from flower.apps import CLIENTS, SHAPE, App, parameters_of
 from flower.shipped import make
 from flwr.client import NumPyClient
-from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.common import FitRes
 from flwr.server import LegacyContext, ServerAppComponents, ServerConfig, SimpleClientManager
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg
-from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow, SecAggWorkflow
+from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp import ServerApp
 from torch import nn
 
@@ -21,31 +20,24 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.simulation.inline import inline_grid
 
 
-def in_workflow(folder, fit_workflow, mods):
+def in_workflow(folder):
     class Idle(NumPyClient):
         def fit(self, parameters, config):
             return parameters, 0, {}
 
-    server, client = ServerApp(), ClientApp(client_fn=lambda context: Idle().to_client(), mods=mods)
+    server, client = ServerApp(), ClientApp(client_fn=lambda context: Idle().to_client())
     strategy = ClassicWitnessStrategy(FedAvg(fraction_evaluate=0), App().model, SHAPE, folder)
 
     @server.main()
     def main(grid, context):
-        DefaultWorkflow(fit_workflow)(grid, LegacyContext(context, ServerConfig(num_rounds=2), strategy))
+        DefaultWorkflow()(grid, LegacyContext(context, ServerConfig(num_rounds=2), strategy))
 
     run_apps(server, client, 3, {"backend": "inline"}, "cpu")
 
 
-@pytest.mark.parametrize("workflow", [SecAggPlusWorkflow(3, 2), SecAggWorkflow(2)])
-def test_secure_aggregation_is_refused_before_a_copy_is_made(workflow, tmp_path):
-    with pytest.raises(InputError, match="secure aggregation"):
-        in_workflow(tmp_path, workflow, [secaggplus_mod])
-    assert not Evidence.open(tmp_path).copies
-
-
 def test_a_workflows_last_round_is_known_so_it_cannot_end_untrained(tmp_path):
     with pytest.raises(InputError, match=r"untrained\. In round 2"):
-        in_workflow(tmp_path, None, [])
+        in_workflow(tmp_path)
 
 
 def test_any_workflow_that_gives_one_mean_as_every_reply_is_refused(tmp_path):

@@ -80,7 +80,7 @@ def test_what_the_server_receives_from_one_site_is_uniform_noise(tmp_path):
             add_masks(term, [], [seed])
     assert len(term) == 3  # the parameters, the statistics and the loss
     content = played.said[0, "train"][1].content
-    assert not content["arrays"] and not content["metrics"] and '"examples":null' in text_in(content)
+    assert list(content) == [KEY] and '"examples":null' in text_in(content)
     said = b"".join(
         flower.recorddict_to_proto(played.said[0, s][1].content).SerializeToString() for s in STEPS
     )

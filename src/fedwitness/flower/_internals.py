@@ -5,6 +5,7 @@ import inspect
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import Message
@@ -84,6 +85,7 @@ FLEET_ROUTES = {
     "/v1/fleet/unregister-node": "UnregisterNodeFleetRequest",
 }
 ACQUIRE_TASK = "/flwr.proto.Runtime/AcquireTask"  # the method that a SuperNode guards with its secret
+SECAGG = "flwr.server.workflow.secure_aggregation.secaggplus_workflow"
 SIMULATED_TASK_ID = 1  # any will do: a simulated run has one task
 
 
@@ -130,8 +132,28 @@ def calling_rounds() -> int | None:
 
 def is_called_by_secagg() -> bool:
     """Whether this call comes from Flower's SecAgg+ workflow, or from SecAgg's, which is built on it."""
-    module = "flwr.server.workflow.secure_aggregation.secaggplus_workflow"
-    return _caller(module, "SecAggPlusWorkflow.setup_stage") is not None
+    return _caller(SECAGG, "SecAggPlusWorkflow.setup_stage") is not None
+
+
+@dataclass(frozen=True)
+class SecAggSum:
+    """How that workflow made a mean. Each reply was multiplied by its weight, clamped, and rounded."""
+
+    weight: float  # of all replies, as the sum itself has it
+    max_weight: float  # the examples that have a weight of 1
+    clipping_range: float
+    steps: int  # of the rounding, over twice that range
+
+    def weight_of(self, examples: int) -> float:
+        return round(examples / self.max_weight * self.steps) / self.steps
+
+
+def secagg_sum() -> SecAggSum | None:
+    """Give the sum that the calling workflow has just unmasked, if this call comes from there."""
+    if (names := _caller(SECAGG, "SecAggPlusWorkflow.unmask_stage")) is None:
+        return None
+    state, steps = names["state"], names["state"].quantization_range
+    return SecAggSum(int(names["q_total_ratio"]) / steps, state.max_weight, state.clipping_range, steps)
 
 
 def _caller(module: str, function: str) -> dict[str, Any] | None:

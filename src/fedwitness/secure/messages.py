@@ -56,6 +56,7 @@ class Train(Wire):
     parameters: list[str]  # by their keys in the message, as are the next
     frozen: list[str]
     statistics: dict[str, str]  # each one's name in the model, and its key
+    head: tuple[str, int] | None  # while the kind of outputs is unknown: its key, and its axis of outputs
     wants_count: bool
 
 

@@ -33,7 +33,8 @@ from fedwitness.secure.messages import (
 from fedwitness.secure.protocol import OUT_OF_TURN, Party
 from fedwitness.settings.aggregation import FEWEST_SITES
 
-SECRETS, UPDATE, METRICS = (f"{KEY}.{part}" for part in ("secrets", "update", "metrics"))  # of a node's state
+# What a site keeps from its training to the end of the round, as records of its state.
+KEPT = SECRETS, VOTES, UPDATE, METRICS = [f"{KEY}.{n}" for n in ("secrets", "votes", "update", "metrics")]
 PLAIN_RECORDS = (OUR_RECORD, RECEIPTS, "site")  # a provisioned site's receipts, which say nothing of its data
 # The count of examples in a reply of either API, and the other records of a classic one.
 COUNT, CLASSIC_COUNT = "num-examples", "num_examples"
@@ -91,7 +92,7 @@ class SecureMod:
             if isinstance(step, Greet):
                 return Message(step.as_content(), reply_to=message)
             # Only a step that succeeds puts them back, so no secret serves twice.
-            kept = {name: state().pop(name) for name in (SECRETS, UPDATE, METRICS) if name in state()}
+            kept = {name: state().pop(name) for name in KEPT if name in state()}
             if isinstance(step, Train):
                 return self._train(step, message, state, app)
             return Message(_take(step, RecordDict(kept), state()), reply_to=message)
@@ -108,7 +109,7 @@ class SecureMod:
         return reply
 
     def _train(self, step: Train, message: Message, state: Callable[[], RecordDict], app: Answer) -> Message:
-        """Run the app and keep its update. The reply has the app's records, emptied, and the site's keys."""
+        """Run the app and keep its update. Of the app's reply, only its count of examples may leave."""
         sent = ArrayRecord(dict(_model_in(message.content)))  # an app may empty the record that it gets
         content = RecordDict({**message.content})
         for name, config in message.content.config_records.items():
@@ -127,14 +128,15 @@ class SecureMod:
         arrays = _model_in(given)
         if is_classic and len(arrays) != len(sent):
             raise Refusal(f"the reply holds {len(arrays)} tensors, not {len(sent)}")
-        update = terms.update_of(from_record(sent), from_record(arrays), step)
+        update, votes = terms.update_of(from_record(sent), from_record(arrays), step)
         count, metrics = _reported(given, is_classic)
         parties = {each: Party.fresh() for each in SUMS}
-        state()[UPDATE], state()[METRICS] = to_record(update), to_record(terms.metrics_of(metrics))
+        for name, blocks in ((VOTES, votes), (UPDATE, update), (METRICS, terms.metrics_of(metrics))):
+            state()[name] = to_record(blocks)
         state()[SECRETS] = _record_of(_Secrets(parties=parties, min_sites=max(demands)))
         keys = {name: party.public for name, party in parties.items()}
         offer = Offer(keys=keys, min_sites=max(demands), examples=count if step.wants_count else None)
-        return Message(_emptied(given, offer, is_classic), reply_to=message)
+        return Message(_with_offer(given, offer, is_classic), reply_to=message)
 
 
 def _take(step: Share | Mask | Unmask, kept: RecordDict, state: RecordDict) -> RecordDict:
@@ -152,12 +154,11 @@ def _take(step: Share | Mask | Unmask, kept: RecordDict, state: RecordDict) -> R
     else:
         if UPDATE not in kept:
             raise Refusal(OUT_OF_TURN)
-        update = from_record(kept.array_records[UPDATE])
         if step.sum == "lengths":
-            term = terms.votes_of(update)
+            term = {name: vote.numpy() for name, vote in from_record(kept.array_records[VOTES]).items()}
         else:
             metrics = terms.metric_words(from_record(kept.array_records[METRICS]), step.share)
-            term = terms.words_of(update, step) | metrics
+            term = terms.words_of(from_record(kept.array_records[UPDATE]), step) | metrics
             del kept[UPDATE], kept[METRICS]
         secrets.parties[step.sum].mask(step.sealed, term)
         content = RecordDict({KEY: to_record({name: torch.from_numpy(each) for name, each in term.items()})})
@@ -185,13 +186,12 @@ def _reported(reply: RecordDict, is_classic: bool) -> tuple[float | None, dict[s
     return next((count for count in counts if isinstance(count, int | float)), None), records
 
 
-def _emptied(reply: RecordDict, offer: Offer, is_classic: bool) -> RecordDict:
-    """The reply's form with nothing in it but the `offer`. Flower can still read a classic one."""
-    content = RecordDict({name: ArrayRecord() for name in reply.array_records})
-    for name in reply.metric_records:
-        content[name] = MetricRecord({CLASSIC_COUNT: 0} if is_classic else {})
-    content.update({name: each for name, each in reply.config_records.items() if name in PLAIN_RECORDS})
+def _with_offer(reply: RecordDict, offer: Offer, is_classic: bool) -> RecordDict:
+    """The `offer` in place of the reply. Flower must be able to read a classic one as a result."""
+    content = RecordDict({name: each for name, each in reply.config_records.items() if name in PLAIN_RECORDS})
+    content[CLASSIC_METRICS if is_classic else KEY] = _record_of(offer)
     if is_classic:
         content[CLASSIC_STATUS] = ConfigRecord({"code": 0, "message": ""})
-    content[CLASSIC_METRICS if is_classic else KEY] = _record_of(offer)
+        content["fitres.parameters"] = ArrayRecord()
+        content["fitres.num_examples"] = MetricRecord({CLASSIC_COUNT: 0})
     return content

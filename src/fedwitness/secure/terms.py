@@ -16,6 +16,7 @@ from fedwitness.secure.messages import Mask, Refusal, Train
 from fedwitness.tensors import State, as_real, norm
 
 PARAMETERS, STATISTICS = "parameters", "statistics"  # the blocks of an update. All others are metrics.
+BALANCE = "balance"  # a further vote: the norm of the head's change summed over its outputs, over its own
 WORD, METRIC_WORD = np.dtype(np.int32), np.dtype(np.int64)
 # The norms of a sum's terms add up to at most this. So a sum of no greater norm did not wrap around, and
 # would not with any one honest term taken out.
@@ -24,13 +25,17 @@ ROUNDING = 1e-6  # relative: more than a product of float32 values can gain
 LEVELS = 2**VOTE_BITS
 METRIC_STEPS, LARGEST_METRIC = 2**28, 2.0**34  # their product fits in a word
 HALF_PRECISION = 2**-7  # a client may hold a frozen tensor in bfloat16
+FROZEN = (
+    "it changes {}, which is frozen in the server's model and cannot thaw under secure sums. Give it "
+    "requires_grad there, or set model.freeze_backbone to keep it as it is"
+)
 LABEL = TypeAdapter(tuple[str, str, bool])  # a metric's record, its name, and whether it is a list
 
 Metrics = dict[str, dict[str, float | list[float]]]  # by record and name
 
 
-def update_of(sent: State, reply: State, asked: Train) -> State:
-    """The reply minus the copy that was sent, as flat blocks. A tensor that it lacks counts as no change."""
+def update_of(sent: State, reply: State, asked: Train) -> tuple[State, State]:
+    """The reply minus the copy that was sent, as flat blocks, and its votes. What it lacks is unchanged."""
     if unknown := reply.keys() - sent.keys():
         raise Refusal(f"tensor {min(unknown)!r:.80} is not part of the model")
     if not reply.keys() & {*asked.parameters}:
@@ -47,29 +52,26 @@ def update_of(sent: State, reply: State, asked: Train) -> State:
 
     for key in asked.frozen:
         if not after(key).float().allclose(before(key).float(), HALF_PRECISION, 1e-7, equal_nan=True):
-            raise Refusal(
-                f"it changes {key}, which is frozen in the server's model and cannot thaw under secure sums. "
-                "Give it requires_grad there, or set model.freeze_backbone to keep it as it is"
-            )
+            raise Refusal(FROZEN.format(key))
     old, new = ({n: read(key).double() for n, key in asked.statistics.items()} for read in (before, after))
     changes = {
         PARAMETERS: [after(key) - before(key) for key in asked.parameters],
         STATISTICS: list(in_units(old, new).values()),
     }
     update = {name: torch.cat([t.flatten().float() for t in each]) for name, each in changes.items() if each}
-    if not math.isfinite(norm(update.values())):
+    lengths = {name: norm([block]) for name, block in update.items()}
+    if not math.isfinite(sum(lengths.values())):
         raise Refusal("the update holds NaN or infinity")
-    return update
+    if asked.head:
+        rows = after(asked.head[0]) - before(asked.head[0])
+        lengths[BALANCE] = norm([rows.sum(asked.head[1])]) / norm([rows]) if rows.any() else 1
+    return update, {name: _vote(length) for name, length in lengths.items()}
 
 
-def votes_of(update: State) -> Blocks:
-    """For each block, a one at the level of its norm, rounded up. Their sum is a histogram."""
-    votes = {name: np.zeros(LEVELS, WORD) for name in update}
-    for name, block in update.items():
-        length = norm([block])
-        level = math.ceil(VOTES_AN_OCTAVE * math.log2(length)) + LEVELS // 2 if length else 0
-        votes[name][min(max(level, 0), LEVELS - 1)] = 1
-    return votes
+def _vote(length: float) -> Tensor:
+    """A one at the level of that norm, rounded up. A sum of votes is a histogram."""
+    level = math.ceil(VOTES_AN_OCTAVE * math.log2(length)) + LEVELS // 2 if length else 0
+    return (torch.arange(LEVELS) == min(max(level, 0), LEVELS - 1)).int()
 
 
 def lengths_in(histogram: np.ndarray) -> list[float]:

@@ -29,6 +29,7 @@ from fedwitness.server.rules.table import rule_for
 from fedwitness.server.screening import BadReply, Misfit
 from fedwitness.server.secure_round import SecureRound
 from fedwitness.server.signatures import Signatures
+from fedwitness.server.summed_round import SecAggRound
 from fedwitness.server.training_round import TrainingRound
 from fedwitness.tensors import State, digest
 from fedwitness.watermark.coverage import coverage, coverage_warning
@@ -45,6 +46,7 @@ class Engine:
 
     def __init__(self, issuer: Issuer) -> None:
         self.issuer, self.run = issuer, issuer.run
+        self.under_secagg = False  # whether the app runs Flower's secure aggregation
         self.programs = Programs(self.run)
         self._keys = {name: name for name in self.run.start.tensors}  # each tensor's key in messages
         self.begin(self.run.latest.round, "evaluate")
@@ -65,10 +67,12 @@ class Engine:
                 print(f"fedwitness: {coverage(layout, self.run.interface)}", file=sys.stderr)
             if warning := coverage_warning(layout):
                 logger.warning("%s", warning)
-            if self.run.settings.watermark.has_code and not bounds_of(self.run).covers:
+            if self.run.settings.watermark.has_code and not (bounds_of(self.run).covers or self.under_secagg):
                 logger.warning("%s", NO_NOISE)
         if self.run.settings.aggregation.secure:
             training: TrainingRound = SecureRound(self.issuer, number, self._keys, gain)
+        elif self.under_secagg:
+            training = SecAggRound(self.issuer, number, may_differ)
         else:
             training = TrainingRound(self.issuer, number, rule or rule_for(self.issuer), gain, may_differ)
         self.round, self.training, self._sent = training, training, {}
@@ -114,6 +118,12 @@ class Engine:
             _add_to_config(message.content, self.signatures.ask(client))
         self._sent[client] = message.metadata  # the grid writes the id into it when the message is pushed
         return message
+
+    def is_unposted_copy(self, client: str, arrays: ArrayRecord) -> bool:
+        """Whether these are the client's copy, which Flower's workflow has put in a message by itself."""
+        if client in self._sent or client not in self.round.outstanding or not self.holds_model(arrays):
+            return False
+        return digest(self.as_state(arrays)) == self.run.copies.where(client=client)[-1].digest
 
     def receive(self, reply: Message) -> str | None:
         """Find the client whose first reply this is, by our own record of what was sent. None for any other.

@@ -50,6 +50,7 @@ class Host:
         self.settings, self.folder, self.resume, self.on_round = settings, folder, resume, on_round
         self.app = AppFolder.open(settings.app.path)
         self.run_config: UserConfig = self.app.run_config(settings.app.config)
+        self.code = self.app.digest(self.app.read(self.app.contents(settings.app.include)[0]))
         self.guest: Guest | None = None
         self.announced: int | None = None  # the rounds that the app means to run
         self._server_app: ServerApp | None = None
@@ -92,6 +93,7 @@ class Host:
     def welcome(self, guest: Guest) -> None:
         """Take note of the wrapper, each time that it has opened the run."""
         self.guest = guest
+        guest.engine.programs.describe(self.code, self.run_config)
 
     def name_of(self, node: int) -> str | None:
         return None

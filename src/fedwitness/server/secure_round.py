@@ -13,26 +13,24 @@ from functools import partial, reduce
 import numpy as np
 import torch
 from pydantic import ValidationError
-from torch import Tensor
 
 from fedwitness.defences.buffer_units import from_units
 from fedwitness.defences.clipping import AUTO_UPDATE_MULTIPLE, VOTE_BITS, typical_norm
 from fedwitness.defences.standings import RISE, most_widening
 from fedwitness.evidence.entries import Contribution
-from fedwitness.models.running import widened
 from fedwitness.secure import terms
 from fedwitness.secure.masks import Blocks
 from fedwitness.secure.messages import KEY, Offer, Train
 from fedwitness.secure.protocol import added, is_usable
-from fedwitness.secure.terms import PARAMETERS, SPAN, STATISTICS, Metrics
+from fedwitness.secure.terms import BALANCE, PARAMETERS, SPAN, STATISTICS, Metrics
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.limits import Applied
 from fedwitness.server.noise import LEVEL_BITS
-from fedwitness.server.output_kind import shows_softmax
-from fedwitness.server.rules.base import Decided, Step
+from fedwitness.server.output_kind import MOST_SUM
+from fedwitness.server.rules.base import Step
 from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.server.secure_sums import Ask, SecureSums
-from fedwitness.server.training_round import TrainingRound
+from fedwitness.server.summed_round import NOT_MASKED, SummedRound
 from fedwitness.tensors import State, norm
 from fedwitness.theorem.outlook import expected_score
 
@@ -41,17 +39,16 @@ RULE = "secure-mean"
 STEP_BITS = 3 + 2
 # A hostile site may guess the others' votes and cancel them. That raises a clip at most this many times.
 MOST_RISE = 4.0
-NOT_MASKED = "the reply is no part of a secure sum. The ClientApp needs fedwitness.SecureMod in its mods"
 
 
-class SecureRound(TrainingRound):
+class SecureRound(SummedRound):
     """Takes each site's `offer` in place of its update, and then gets their mean with `sum_up`.
 
     `keys` has each tensor's key in messages.
     """
 
     def __init__(self, issuer: Issuer, number: int, keys: Mapping[str, str], gain: float = 1.0) -> None:
-        super().__init__(issuer, number, Decided(RULE, None), gain)
+        super().__init__(issuer, number, RULE, gain)
         reference, changes = issuer.reference, self.changes
         floats = [name for name in changes.statistics if reference[name].is_floating_point()]
         names = {PARAMETERS: changes.learning, STATISTICS: floats}
@@ -60,26 +57,21 @@ class SecureRound(TrainingRound):
             parameters=[keys[name] for name in changes.learning],
             frozen=[keys[name] for name in changes.frozen],
             statistics={name: keys[name] for name in floats},
+            head=self._head(keys),
             wants_count=False,
         )
+        self._votes = [*self._blocks, *[BALANCE] * bool(self._asked.head)]
         self._offers: dict[str, Offer] = {}
         self._keys_seen: set[bytes] = set()
-        self._applied: Applied | None = None
         self._clips: dict[str, dict[str, float]] = {}  # by block and client
         self._planned: dict[str, float] = {}  # each client's share, if none drops out
         self._scales: dict[str, float] = {}  # by block: whole numbers to one unit of the mean
         self._scores: dict[str, float] = {}
         self.means: Metrics = {}  # of the sites' metrics
-        self.was_summed = False
 
     def request_of(self, client: str) -> Mapping[str, int | float | str]:
         """Give the setting that asks the client to keep its update, and to make an offer."""
         return {KEY: self._asked.model_copy(update={"wants_count": self._counts(client)}).model_dump_json()}
-
-    def accept(
-        self, client: str, reply: Mapping[str, Tensor], examples: object, counted: bool = True
-    ) -> None:
-        raise BadReply(NOT_MASKED)
 
     def offer(self, client: str, text: object) -> None:
         """Take a site's answer to its copy, or raise BadReply."""
@@ -101,7 +93,7 @@ class SecureRound(TrainingRound):
             client=client, examples=claim if counts else None, norm=None, weight=None
         )
         if self.noise:
-            bits = STEP_BITS + LEVEL_BITS * self._bounds.noise_calibrated + VOTE_BITS * len(self._blocks)
+            bits = STEP_BITS + LEVEL_BITS * self._bounds.noise_calibrated + VOTE_BITS * len(self._votes)
             self.noise.charge(client, bits + self._limits.claim_bits(client))
 
     def drop(self, client: str, reason: str) -> None:
@@ -118,14 +110,13 @@ class SecureRound(TrainingRound):
         `check` may raise before any step. It never does after an unmasking that succeeds: a round that was
         then repeated without one site would show that site's update.
         """
-        self.was_summed = True
         self.drop_unanswered()
         if self.noise:  # the other sites are about to learn who takes part, and the clip
             self.noise.settle()
         least = self._run.settings.aggregation.min_sites
         sums = SecureSums(self._offers, least, ask, self.drop, check)
         sums.share()
-        levels = dict.fromkeys(self._blocks, terms.LEVELS)
+        levels = dict.fromkeys(self._votes, terms.LEVELS)
         histograms = [total for _, total in sums.totals("lengths", levels, lambda _: {}, self._is_histogram)]
         if sums.present:
             self._fix_bounds(reduce(added, histograms))
@@ -133,12 +124,16 @@ class SecureRound(TrainingRound):
             totals = [total for _, total in sums.totals("updates", sizes, self._order, self._is_in_reach)]
         if sums.present:
             with self.costs.spent("aggregating"):
-                self.rule = Decided(RULE, self._step_of(reduce(added, totals)))
+                self._decide_step(self._step_of(reduce(added, totals)))
         else:
             check()
 
-    def flush(self) -> Applied:
-        return self._applied or super().flush()
+    def _head(self, keys: Mapping[str, str]) -> tuple[str, int] | None:
+        """Where sites are to look for the sign of class scores, if that is still wanted."""
+        layout = self._run.layout
+        if layout and self._observes_outputs and layout.weight(layout.head) in self.changes.learning:
+            return keys[layout.weight(layout.head)], int(layout.head in layout.transposed)
+        return None
 
     def _counts(self, client: str) -> bool:
         """Whether the client's weight is its claim. If not, it is not asked for one."""
@@ -146,10 +141,13 @@ class SecureRound(TrainingRound):
         return settings.weights == "examples" and client not in settings.sizes
 
     def _is_histogram(self, clients: Collection[str], total: Blocks) -> bool:
-        return all(total[b].min() >= 0 and total[b].sum(dtype=np.int64) == len(clients) for b in self._blocks)
+        return all(total[b].min() >= 0 and total[b].sum(dtype=np.int64) == len(clients) for b in self._votes)
 
     def _fix_bounds(self, histograms: Blocks) -> None:
         """Fix the weights, and clips that are as tight as they can be while honest updates stay whole."""
+        if self._asked.head:
+            self._softmax = [each < MOST_SUM for each in terms.lengths_in(histograms[BALANCE])]
+        self._observe_outputs()
         lengths = {block: terms.lengths_in(histograms[block]) for block in self._blocks}
         last = next((each for each in reversed(self._run.checkpoints) if each.finishes_round), None)
         if last and last.update_clip and self._bounds.update_clip_follows:
@@ -213,27 +211,21 @@ class SecureRound(TrainingRound):
         def influence(block: str, client: str) -> float:
             return shares[client] * self._clips[block][client]
 
-        parameters = {name: t.to(widened(reference[name]).dtype) for name, t in mean(PARAMETERS).items()}
-        self._read_from(parameters)
-        moves = mean(STATISTICS)
+        parameters, moves = mean(PARAMETERS), mean(STATISTICS)
+        if self.covered:
+            self._estimate_scores(parameters)
         if self.noise and moves:
             moves = self.noise.cover_units(moves, shares, partial(influence, STATISTICS))
         buffers = from_units({name: reference[name].double() for name in moves}, moves)
-        counters = (name for name in self.changes.statistics if name not in buffers)
-        buffers |= {name: torch.ones_like(reference[name], dtype=torch.float64) for name in counters}
         return Step(parameters, buffers, shares, influence=partial(influence, PARAMETERS))
 
-    def _read_from(self, mean: State) -> None:
-        """Judge the outputs' kind, and each site's score, as if its update were the mean at its clip."""
-        if self._observes_outputs:
-            self._softmax = [shows_softmax(self._run, mean)]
-            self._observe_outputs()
-        if self.covered:
-            norms = {name: norm([change]) for name, change in mean.items()}
-            length, clips = math.hypot(*norms.values()) or 1, self._clips[PARAMETERS]
-            for client in self.accepted:
-                stretched = {name: each * clips[client] / length for name, each in norms.items()}
-                self._scores[client] = expected_score(self._run, stretched)
+    def _estimate_scores(self, mean: State) -> None:
+        """Estimate what each site's model scores, as if its update were the mean, stretched to its clip."""
+        norms = {name: norm([change]) for name, change in mean.items()}
+        length, clips = math.hypot(*norms.values()) or 1, self._clips[PARAMETERS]
+        for client in self.accepted:
+            stretched = {name: each * clips[client] / length for name, each in norms.items()}
+            self._scores[client] = expected_score(self._run, stretched)
 
     def _sizes(self, block: str) -> list[int]:
         return [self.issuer.reference[name].numel() for name in self._blocks[block]]

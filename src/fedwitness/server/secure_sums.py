@@ -27,6 +27,7 @@ from fedwitness.secure.messages import (
 from fedwitness.secure.protocol import Collector
 from fedwitness.secure.terms import LABEL, METRIC_WORD, WORD
 from fedwitness.server.exchange import MIN_WINDOW, NO_REPLY, exchange, failure_in
+from fedwitness.server.summed_round import IMPOSSIBLE
 
 # A site's work grows with its peers, so a round of twice this many sites is split into cohorts.
 COHORT = 20
@@ -136,7 +137,7 @@ class SecureSums:
                 summed = [cohort.clients[seat] for seat in sorted(collector.summed)]
                 try:
                     if not is_possible(summed, total := collector.total()):
-                        raise ValueError("honest sites cannot have made it, so one broke the protocol")
+                        raise ValueError(IMPOSSIBLE)
                 except ValueError as error:
                     self._drop_cohort(cohort, f"the secure sum of the {name} is lost: {error}")
                 else:

@@ -14,7 +14,7 @@ from torch import nn
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Stage
-from fedwitness.flower._internals import calling_rounds, is_called_by_secagg
+from fedwitness.flower._internals import calling_rounds, is_called_by_secagg, secagg_sum
 from fedwitness.models.discovery import discover
 from fedwitness.tensors import State
 from fedwitness.wrappers.memory import strategies_in
@@ -27,9 +27,9 @@ from fedwitness.wrappers.wrapper import Wrapper
 
 Metrics = dict[str, Scalar]
 SECURE = (
-    "The app uses secure aggregation, such as SecAgg+, which cannot be wrapped. The server needs each reply "
-    "to take that client's mark out of it, or the marks would settle in the global model. Use Flower's "
-    "default workflow, without the clients' secure aggregation mod."
+    "The app's workflow gives one mean as every client's reply, as secure aggregation does. Unless it is "
+    "Flower's SecAgg+, the clients' marks cannot be taken out of that. Use Flower's default workflow, with "
+    "aggregation.secure = true."
 )
 
 
@@ -85,6 +85,8 @@ class ClassicWitnessStrategy(Wrapper, Strategy):
         with witness.hook():
             if server_round in self._scored:
                 return self._scored.pop(server_round)
+            if witness.engine.under_secagg and witness.training_open:  # Flower gave the sum up
+                witness.finish_training(None, {}, lambda _: None)
             result: tuple[float, Metrics] | None = witness.memory.result("central", server_round)
             if not witness.is_past(server_round):
                 with witness.apps_code():
@@ -107,9 +109,10 @@ class ClassicWitnessStrategy(Wrapper, Strategy):
         with witness.hook():
             # A workflow that knows only the mean hands it over as every client's reply.
             given = {proxy.cid: id(each.parameters) for proxy, each in results if each.parameters.tensors}
-            if len(given) > len({*given.values()}):
+            made = secagg_sum() if witness.engine.under_secagg else None
+            if not made and (witness.engine.under_secagg or len(given) > len({*given.values()})):
                 raise InputError(SECURE)
-            shown = self._proxies.incoming(results, failures)
+            shown = self._proxies.incoming(results, failures, made)
             witness.before_aggregating()
             with witness.apps_code():
                 parameters, metrics = self.strategy.aggregate_fit(server_round, *shown)
@@ -142,7 +145,7 @@ class ClassicWitnessStrategy(Wrapper, Strategy):
         witness = self._witness
         with witness.hook():
             if is_called_by_secagg():
-                raise InputError(SECURE)
+                witness.expect_secagg()
             self._proxies.guard(manager)
             if witness.is_past(number, stage):
                 return []

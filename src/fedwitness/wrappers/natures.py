@@ -40,6 +40,7 @@ class Nature:
     robust_rule: Callable[[], Rule] | None  # gives that aggregate, if it is not the mean
     clips: bool  # it shortens each update, takes the mean, and adds noise of its own
     private: bool  # it adds noise for privacy, which the buffers must keep
+    sums: bool  # it needs nothing of the replies but the means of their arrays and of their metrics
     gain: float  # how many times it enlarges noise in the aggregate, at most
 
     @property
@@ -62,6 +63,7 @@ def nature_of(strategy: object, is_stock_loop: bool = True) -> Nature:
         robust_rule=robust and partial(FlowerRule, name, robust(layers[-1])),
         clips=clipping and inner == "FedAvg",
         private=any(hasattr(each, "noise_multiplier") for each in layers),
+        sums=is_known and inner in ON_THE_MEAN - {"FedAvgAndroid"} and all("Fixed" in each for each in outer),
         gain=max(map(_gain, layers)),
     )
 

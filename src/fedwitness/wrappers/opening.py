@@ -59,6 +59,11 @@ class WrappedRun:
             settings = self.host.settings_over(settings)
         if settings.attack or settings.clients.groups > 1:
             raise InputError("[attack] and clients.groups are for `fedwitness simulate`, not for a wrapper.")
+        if settings.site_privacy:
+            raise InputError(
+                "[site_privacy] is for the built-in loop. In your own ClientApp, train with Opacus's "
+                "PrivacyEngine."
+            )
         if not averages and settings.aggregation.rule != "fedavg":
             raise InputError(
                 f'aggregation.rule is "{settings.aggregation.rule}", but the wrapped strategy aggregates in '
@@ -77,6 +82,7 @@ class WrappedRun:
                 settings = settings.model_copy(update={"model": tried(settings.model, model, found)})
             self._settings = _with_factory(settings, model, found)
         self.rounds = settings.rounds if "rounds" in settings.model_fields_set else None
+        self.aggregation, self.bounded = settings.aggregation, True  # the latter as `WrappedApp` has it
         self.takes_plain_mean = settings.aggregation.rule == "fedavg" and not settings.privacy
 
     def open(self, resume: bool) -> Issuer:
@@ -121,7 +127,7 @@ class WrappedRun:
             self._found.interface.classes,
             resume,
             built_from_settings=False,
-            app=WrappedApp(_applied(self._settings), self._found, self._shared),
+            app=WrappedApp(_applied(self._settings), self._found, self._shared, self.bounded),
         )
 
     def discard_if_unused(self) -> bool:

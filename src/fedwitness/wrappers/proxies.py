@@ -9,20 +9,28 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from flwr.app import Message
-from flwr.common import Code, EvaluateRes, FitRes, Parameters
+from flwr.app import Message, MessageType
+from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
 
+from fedwitness.errors import InputError
+from fedwitness.flower._internals import SecAggSum
+from fedwitness.flower.records import from_record
 from fedwitness.models.sharing import usual_parts
+from fedwitness.secure.messages import KEY
+from fedwitness.secure.mod import CLASSIC_METRICS
 from fedwitness.server.screening import BadReply
+from fedwitness.server.summed_round import SecAggRound
 from fedwitness.wrappers.parameters import Codec, OnDemand
+from fedwitness.wrappers.summing import TIMEOUT
 from fedwitness.wrappers.views import GuardedGrid
 from fedwitness.wrappers.witness import Witness
 
 Order = tuple[ClientProxy, Any]  # a proxy and its FitIns or EvaluateIns
 METHODS = {"train": "fit", "evaluate": "evaluate"}
+DROPPED = "fedwitness dropped the reply: {}"
 
 
 class Proxies:
@@ -60,6 +68,8 @@ class Proxies:
     def outgoing(self, orders: list[Order], model: list[bytes]) -> list[Order]:
         """Give the strategy's orders with stand-ins for the proxies, and marked copies for the `model`."""
         round, self._addressed = self._witness.engine.round, {}
+        if self._witness.engine.secure and orders:
+            orders = self._admitted(orders)
         told = {self._name(proxy): instruction.config for proxy, instruction in orders}
         self._witness.relays.passing(round.number, round.stage, told, self._chooses)
         model = model[: len(self._witness.engine.keys)]
@@ -70,29 +80,54 @@ class Proxies:
         )
         return [self._marked(*order, model, METHODS[round.stage]) for order in orders]
 
-    def incoming(self, results: list[Any], failures: list[Any]) -> tuple[list[Any], list[Any]]:
-        """Give the results and failures as the strategy is to see them. Dropped replies are failures."""
+    def _admitted(self, orders: list[Order]) -> list[Order]:
+        """The orders to nodes that mask their updates."""
+        if not all(hasattr(proxy, "grid") for proxy, _ in orders):
+            raise InputError("aggregation.secure needs a ServerApp. It cannot run under start_server.")
+        nodes = {self._name(proxy): (proxy.node_id, MessageType.TRAIN) for proxy, _ in orders}
+        admitted = self._witness.summing.admit(self._witness.engine, vars(orders[0][0])["grid"], nodes)
+        return [order for order in orders if self._name(order[0]) in admitted]
+
+    def incoming(
+        self, results: list[Any], failures: list[Any], made: SecAggSum | None = None
+    ) -> tuple[list[Any], list[Any]]:
+        """Give the results and failures as the strategy is to see them. Dropped replies are failures.
+
+        `made` is how Flower's SecAgg+ made the one mean that all results hold, if it did.
+        """
         if fault := self._fault:
             self._fault = None
             raise fault
         round, accepted = self._witness.engine.round, {}
         shown, failed = list[Any](), list[Any]()
+        if made and isinstance(round, SecAggRound):
+            mean = from_record(self._codec.arrays(results[0][1].parameters)).values()
+            counts = {self._name(proxy): result.num_examples for proxy, result in results}
+            round.take_mean(dict(zip(round.issuer.reference, mean, strict=False)), counts, made)
         for each in [*results, *failures]:
             if not isinstance(each, tuple):
                 failed.append(each)
                 continue
-            self._witness.relays.hear(self._name(each[0]), round.stage, _said(each[1]))
+            if not self._witness.engine.secure:
+                self._witness.relays.hear(self._name(each[0]), round.stage, _said(each[1]))
             if each[0].cid in self._addressed:
                 proxy, client = self._addressed.pop(each[0].cid)
                 result = self._screened(client, each[1])
                 if client not in round.dropped:
                     accepted[client] = proxy, result
-                elif result.status.code != Code.OK:
+                elif result.status.code != Code.OK and not self._witness.engine.secure:
                     failed.append((proxy, result))
                 else:
-                    failed.append(BadReply(f"fedwitness dropped the reply: {round.dropped[client]}"))
+                    failed.append(BadReply(DROPPED.format(round.dropped[client])))
             elif isinstance(each[1], EvaluateRes):  # of a client that was sent no model
                 (shown if each[1].status.code == Code.OK else failed).append(each)
+        if secure := self._witness.engine.secure:
+            weights, metrics = self._witness.sum_up(), secure.means.get(CLASSIC_METRICS, {})
+            failed += [BadReply(DROPPED.format(round.dropped[c])) for c in accepted if c not in weights]
+            accepted = {
+                client: (accepted[client][0], FitRes(Status(Code.OK, ""), Parameters([], ""), n, {**metrics}))
+                for client, n in weights.items()
+            }
         for client, reason in round.dropped.items():  # an exception, or our refusal, may quote the client
             self._witness.relays.hear(client, "failure", self._raised.pop(client, reason))
         claims = {client: result.num_examples for client, (_, result) in accepted.items()}
@@ -112,11 +147,17 @@ class Proxies:
         self._addressed[proxy.cid] = proxy, client
         stand_in = copy.copy(proxy)
         setattr(stand_in, method, partial(self._call, client, proxy, method))
-        riders = tensors[len(model) :]
-        marked = OnDemand(
-            lambda: codec.parameters(engine.copy_for(client)).tensors + riders, codec.tensor_type
+
+        def marked() -> list[bytes]:
+            engine.programs.note(engine.round, instruction.config)
+            return codec.parameters(engine.copy_for(client)).tensors + tensors[len(model) :]
+
+        config = (
+            {**instruction.config, **engine.secure.request_of(client)}
+            if engine.secure
+            else instruction.config
         )
-        return stand_in, replace(instruction, parameters=marked)
+        return stand_in, replace(instruction, parameters=OnDemand(marked, codec.tensor_type), config=config)
 
     def _call(self, client: str, proxy: Any, method: str, ins: Any, *arguments: Any, **options: Any) -> Any:
         """Call the real proxy, and screen its result at once, so that no thread keeps a model."""
@@ -143,6 +184,7 @@ class Proxies:
         """Have the engine post a proxy's message, and receive the reply."""
         with self._in_turn():
             posted = [self._witness.engine.post(client, message) for message in messages]
+        self._witness.summing.timeout = timeout or TIMEOUT
         replies = list(grid.send_and_receive(posted, timeout=timeout))
         with self._in_turn():
             return [reply for reply in replies if self._witness.engine.receive(reply)]
@@ -163,7 +205,9 @@ class Proxies:
             with engine.screening(client):
                 if result.status.code != Code.OK:
                     raise BadReply(f"status {result.status.code.name}: {result.status.message}")
-                if isinstance(result, FitRes):
+                if engine.secure:
+                    engine.secure.offer(client, result.metrics.get(KEY))
+                elif isinstance(result, FitRes):
                     arrays = self._codec.reply(result.parameters, self._parts)
                     witness.accept_update(client, arrays, result.num_examples)
                 else:

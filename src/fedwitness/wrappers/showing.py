@@ -2,7 +2,8 @@
 
 Where noise covers the clients' codes, no update may reach a model without it. So a strategy is shown:
 
-- the aggregate under noise, in every reply, if its result follows from that alone;
+- the aggregate under noise, in every reply, if its result follows from that alone, as it must under
+  secure sums;
 - each update under noise of its own, if nothing is known of it;
 - the updates as they are, once it has been seen to take their mean. The engine's mean then stands in for its
   result. If it ever answers otherwise, that round's copies accuse nobody, and it is back to noised updates.
@@ -11,7 +12,7 @@ Where noise covers the clients' codes, no update may reach a model without it. S
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -22,8 +23,9 @@ from fedwitness.errors import InputError
 from fedwitness.models.running import widened
 from fedwitness.server.changes import holds_differences
 from fedwitness.server.engine import Engine
-from fedwitness.server.rules.base import Rule, Step, Update
+from fedwitness.server.rules.base import Decided, Rule, Step, Update
 from fedwitness.server.rules.mean import Mean
+from fedwitness.server.summed_round import SummedRound
 from fedwitness.tensors import State, norm
 from fedwitness.wrappers.natures import Nature
 from fedwitness.wrappers.relays import Relays
@@ -36,20 +38,6 @@ NOT_ADDED = (
     "not add them to the model as it aggregates, so the round would escape the ledger and the noise. Have "
     "its aggregate_train or aggregate_fit return the new model, or have clients send their trained weights."
 )
-
-
-@dataclass
-class Decided:
-    """A rule whose step is known."""
-
-    name: str
-    step: Step
-
-    def add(self, update: Update) -> None:
-        raise AssertionError("every update was shown before the strategy answered")
-
-    def finish(self) -> Step:
-        return self.step
 
 
 class Showing:
@@ -79,7 +67,8 @@ class Showing:
             number, None if nature.averages else self._stand_in(), nature.gain, may_differ
         )
         self._noise = self._round.noise if shows else None
-        self._is_known = bool(self._noise and nature.on_aggregate and not nature.averages)
+        is_summed = shows and isinstance(self._round, SummedRound)  # there is nothing else to show
+        self._is_known = is_summed or bool(self._noise and nature.on_aggregate and not nature.averages)
         self._pools = self._is_known or bool(self._noise and trusted and has_riders)
         self._noises_each = bool(self._noise and not (self._pools or nature.clips or trusted))
         self._spool, self._kept = Spool(engine.run.folder), dict[str, ArrayRecord]()
@@ -98,9 +87,9 @@ class Showing:
             return {client: ArrayRecord() for client in clients}
         shared = State()
         if clients and (self._pools or self._noises_each) and (step := self._round.rule.finish()):
-            self._covered = step = self._round.with_noise(
-                step if self._pools else replace(step, influence=None)
-            )
+            if self._noise:
+                step = self._round.with_noise(step if self._pools else replace(step, influence=None))
+            self._covered = step
             shared = self._model(step.parameters if self._pools else {}, step.buffers)
             shared = shared if self._pools else {name: shared[name] for name in step.buffers}
         elif self._round.covered:

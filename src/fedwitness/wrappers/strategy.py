@@ -18,6 +18,7 @@ from fedwitness.server.exchange import window_for
 from fedwitness.tensors import State, size_in_bytes
 from fedwitness.wrappers.natures import has_own_code, nature_of
 from fedwitness.wrappers.opening import SettingsLike, WrappedRun
+from fedwitness.wrappers.summing import TIMEOUT
 from fedwitness.wrappers.swap import EXAMPLES, Swap, weight_key
 from fedwitness.wrappers.views import GuardedGrid, SwappingGrid
 from fedwitness.wrappers.witness import Names, Witness
@@ -103,6 +104,7 @@ class WitnessStrategy(Wrapper, Strategy):
         try:
             with witness.hook():
                 witness.announce(_argument(self.strategy, "num_rounds", arguments, options))
+                witness.summing.timeout = _argument(self.strategy, "timeout", arguments, options) or TIMEOUT
                 initial = _argument(self.strategy, "initial_arrays", arguments, options)
                 if isinstance(initial, ArrayRecord):
                     witness.share(initial)
@@ -139,9 +141,8 @@ class WitnessStrategy(Wrapper, Strategy):
                 metrics = self._replayed("train", server_round)
             elif witness.training_open:
                 replies = list(replies) if self._started else self._swap.incoming(replies)
-                if (
-                    not self._started and witness.engine.training.covered
-                ):  # the app held the replies as they came
+                # The app held the replies as they came.
+                if not self._started and witness.engine.training.covered and not witness.engine.secure:
                     witness.relays.hear_updates(witness.engine.training.accepted)
                     witness.relays.record(server_round)
                 witness.before_aggregating()

@@ -9,7 +9,9 @@ from flwr.serverapp import Grid
 from fedwitness.errors import InputError
 from fedwitness.flower._internals import make_message
 from fedwitness.flower.records import carries_arrays
+from fedwitness.secure.messages import text_in
 from fedwitness.server.exchange import arrays_in, metrics_in
+from fedwitness.server.secure_round import SecureRound
 from fedwitness.wrappers.memory import strategies_in
 from fedwitness.wrappers.riders import apart
 from fedwitness.wrappers.witness import Witness
@@ -46,6 +48,8 @@ class Swap:
         """Yield the messages to push, each with its client's marked copy in place of the model."""
         batch = list(messages)
         with self._witness.hook():
+            if self._witness.training_open and self._witness.engine.secure and batch:
+                batch = self._admitted(batch, grid)
             self._tap = self._witness.tap(grid)
             self._tap.outgoing(batch, self._chooses or not all(map(carries_arrays, batch)))
             if models := [message.content for message in batch if carries_arrays(message)]:
@@ -55,6 +59,14 @@ class Swap:
             with self._witness.hook():
                 swapped = self._marked(message, grid)
             yield swapped
+
+    def _admitted(self, batch: list[Message], grid: Grid) -> list[Message]:
+        """The messages to nodes that mask their updates."""
+        witness, sent = self._witness, [message.metadata for message in batch]
+        names = [witness.name_of(each.dst_node_id, grid) for each in sent]
+        nodes = {name: (each.dst_node_id, each.message_type) for name, each in zip(names, sent, strict=True)}
+        admitted = witness.summing.admit(witness.engine, grid, nodes)
+        return [message for name, message in zip(names, batch, strict=True) if name in admitted]
 
     def _marked(self, message: Message, grid: Grid) -> Message:
         witness, engine = self._witness, self._witness.engine
@@ -88,6 +100,8 @@ class Swap:
         """The replies as the app is to see them. Strays, and second replies to one copy, are left out."""
         engine, shown, accepted = self._witness.engine, [], {}
         with self._witness.hook():
+            if self._witness.training_open and engine.secure:
+                return self._summed(engine.secure, replies)
             for reply in replies:
                 if client := engine.receive(reply):
                     if client not in engine.round.dropped:
@@ -115,6 +129,27 @@ class Swap:
                 if self._witness.training_open:
                     self._handed.append(self._parts(reply))
         return shown
+
+    def _summed(self, round: SecureRound, replies: Iterable[Message]) -> list[Message]:
+        """Take the replies' offers, get the sums, and give each summed client's reply as the mean of all."""
+        engine, given = self._witness.engine, dict[str, Message]()
+        for reply in replies:
+            if client := engine.receive(reply):
+                given[client] = reply
+                if client not in round.dropped:
+                    with engine.screening(client):
+                        round.offer(client, text_in(reply.content))
+        weights = self._witness.sum_up()
+        shown = {client: engine.refusal(client) for client in given if client not in weights}
+        for client, failure in shown.items():
+            self._tap.incoming(client, failure)
+        for client, (arrays, weight) in self._witness.as_shown(weights).items():
+            metrics = {name: MetricRecord({**each}) for name, each in round.means.items()}
+            metrics.setdefault(next(iter(metrics), "metrics"), MetricRecord())[EXAMPLES] = weight
+            content = RecordDict({self._arrays_key: arrays or ArrayRecord(), **metrics})
+            shown[client] = make_message(given[client].metadata, content)
+            self._handed.append(self._parts(shown[client]))
+        return list(shown.values())
 
     def were_edited(self, replies: list[Message]) -> bool:
         """Whether the app aggregates other updates or weights than those that it was handed."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from flwr.app import ArrayRecord
 
+from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.errors import FedwitnessError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.entries import Checkpoint, Drop, Stage
@@ -30,10 +31,11 @@ from fedwitness.wrappers.relays import Relays, Tap
 from fedwitness.wrappers.rider_replies import RiderReplies
 from fedwitness.wrappers.riders import Riders, apart
 from fedwitness.wrappers.showing import Showing
+from fedwitness.wrappers.summing import NOT_A_MEAN, OURS, SECAGG, Summing
 
 NO_RIDERS = (
-    "{} sends arrays beside the global model. A robust rule or a privacy guarantee covers the model alone, "
-    "and a client could go round it through those. Leave out the arrays, or the rule."
+    "{} sends arrays beside the global model. A robust rule, a privacy guarantee or a secure sum covers the "
+    "model alone, and a client could go round it through those. Leave out the arrays, or the rule."
 )
 
 Names = Mapping[int, str] | Callable[[int], str] | None
@@ -49,6 +51,9 @@ class Witness:
         resume = resume or bool(self.host and self.host.resume)
         self._strategy, self._nature, self._names, self._resume = strategy, nature, names, resume
         self._averages = nature.averages
+        if run.aggregation.secure and not nature.sums:
+            raise InputError(NOT_A_MEAN.format(type(strategy).__name__))
+        self.summing = Summing(self.host)
         self._took_the_mean = False  # in the last round
         self.last_round = self._run.rounds
         self.memory = Memory(strategy)
@@ -62,9 +67,11 @@ class Witness:
 
     def _open(self, resume: bool) -> None:
         self.engine, self._closed = Engine(self._run.open(resume)), False
+        self.engine.under_secagg = not self._run.bounded
         self.relays = Relays(self.engine.issuer)
         nature = self._nature
         is_guarded = nature.private or nature.robust_rule or not self._run.takes_plain_mean
+        is_guarded = is_guarded or self._run.aggregation.secure or not self._run.bounded
         refusal = NO_RIDERS.format(type(self._strategy).__name__) if is_guarded else None
         self.riders = Riders(self.engine, self.relays, refusal)
         self.memory.watch("riders", self.riders.held)
@@ -92,6 +99,29 @@ class Witness:
             self._run.discard_if_unused()
             with self._run.sharing(names):
                 self._open(resume=False)
+
+    def expect_secagg(self) -> None:
+        """Go on with an app that runs Flower's SecAgg+, in a run that promises no theorem, or refuse it."""
+        run, aggregation = self.engine.run, self._run.aggregation
+        if not self._run.bounded:
+            return
+        if aggregation.secure:
+            raise InputError(f"The app runs Flower's SecAgg+ as well as aggregation.secure. {OURS}")
+        if not self._run.takes_plain_mean or aggregation.sizes or aggregation.weights == "equal":
+            raise InputError(
+                "Flower's SecAgg+ gives the server only a mean, by the clients' own weights. Leave out "
+                "[privacy], and the rule, weights and sizes of [aggregation]."
+            )
+        if bounds_of(run).covers and (run.copies or run.latest.round):
+            raise InputError(f"{run.folder} was started without Flower's SecAgg+. Start a new run.")
+        logger.warning("%s", SECAGG)
+        self._run.bounded = False
+        self.close()
+        self._open(resume=not self._run.discard_if_unused())
+
+    def sum_up(self) -> dict[str, int]:
+        """Get the secure sums of the open round, and give the weight of each client that is in them."""
+        return self.summing.sum_up(self.engine, self.relays, self.before_aggregating)
 
     def announce(self, rounds: int | None) -> None:
         """Tell `status` how many rounds the app means to run. The ledger makes no such promise."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Message, Metadata, RecordDict
 
 from fedwitness.deployment.common.probe import Outline
 from fedwitness.deployment.common.roster import LiveRoster
@@ -14,12 +14,14 @@ from fedwitness.deployment.coordinator.final_copies import deliver
 from fedwitness.deployment.coordinator.link import node_id_of
 from fedwitness.deployment.coordinator.link_grid import LinkGrid, reply_limit
 from fedwitness.deployment.coordinator.quorum import require_quorum, until_quorate
-from fedwitness.deployment.coordinator.status import Activity, publishing
+from fedwitness.deployment.coordinator.status import publishing
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
+from fedwitness.evidence.activity import Activity
+from fedwitness.evidence.copies import sendings
 from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.entries import Checkpoint
-from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.run_folder import RunFolder
 from fedwitness.flower._internals import NodeInfo, make_message
 from fedwitness.flower.base_grid import GridBase
 from fedwitness.flower.records import OUR_RECORD, RELEASE, carries_arrays
@@ -46,15 +48,13 @@ class AppHost(Host):
         on_round: Callable[[Checkpoint], None],
     ) -> None:
         super().__init__(settings, folder, True, on_round)
-        assert settings.app
-        self.outline = Outline.of_app(
-            self.app.digest(self.app.read(self.app.contents(settings.app.include)[0]))
-        )
+        self.outline = Outline.of_app(self.code)
         self.sites, self.delivered = Attendance(settings, grid, roster, say), set[str]()
         self._link_grid, self._grid, self._roster, self._say = grid, SiteGrid(grid, self), roster, say
         self._until_the_end = ExitStack()
         # Sites leave once they have the final model, so after that there may never be a quorum again.
-        self._was_delivered = is_run(folder) and bool(Evidence.open(folder).copies.where(stage="release"))
+        releases = sendings(RunFolder.open(folder), stage="release") if is_run(folder) else []
+        self._was_delivered = any(each.receipt for each in releases)
 
     def serve(self) -> dict[str, str]:
         """Finish the run and hand out its model. Returns the sites that did not get it, with the reasons."""
@@ -137,6 +137,7 @@ class SiteGrid(GridBase):
 
     def __init__(self, grid: LinkGrid, host: AppHost) -> None:
         self._grid, self._host, self._run = grid, host, grid.run
+        self._workflows: list[Metadata] = []  # the copies that a workflow sent, whose replies are still out
 
     def get_node_ids(self) -> list[int]:
         return list(self._host.online())
@@ -149,15 +150,15 @@ class SiteGrid(GridBase):
         return self._grid.push_messages(map(self._for_site, messages))
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        return self._grid.pull_messages(message_ids)
+        return self._received(self._grid.pull_messages(message_ids))
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        return self._grid.send_and_receive(map(self._for_site, messages), timeout=timeout)
+        return self._received(self._grid.send_and_receive(map(self._for_site, messages), timeout=timeout))
 
     def _for_site(self, message: Message) -> Message:
+        if carries_arrays(message) and "head" not in message.content.config_records.get(OUR_RECORD, {}):
+            message = self._posted(message)
         host, ours = self._host, message.content.config_records.get(OUR_RECORD, ConfigRecord())
-        if carries_arrays(message) and "head" not in ours:
-            raise InputError(NOT_WRAPPED)
         about = {
             "run": host.guest.engine.run.start.public_key if host.guest else "",
             "outline": host.outline.model_dump_json(),
@@ -166,3 +167,21 @@ class SiteGrid(GridBase):
         message.metadata.ttl = min(message.metadata.ttl, host.settings.deployment.round_timeout)
         content = RecordDict({**message.content, OUR_RECORD: ConfigRecord({**ours, **about})})
         return make_message(message.metadata, content)
+
+    def _posted(self, message: Message) -> Message:
+        """Have the engine post a copy that one of Flower's classic workflows sends. No other array may go."""
+        guest, (arrays, *others) = self._host.guest, filter(None, message.content.array_records.values())
+        client = guest and self._host.name_of(message.metadata.dst_node_id)
+        if not (guest and client) or others or not guest.engine.is_unposted_copy(client, arrays):
+            raise InputError(NOT_WRAPPED)
+        self._workflows.append(message.metadata)
+        return guest.engine.post(client, message)
+
+    def _received(self, replies: list[Message]) -> list[Message]:
+        """Take the receipts out of the replies to a workflow's copies."""
+        awaited = {sent.message_id: sent for sent in self._workflows}
+        for reply in replies:
+            if self._host.guest and awaited.pop(reply.metadata.reply_to_message_id, None):
+                self._host.guest.engine.receive(reply)
+        self._workflows = list(awaited.values())
+        return replies
