@@ -118,6 +118,28 @@ def test_a_torn_last_line_is_dropped_unless_the_head_counts_it(write, kept, head
     assert not chain.torn
 
 
+@given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), max_size=8))
+def test_writers_take_turns_and_go_over_what_a_killed_one_left(write, turns):
+    path, _ = write()
+    writers = [LedgerWriter.resume(path, KEY) for _ in range(3)]
+    for at, (who, after_a_kill) in enumerate(turns):
+        with path.open("ab") as file:
+            file.write(b'{"index":' * after_a_kill)
+        writers[who].append([copy(str(at))])
+    chain = read_chain(path, PUBLIC)
+    assert [each.client for each in chain.of_kind(Copy)] == list(map(str, range(len(turns))))
+    assert not chain.torn
+
+
+def test_a_writer_signs_nothing_on_top_of_a_strangers_line(write):
+    path, writer = write()
+    LedgerWriter(path, Ed25519PrivateKey.generate(), read_chain(path, PUBLIC), path.stat().st_size).append(
+        [copy()]
+    )
+    with pytest.raises(EvidenceError, match="another program"):
+        writer.append([copy()])
+
+
 def test_resuming_a_shortened_ledger_changes_nothing(write):
     path, writer = write(copy("a"), copy("b"))
     shortened = path.read_bytes()[: -len(writer.last_line) - 50]

@@ -26,6 +26,12 @@ class Programs:
         """Name the code and the settings that clients run, as `digests_of` takes them."""
         self._code, self._settings = code, settings
 
+    def follow(self, grid: object) -> None:
+        """Take the app's bundle and `--run-config` from Flower, if it started the app and we did not."""
+        run = getattr(grid, "run", None)
+        if self._code is None and run and run.fab_hash:
+            self.describe(run.fab_hash, run.override_config)
+
     def note(self, round: Round, *config_records: Table) -> None:
         """Record the program of the next copy, whose message has these records, unless it is on record."""
         # The built-in client reads nothing from its messages but the settings and our own protocol.

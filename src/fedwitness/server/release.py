@@ -97,7 +97,7 @@ def choose(
         whole = [each.round for each in finished.values() if not run.is_pruned(each.model)]
         raise InputError(
             f"The model of round {round} was pruned. Put {run.folder / paths.model_file(number)} back from a "
-            f"backup, or release one that is whole: {_spans(whole)}."
+            f"backup. The rounds that are whole: {_spans(whole) or 'none'}."
         )
     return finished[round], best
 
