@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fedwitness.certify.request import Sampling, Threat
     from fedwitness.data.columns import read_table
     from fedwitness.models.layers import register_layer
+    from fedwitness.secure.mod import SecureMod
     from fedwitness.server.release import release
     from fedwitness.settings import load_settings
     from fedwitness.simulation.backends import run_apps
@@ -31,6 +32,7 @@ _HOMES = {
     "ClassicWitnessStrategy": "wrappers.classic",
     "Endpoint": "verification.blackbox.endpoint",
     "Sampling": "certify.request",
+    "SecureMod": "secure.mod",
     "Threat": "certify.request",
     "Verdict": "verification.verdict",
     "Verifier": "verification.trace",
@@ -55,6 +57,7 @@ __all__ = [
     "FedwitnessError",
     "InputError",
     "Sampling",
+    "SecureMod",
     "Threat",
     "Verdict",
     "Verifier",
