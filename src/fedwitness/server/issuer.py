@@ -164,6 +164,8 @@ class Issuer:
         )
 
     def _model_before(self, number: int) -> State | None:
+        if self.run.is_pruned(number - 1):  # only an earlier round's release meets this
+            return None
         try:
             return self.run.weights(number - 1)
         except EvidenceError as error:
