@@ -144,6 +144,7 @@ class Proxies:
         if (tensors := list(instruction.parameters.tensors))[: len(model)] != model:
             raise self._witness.unmarked("parameters")
         engine.claim(client := self._name(proxy))
+        engine.programs.follow(getattr(proxy, "grid", None))
         self._addressed[proxy.cid] = proxy, client
         stand_in = copy.copy(proxy)
         setattr(stand_in, method, partial(self._call, client, proxy, method))

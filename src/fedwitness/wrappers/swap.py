@@ -48,6 +48,7 @@ class Swap:
         """Yield the messages to push, each with its client's marked copy in place of the model."""
         batch = list(messages)
         with self._witness.hook():
+            self._witness.engine.programs.follow(grid)
             if self._witness.training_open and self._witness.engine.secure and batch:
                 batch = self._admitted(batch, grid)
             self._tap = self._witness.tap(grid)
