@@ -1,5 +1,6 @@
 """Folders as transformers, the hub's download cache and torch.distributed.checkpoint write them."""
 
+import json
 import os
 import pickle
 import shutil
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
 from torch.distributed import checkpoint
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 
 from fedwitness.errors import InputError
@@ -51,18 +54,24 @@ def test_a_base_and_its_adapter_in_one_folder(language_model, tmp_path):
 
 
 @pytest.mark.parametrize("shard_size", ["20KB", "1GB"])
-def test_a_download_cache(shard_size, language_model, tmp_path):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_download_cache(shard_size, is_shared, language_model, tmp_path):
     model, template = language_model("llama")
     snapshot, blobs = tmp_path / "models--a--b/snapshots/0abc", tmp_path / "models--a--b/blobs"
     model.save_pretrained(snapshot, max_shard_size=shard_size)
     digest = load_suspect(snapshot, template).sha256
     blobs.mkdir()
     for number, file in enumerate(sorted(snapshot.iterdir())):
-        file.symlink_to(os.path.relpath(file.rename(blobs / str(number)), snapshot))
-    for path in (snapshot, *snapshot.glob("*.safetensors")):
+        file.symlink_to(os.path.relpath(blob := file.rename(blobs / str(number)), snapshot))
+        if is_shared:
+            (store := tmp_path / "blobs" / f"{number:02}").mkdir(parents=True)
+            blob.symlink_to(os.path.relpath(blob.rename(store / "hash"), blobs))
+            (tmp_path / "blobs/.huggingface-shared-blobs").write_text("1\n")
+    for path in (snapshot, blobs.parent, *snapshot.glob("*.safetensors")):
         suspect = load_suspect(path, template)
         assert_holds(suspect, model.state_dict())
         assert suspect.sha256 == digest
+    blobs = tmp_path / "blobs" if is_shared else blobs
     blobs.symlink_to(blobs.rename(tmp_path / "the auditor's own files"))
     with pytest.raises(InputError, match="outside its folder"):
         load_suspect(snapshot, template)
@@ -73,10 +82,46 @@ def save_distributed(state, folder, **options):
     return folder
 
 
-def test_a_distributed_checkpoint(leaked, template, tmp_path):
-    save_distributed({"model": leaked.state_dict(), "epoch": 3}, tmp_path, thread_count=2)
+@pytest.mark.parametrize("form", SerializationFormat)
+def test_a_distributed_checkpoint(form, leaked, template, tmp_path):
+    state = {"model": leaked.state_dict(), "epoch": 3}
+    save_distributed(state, tmp_path, thread_count=2, serialization_format=form)
     for path in (tmp_path, tmp_path / ".metadata", tmp_path / "__0_1.distcp"):
         assert_holds(load_suspect(path, template), leaked.state_dict())
+
+
+def test_a_distributed_checkpoint_that_lost_its_hidden_index(leaked, template, tmp_path):
+    (save_distributed(leaked.state_dict(), tmp_path) / ".metadata").unlink()
+    with pytest.raises(InputError, match=r"hidden file \.metadata"):
+        load_suspect(tmp_path, template)
+
+
+def save_pieces(state, folder, ranks, start=lambda rank, piece: rank * piece.shape[1]):
+    """As HuggingFaceStorageWriter does with save_distributed, for matrices that are split by columns."""
+    for rank in range(ranks):
+        pieces = {name: t.tensor_split(ranks, 1)[rank].clone() for name, t in state.items() if t.ndim == 2}
+        places = {name: {"saved_offsets": [0, start(rank, piece)]} for name, piece in pieces.items()}
+        if not rank:
+            pieces = state | pieces
+            places = {name: {"saved_offsets": [0] * t.ndim} for name, t in pieces.items()}
+        about = {"DCP_SHARDING_INFO": json.dumps(places)}
+        save_file(pieces, folder / f"shard-{rank + 1:05}-model-00001-of-00001.safetensors", about)
+
+
+def test_pieces_in_safetensors(leaked, template, tmp_path):
+    save_pieces(leaked.state_dict(), tmp_path, 3)
+    by_torch = {name: torch.zeros_like(tensor) for name, tensor in template.items()}
+    checkpoint.load(by_torch, storage_reader=checkpoint.HuggingFaceStorageReader(tmp_path), no_dist=True)
+    assert torch.equal(by_torch["fc.weight"], leaked.fc.weight)
+    for path in (tmp_path, *tmp_path.iterdir()):
+        assert_holds(load_suspect(path, template), by_torch)
+
+
+@pytest.mark.parametrize(("start", "cause"), [(2**40, "tensor values"), (-1, "damaged"), (0.5, "damaged")])
+def test_a_piece_cannot_claim_any_place(start, cause, leaked, template, tmp_path):
+    save_pieces(leaked.state_dict(), tmp_path, 2, lambda rank, piece: start)
+    with pytest.raises(InputError, match=cause):
+        load_suspect(tmp_path, template)
 
 
 def save_by_two_ranks(state, folder):

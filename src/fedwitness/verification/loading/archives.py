@@ -3,16 +3,19 @@
 import struct
 import zipfile
 import zlib
+from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 
 from fedwitness.errors import InputError
 from fedwitness.verification.loading.arrays import NPY_MAGIC, is_storage, read_npy
 from fedwitness.verification.loading.blobs import Blob
+from fedwitness.verification.loading.disk import Folder
 from fedwitness.verification.loading.limits import Budget
 from fedwitness.verification.loading.pickles import read_pickle
 from fedwitness.verification.loading.tree import Contents, flatten
 
+DESCRIPTION = "data.pkl"  # the member in which torch.save pickles all but the tensors' values
 UNPACK = "Unpack it and give the checkpoint inside."
 _SAVE_STATE = "In a sandbox, load it and save its state_dict as safetensors."
 # What precedes a member's bytes: a signature, fields that the directory repeats, and two lengths to skip.
@@ -55,27 +58,31 @@ class Archive:
         # The bound is at least 1, since 0 would mean that there is none.
         return Blob.of(zlib.decompressobj(-zlib.MAX_WBITS).decompress(data.read(), member.file_size or 1))
 
+    def has(self, name: str) -> bool:
+        """Whether there is such a member."""
+        return name in self.members
+
     @property
     def torch_folder(self) -> str | None:
         """The start of the members' names, if torch.save wrote this archive."""
-        names = [name for name in self.members if PurePosixPath(name).name == "data.pkl"]
-        return min(names, key=len).removesuffix("data.pkl") if names else None
+        names = [name for name in self.members if PurePosixPath(name).name == DESCRIPTION]
+        return min(names, key=len).removesuffix(DESCRIPTION) if names else None
 
-    def saved_object(self) -> Any:
-        """What was given to torch.save, as inert data."""
-        top = self.torch_folder
-        if f"{top}byteorder" in self.members and self.open(f"{top}byteorder").head(3) == b"big":
-            raise InputError(f"it was saved on a big-endian machine. {_SAVE_STATE}")
-        description = self.open(f"{top}data.pkl")
-        self._budget.held_bytes.spend(description.size)
-        root, references = read_pickle(description.stream(), self._budget)
-        storages: dict[str, Blob] = {}
-        for storage in filter(is_storage, references):
-            key = storage.id[2]
-            if key not in storages:
-                storages[key] = self.open(f"{top}data/{key}")
-            storage.data = storages[key]
-        return root
+
+def saved_object(members: Archive | Folder, top: str, budget: Budget) -> Any:
+    """What was given to torch.save, as inert data. Its members, zipped or unpacked, start with `top`."""
+
+    @cache
+    def member(name: str) -> Blob:
+        return members.open(top + name)
+
+    if members.has(f"{top}byteorder") and member("byteorder").head(3) == b"big":
+        raise InputError(f"it was saved on a big-endian machine. {_SAVE_STATE}")
+    budget.held_bytes.spend(member(DESCRIPTION).size)
+    root, references = read_pickle(member(DESCRIPTION).stream(), budget)
+    for storage in filter(is_storage, references):
+        storage.data = member(f"data/{storage.id[2]}")
+    return root
 
 
 def read_zip(content: Blob, budget: Budget) -> Contents:
@@ -85,7 +92,7 @@ def read_zip(content: Blob, budget: Budget) -> Contents:
     if base_names & {"archive_format", "serialized_exported_program.json"}:
         raise InputError(f"it is a torch.export archive, whose loader can run code. {_SAVE_STATE}")
     if archive.torch_folder is not None:
-        return _read_torch(archive, budget)
+        return read_torch(archive, archive.torch_folder, budget)
     arrays = {}
     for name in archive.members:
         if (data := archive.open(name)).head(len(NPY_MAGIC)) == NPY_MAGIC:
@@ -95,10 +102,11 @@ def read_zip(content: Blob, budget: Budget) -> Contents:
     return flatten(arrays, "NumPy archive", budget)
 
 
-def _read_torch(archive: Archive, budget: Budget) -> Contents:
-    if f"{archive.torch_folder}constants.pkl" not in archive.members:
-        return flatten(archive.saved_object(), "PyTorch checkpoint", budget)
-    contents = flatten(archive.saved_object(), "TorchScript archive", budget)
+def read_torch(members: Archive | Folder, top: str, budget: Budget) -> Contents:
+    """The tensors of a checkpoint or of TorchScript, zipped or unpacked."""
+    if not members.has(f"{top}constants.pkl"):
+        return flatten(saved_object(members, top, budget), "PyTorch checkpoint", budget)
+    contents = flatten(saved_object(members, top, budget), "TorchScript archive", budget)
     if not contents.tensors:
         raise InputError(
             "it is a frozen TorchScript archive, whose weights only its code can name. "

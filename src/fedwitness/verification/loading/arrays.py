@@ -56,7 +56,7 @@ def checked_shape(shape: Any, budget: Budget) -> tuple[int, ...]:
 
 
 def _numpy_array(data: Blob, dtype: np.dtype, shape: tuple[int, ...], *, by_columns: bool) -> Stored | None:
-    if dtype.kind not in "biuf" or dtype.itemsize > 8:  # torch has no wider number than float64
+    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):  # torch has no wider
         return None
     native, data = dtype.newbyteorder("="), data.part(0, math.prod(shape) * dtype.itemsize)
 
@@ -139,6 +139,11 @@ class Decoder:
             ):
                 return self._tensor(args[0])
             case "_rebuild_from_type_v2" if args[0].name == "_rebuild_wrapper_subclass":
+                match args[3]:
+                    case [_, {"_local_tensor": part}] | {
+                        "_local_tensor": part
+                    }:  # one rank's part of a DTensor
+                        return self._tensor(part)
                 return self._torchao(call)
             case "_rebuild_from_type_v2":
                 return self.decode(InertObject(args[0], args[2]))
@@ -175,7 +180,7 @@ class Decoder:
             storage, _ = read_pickled(Blob.of(self._bytes(storage.args[0])), self._budget)
         dtype = dtype or _STORAGE_TYPES.get(storage.id[1].name)
         shape = checked_shape(shape, self._budget)
-        if dtype is None or dtype.is_complex:
+        if dtype is None:
             return None
         if 0 in shape:
             return Stored.of(torch.empty(shape, dtype=dtype))
@@ -234,7 +239,7 @@ class Decoder:
 
     def _array(self, data: Any, dtype: InertObject, shape: Any, order: Any) -> Stored | None:
         code = dtype.args[0]
-        if not re.fullmatch(r"[biuf][1248]", code):
+        if not re.fullmatch(r"[biuf][1248]|c8|c16", code):
             return None
         kind = np.dtype((">" if dtype.state[1] == ">" else "<") + code)
         shape = checked_shape(shape, self._budget)

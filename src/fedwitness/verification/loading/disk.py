@@ -12,6 +12,8 @@ from fedwitness.verification.loading.limits import Budget
 
 # A read is checked in whole blocks. This size is hashed in 0.2 ms, and needs 1 MB of notes for each GB.
 BLOCK = 256 * 1024
+_REPOSITORIES = ("models--", "datasets--", "spaces--")
+_STORE_MARK = ".huggingface-shared-blobs"
 
 
 def open_regular(path: Path) -> BinaryIO:
@@ -29,19 +31,26 @@ def inside(folder: Path, name: str) -> Path:
     path, home = folder / name, folder.resolve()
     target = path.resolve()
     if ".." in Path(name).parts or not (
-        target.is_relative_to(home) or (path.is_symlink() and target.parent == _cache_blobs(home))
+        target.is_relative_to(home) or (path.is_symlink() and _is_cached(target, home))
     ):
         advice = " It is a link: if you trust it, copy the folder with `cp -rL`." if path.is_symlink() else ""
         raise InputError(f"it refers to {name[:200]!r}, which lies outside its folder.{advice}")
     return path
 
 
-def _cache_blobs(folder: Path) -> Path | None:
-    """In Hugging Face's download cache, the files of models--X/snapshots/Y are links into models--X/blobs."""
-    for parent in folder.parents:
-        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
-            return parent.parent / "blobs"  # left unresolved, so that it cannot itself be a link out
-    return None
+def _is_cached(target: Path, folder: Path) -> bool:
+    """Whether `folder` is of a snapshot in Hugging Face's download cache, and `target` one of its blobs.
+
+    CACHE/models--X/snapshots/Y links into models--X/blobs, and that links large files on to CACHE/blobs/XX.
+    Those folders are left unresolved, so that they cannot themselves be links out.
+    """
+    for snapshots in folder.parents:
+        if snapshots.name == "snapshots" and snapshots.parent.name.startswith(_REPOSITORIES):
+            own, shared = (parent / "blobs" for parent in snapshots.parents[:2])
+            return target.parent == own or (
+                target.parent.parent == shared and (shared / _STORE_MARK).exists()
+            )
+    return False
 
 
 class _HashedFile:
@@ -95,24 +104,24 @@ class Folder:
 
     def __init__(self, path: Path, budget: Budget) -> None:
         self.path = path
-        self._budget = budget
+        self.budget = budget
         self._files: dict[str, _HashedFile] = {}
 
-    def open(self, name: str) -> Blob:
-        """Open a file that the user named, which may be a link to anywhere."""
+    def admit(self, name: str) -> None:
+        """Hash a file, wherever it may link to. That is for the one that the auditor named."""
         if name not in self._files:
-            self._files[name] = _HashedFile(self.path / name, self._budget)
-        return Blob(self._files[name].fetch, self._files[name].size)
+            self._files[name] = _HashedFile(self.path / name, self.budget)
 
     def has(self, name: str) -> bool:
         """Whether the folder holds a file of that name."""
         return name in self._files or inside(self.path, name).exists()
 
-    def open_named_by_suspect(self, name: str) -> Blob:
+    def open(self, name: str) -> Blob:
         """Open a file that the suspect names. Raises InputError unless the folder holds it."""
         if not self.has(name):
             raise InputError(f"it needs the file {name[:200]!r} beside it, which is missing.")
-        return self.open(name)
+        self.admit(name)
+        return Blob(self._files[name].fetch, self._files[name].size)
 
     @property
     def files_read(self) -> list[str]:

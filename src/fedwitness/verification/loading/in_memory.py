@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedwitness.tensors import digest
 from fedwitness.verification.loading.limits import Budget
+from fedwitness.verification.loading.packed import unpack
 from fedwitness.verification.loading.stored import Stored, Tensors
 from fedwitness.verification.loading.tree import Contents, flatten
 
@@ -17,7 +18,9 @@ from fedwitness.verification.loading.tree import Contents, flatten
 def contents_of(tensors: Mapping[str, Any], budget: Budget) -> tuple[Contents, str]:
     """The contents and their digest. The mapping may be lazy, so none of its tensors is kept."""
     contents = flatten(_described(lambda: tensors), "tensors in memory", budget)
-    return contents, digest(_Values(contents.tensors))
+    sha256 = digest(_Values(contents.tensors))
+    unpack(contents, budget)
+    return contents, sha256
 
 
 def _described(get: Callable[[], Any]) -> Any:

@@ -1,7 +1,8 @@
 """Decode weights that are stored as small integers or float8 beside their scales."""
 
 import json
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
@@ -11,19 +12,23 @@ from fedwitness.errors import InputError
 from fedwitness.verification.loading.limits import MAX_DIMENSIONS
 from fedwitness.verification.loading.stored import Stored, Tensors
 
-_SCALES = ("{name}_scale", "{name}.scale", "{name}._scale", "{name}_scales")
+_SCALES = ("{name}_scale", "{name}.scale", "{name}._scale", "{name}_scales", "{name}_scale_inv")
 _LAYER_SCALES = ("{layer}scale", "{layer}scales")
 _FOUR_BIT_STATE = ".quant_state.bitsandbytes__"
 _MAX_STATE_BYTES = 4096  # bitsandbytes describes a tensor in about 200 bytes of JSON
+_MISFIT = "a quantised tensor does not fit its scale or zero point."
 _INT8_MAX = 127  # bitsandbytes maps each row's largest magnitude to this
 
 
 def dequantise(values: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int | None = None) -> Tensor:
     """(values - zero_point) * scale, with one scale for the tensor, for each channel or for each block."""
-    result = values.float()
+    result = values.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     if zero_point is not None:
-        result = result - _spread(zero_point.float(), values, axis)
-    return result * _spread(scale.float(), values, axis)
+        _apply(Tensor.sub_, result, zero_point.float(), axis, values.is_floating_point())
+    if values.is_floating_point() and scale.dtype == torch.uint8:  # MXFP8 keeps the scale's exponent alone
+        scale = scale.view(torch.float8_e8m0fnu)
+    _apply(Tensor.mul_, result, scale.float(), axis, values.is_floating_point())
+    return result
 
 
 def dequantised_later(
@@ -37,22 +42,41 @@ def dequantised_later(
     )
 
 
-def _spread(factor: Tensor, values: Tensor, axis: int | None) -> Tensor:
+def _apply(
+    operation: Callable[[Tensor, Tensor], Tensor],
+    values: Tensor,
+    factor: Tensor,
+    axis: int | None,
+    is_float8: bool,
+) -> None:
+    """Change each block of `values` in place by its own number of `factor`."""
     if factor.numel() == 1:
-        return factor.reshape(())
+        operation(values, factor.reshape(()))
+        return
     if factor.ndim == 1 and values.ndim > 1:
         if axis is None:
             axis = 0 if len(factor) == len(values) else 1
         factor = factor.reshape([-1 if d == axis % values.ndim else 1 for d in range(values.ndim)])
     factor = factor.reshape(*factor.shape, *[1] * (values.ndim - factor.ndim))
-    if factor.ndim != values.ndim or any(
-        not blocks or size % blocks for size, blocks in zip(values.shape, factor.shape, strict=True)
-    ):
-        raise InputError("a quantised tensor does not fit its scale or zero point.")
+    if factor.ndim != values.ndim or not factor.numel():
+        raise InputError(_MISFIT)
     for dimension, (size, blocks) in enumerate(zip(values.shape, factor.shape, strict=True)):
-        if 1 < blocks < size:
-            factor = factor.repeat_interleave(size // blocks, dimension)
-    return factor
+        block = _block(size, blocks, is_float8)
+        if dimension == values.ndim - 1 and block * blocks == size:  # this spares a copy of the full size
+            values, factor = values.unflatten(-1, (blocks, block)), factor[..., None]
+        elif 1 < blocks < size:
+            factor = factor.repeat_interleave(block, dimension).narrow(dimension, 0, size)
+    operation(values, factor)
+
+
+def _block(size: int, blocks: int, is_float8: bool) -> int:
+    """The length of each of so many blocks: a power of two if the last is short, as float8's may be."""
+    power = 1 << (math.ceil(size / blocks) - 1).bit_length()
+    if (is_float8 or size % blocks) and math.ceil(size / power) == blocks:
+        return power
+    if size % blocks:
+        raise InputError(_MISFIT)
+    return size // blocks
 
 
 def dequantised(tensors: Tensors, notes: list[str]) -> Tensors:
@@ -80,8 +104,9 @@ def _decode_beside_scale(name: str, tensor: Stored, tensors: Tensors) -> bool:
     if not narrow or tensor.dtype == torch.bool or name.endswith(("zero_point", "zero_points", "_mask")):
         return False
     layer, dot, leaf = name.rpartition(".")
+    base = name.removesuffix("._data").removesuffix("_qdata")  # as Quanto and torchao name their integers
     patterns = _SCALES + _LAYER_SCALES if leaf == "weight" else _SCALES
-    scale = _first_present((pattern.format(name=name, layer=layer + dot) for pattern in patterns), tensors)
+    scale = _first_present((pattern.format(name=base, layer=layer + dot) for pattern in patterns), tensors)
     if scale is None:
         return False
     stem = scale[: scale.rindex("scale")]
@@ -139,5 +164,5 @@ def _decode_four_bits(state_name: str, tensors: Tensors) -> None:
 def _by_blocks(values: Tensor, scales: Tensor, block: int) -> Tensor:
     """`values` times one scale for each `block` of them. The last block may be short."""
     if block < 1 or scales.shape != (-(-len(values) // block),):
-        raise InputError("a quantised tensor does not fit its scales.")
+        raise InputError(_MISFIT)
     return values * scales.repeat_interleave(min(block, len(values)))[: len(values)]

@@ -1,7 +1,7 @@
 """From a path, or from tensors in memory, to the copies of the run's model that it holds."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch import Tensor
 from fedwitness.errors import InputError
 from fedwitness.phrases import listed
 from fedwitness.tensors import State
-from fedwitness.verification.loading import shards
 from fedwitness.verification.loading.adapter_config import (
     AdapterConfig,
     config_in_gguf,
@@ -20,9 +19,8 @@ from fedwitness.verification.loading.adapter_config import (
 from fedwitness.verification.loading.adapter_lists import take_adapter_list
 from fedwitness.verification.loading.adapters import LowRank, take_adapters
 from fedwitness.verification.loading.blueprint import Blueprint
-from fedwitness.verification.loading.disk import Folder
+from fedwitness.verification.loading.checkpoints import read_checkpoint
 from fedwitness.verification.loading.encodings import plain_weights
-from fedwitness.verification.loading.formats import read_contents
 from fedwitness.verification.loading.in_memory import contents_of
 from fedwitness.verification.loading.limits import Budget
 from fedwitness.verification.loading.orientation import oriented
@@ -62,22 +60,15 @@ def load_suspect(path: Path, template: Mapping[str, Tensor]) -> Suspect:
     """
     blueprint = Blueprint(template)
     with explained(str(path)):
-        checkpoint = shards.checkpoint_in(path) if path.is_dir() else shards.CheckpointFiles(path)
-        try:
-            suspect = _load(checkpoint, blueprint, str(path))
-        except InputError:
-            if not (larger := shards.set_around(checkpoint.path)):
-                raise
-            return _load(larger, blueprint, str(path))
-        if any(state.missing for state in suspect.states.values()) and (
-            larger := shards.set_around(checkpoint.path)
-        ):
-            try:
-                return _load(larger, blueprint, str(path))
-            except InputError as error:  # the named file can be scored without the others
-                cause = str(error).removeprefix(f"Cannot use {path}: ").rstrip(".")
-                return replace(suspect, notes=(*suspect.notes, f"did not read the other shards: {cause}"))
-        return suspect
+        contents, folder = read_checkpoint(path, Budget(blueprint.own), blueprint)
+        chosen = _place(
+            contents, blueprint, str(path), lambda layers: read_adapter_config(folder, folder.budget, layers)
+        )
+    if len(folder.files_read) > 1:
+        names = listed(map(printable, folder.files_read))
+        chosen.notes.append(f"the digest is the SHA-256 of the sha256sum listing of {names}")
+    notes = tuple(dict.fromkeys(chosen.notes))
+    return Suspect(chosen.states, chosen.adapters, folder.digest(), contents.form, notes)
 
 
 def suspect_from_tensors(tensors: Mapping[str, Any], template: Mapping[str, Tensor]) -> Suspect:
@@ -87,25 +78,6 @@ def suspect_from_tensors(tensors: Mapping[str, Any], template: Mapping[str, Tens
         contents, sha256 = contents_of(tensors, Budget(blueprint.own))
         chosen = _place(contents, blueprint, source, lambda _: unknown_scale("a state_dict does not say"))
     return Suspect(chosen.states, chosen.adapters, sha256, contents.form, tuple(dict.fromkeys(chosen.notes)))
-
-
-def _load(checkpoint: shards.CheckpointFiles, blueprint: Blueprint, source: str) -> Suspect:
-    path, parts, folder_notes = checkpoint
-    budget = Budget(blueprint.own)
-    folder = Folder(path.parent, budget)
-    with explained(source):
-        if parts := parts or shards.shards_listed(folder.open(path.name)):
-            contents = shards.read_shards(parts, folder, budget, blueprint)
-        else:
-            contents = read_contents(folder.open(path.name), folder, budget, blueprint)
-        chosen = _place(
-            contents, blueprint, source, lambda layers: read_adapter_config(folder, budget, layers)
-        )
-    if len(folder.files_read) > 1:
-        names = listed(map(printable, folder.files_read))
-        chosen.notes.append(f"the digest is the SHA-256 of the sha256sum listing of {names}")
-    notes = tuple(dict.fromkeys([*folder_notes, *chosen.notes]))
-    return Suspect(chosen.states, chosen.adapters, folder.digest(), contents.form, notes)
 
 
 def _place(

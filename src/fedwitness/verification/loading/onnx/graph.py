@@ -86,7 +86,7 @@ class Graph:
             return None
         if proto.data_location == proto.EXTERNAL:
             where = {entry.key: entry.value for entry in proto.external_data}
-            data = self._folder.open_named_by_suspect(where["location"])
+            data = self._folder.open(where["location"])
             start = int(where.get("offset", 0))
             part = data.part(start, int(where.get("length", data.size - start)))
             self.budget.held_bytes.spend(part.size)
