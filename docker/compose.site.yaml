@@ -15,6 +15,10 @@ services:
     stop_grace_period: 30s
     environment:
       FEDWITNESS_NODE_CONFIG: ${NODE_CONFIG:-}
+      FEDWITNESS_EPSILON: ${EPSILON:-}
+      FEDWITNESS_DELTA: ${DELTA:-}
+      FEDWITNESS_MIN_SITES: ${MIN_SITES:-}
+      FEDWITNESS_PIN: ${PIN:-}
     volumes:
       - {type: bind, source: ./kit, target: /kit, read_only: true, bind: {create_host_path: false}}
       - {type: bind, source: "${DATA:?set it to the path of the examples}", target: /data, read_only: true, bind: {create_host_path: false}}

@@ -95,7 +95,8 @@ def test_a_reply_holds_no_loss_time_or_true_count(recorded, site):
     private = site(epsilon=1, delta=1e-6)
     reply = ask(private, recorded.train).content
     assert set(reply) == {"arrays", "metrics", "site", "receipts"}
-    assert dict(reply["metrics"]) == {"num-examples": private.site.examples, "epsilon": 1, "delta": 1e-6}
+    assert dict(reply["metrics"]) == {"num-examples": private.site.examples}
+    assert set(reply["site"]) == {"encoding", "epsilon"}
     for content, kind in [
         (recorded.train, "query"),
         (recorded.train, "evaluate"),
@@ -167,6 +168,16 @@ def test_deleting_every_copy_of_the_account_stops_the_site(recorded, site, tmp_p
     for terms in ({}, {"epsilon": 4}):
         with pytest.raises(InputError, match="account is lost"):
             site(**terms)
+
+
+def test_a_site_that_has_insisted_on_secure_sums_goes_on_insisting(recorded, site):
+    for restarted in (site(min_sites=4), site("another"), site(secure=True)):
+        assert "only in secure sums" in ask(restarted, recorded.train).error.reason
+    for looser in ({"min_sites": 3}, {"secure": False}):
+        with pytest.raises(InputError, match=r"at least 4 sites.*--amend"):
+            site(**looser)
+    site(secure=False, amend=True)
+    assert ask(site(), recorded.train).has_content()
 
 
 def test_one_kit_started_twice_has_one_budget(recorded, site):

@@ -42,8 +42,8 @@ Amend = Annotated[
     bool,
     typer.Option(
         "--amend",
-        help="Let the privacy account take a larger epsilon or delta, or a kit with another model. What is "
-        "spent stays spent.",
+        help="Allow looser terms than at earlier starts: a larger epsilon or delta, another model under the "
+        "same budget, fewer sites in a sum, or --no-secure. What is spent stays spent.",
     ),
 ]
 Pin = Annotated[

@@ -43,8 +43,7 @@ class PrivateSite(Site):
         return self.account.read().examples
 
     def metrics(self, seconds: float) -> dict[str, int | float]:
-        budget = self.account.read().budget
-        return {"num-examples": self.examples, "epsilon": budget.epsilon, "delta": budget.delta}
+        return {"num-examples": self.examples}
 
     def _train_and_pay(self, state: State, server_round: int) -> State:
         account, model = self.account.read(), self._holding(state)

@@ -16,7 +16,7 @@ from fedwitness.client.training import add_proximal_term, seeded
 from fedwitness.data import as_inputs
 from fedwitness.errors import InputError
 from fedwitness.models.evaluation import device_of
-from fedwitness.models.outputs import main_scores
+from fedwitness.models.outputs import tensors_in
 from fedwitness.randomness import SecretRandom, rounded_noise, uniform_noise
 from fedwitness.settings.task import TrainingSettings
 from fedwitness.tensors import size_in_bytes
@@ -44,7 +44,7 @@ class PrivateGradients:
     """Gives a model's parameters the sum of some examples' clipped gradients, under secret noise."""
 
     def __init__(self, model: nn.Module, clip: float, noise_multiplier: float) -> None:
-        from opacus.optimizers import DPOptimizer  # slow to import
+        from fedwitness.privacy._opacus import DPOptimizer  # slow to import
 
         self._model, self._device = model, device_of(model)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -85,7 +85,8 @@ class PrivateGradients:
 
     def _of_each(self, x: Tensor, y: Tensor) -> Iterator[tuple[nn.Parameter, Tensor]]:
         def loss(weights: dict[str, Tensor], example: Tensor, label: Tensor) -> Tensor:
-            scores = main_scores(torch.func.functional_call(self._model, weights, example[None]))
+            # Any auxiliary scores come after the main ones.
+            scores = next(tensors_in(torch.func.functional_call(self._model, weights, example[None])))
             return cross_entropy(scores.reshape(1, -1), label[None])
 
         weights = {name: parameter.detach() for name, parameter in self.parameters.items()}
@@ -128,7 +129,7 @@ def train_privately(
 
 def check_private_model(model: nn.Module, input_shape: tuple[int, ...]) -> None:
     """Raise UnfitModel unless DP-SGD can train the model. It reads no data."""
-    from opacus.validators import ModuleValidator  # slow to import
+    from fedwitness.privacy._opacus import ModuleValidator  # slow to import
 
     model.train()
     trained = {

@@ -46,10 +46,22 @@ def participate(message: Message, context: Context) -> Message:
     """Answer a message as the site whose kit and data the node's config names."""
     from fedwitness.deployment.common.kit import RECEIVED, Kit
     from fedwitness.deployment.site.participant import Participant
+    from fedwitness.deployment.site.terms import Terms
 
     given = {name: str(value) for name, value in context.node_config.items()}
     if not {"kit", "data"} <= given.keys():
         raise InputError("""Start the SuperNode with --node-config 'kit="FOLDER" data="PATH"'.""")
     kit = Kit.open(Path(given["kit"]), Path(given["key"]) if "key" in given else None)
     out = Path(given.get("out", kit.folder / RECEIVED))
-    return Participant(kit, Path(given["data"]), out, given.get("device", "auto"))(message, context)
+    if refused := {"epsilon", "delta", "pin"} & given.keys():
+        raise InputError(
+            f"A stock SuperNode runs any app that its server sends, so it cannot enforce {min(refused)}. Use "
+            "`fedwitness client`."
+        )
+    terms = Terms(
+        secure=given["secure"].lower() != "false" if "secure" in given else None,
+        min_sites=int(given["min-sites"]) if "min-sites" in given else None,
+    )
+    site = Participant(kit, Path(given["data"]), out, given.get("device", "auto"), terms=terms)
+    site.kept = context.state  # each message has a process of its own
+    return site(message, context)

@@ -26,7 +26,7 @@ def noise_within(cost: float, rate: float, steps: int, order: float) -> float:
 
     Each example joins each step with the chance `rate`. The result is infinite if no noise is enough.
     """
-    from opacus.accountants.analysis.rdp import compute_rdp  # slow to import
+    from fedwitness.privacy._opacus import compute_rdp  # slow to import
 
     def suffices(noise: float) -> bool:
         one = float(compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=order))

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from fedwitness.errors import InputError
 from fedwitness.files import reading
-from fedwitness.settings.aggregation import AggregationSettings
+from fedwitness.settings.aggregation import AggregationSettings, check_secure
 from fedwitness.settings.app import NOT_FOR_APPS, AppSettings, MetricsSettings, is_given
 from fedwitness.settings.attack import AttackSettings
 from fedwitness.settings.deployment import DeploymentSettings
@@ -89,6 +89,12 @@ class Settings(Section):
             raise ValueError(f"with [app], the app itself decides this, so remove it: {', '.join(idle)}")
         if self.privacy:
             check_privacy(self.aggregation, self.clients, self.data)
+        if self.aggregation.secure:
+            check_secure(
+                self.aggregation,
+                self.clients,
+                {name for name in ("privacy", "attack") if getattr(self, name)},
+            )
         if self.site_privacy:
             check_site_privacy(self.clients, self.data)
         if self.attack:

@@ -6,7 +6,7 @@ import typer
 
 from fedwitness.cli.site_options import Amend, Delta, Epsilon, Key, Out, Pin, ServerAddress
 from fedwitness.errors import InputError
-from fedwitness.reports.terminal import progress, say
+from fedwitness.reports.terminal import progress, say, timed_log
 from fedwitness.signals import sigterm_as_exit
 
 
@@ -43,6 +43,22 @@ def client(
         float | None,
         typer.Option(metavar="C", help="With --epsilon: the clip on each example's gradient. Default: 1."),
     ] = None,
+    secure: Annotated[
+        bool | None,
+        typer.Option(
+            help="Send updates only in secure sums, and refuse to train in the clear. It stays in force at "
+            "later starts."
+        ),
+    ] = None,
+    min_sites: Annotated[
+        int | None,
+        typer.Option(
+            min=2,
+            metavar="N",
+            envvar="FEDWITNESS_MIN_SITES",
+            help="The fewest sites in any secure sum that this one joins. It implies --secure. Default: 3.",
+        ),
+    ] = None,
     amend: Amend = False,
     pin: Pin = None,
 ) -> None:
@@ -52,13 +68,13 @@ def client(
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise InputError(f"--device is auto, cpu, cuda or cuda:N, not {device}.")
     opened, out = Kit.open(kit, key, address), out or kit / RECEIVED
-    with sigterm_as_exit():
+    with sigterm_as_exit(), timed_log():
         from fedwitness.deployment.site.app_participant import AppParticipant, kits_app, node_config_of
         from fedwitness.deployment.site.participant import Participant
         from fedwitness.deployment.site.running import take_part
         from fedwitness.deployment.site.terms import Terms
 
-        terms = Terms(epsilon, delta, max_grad_norm, amend, pin)
+        terms = Terms(epsilon, delta, max_grad_norm, amend, pin, secure, min_sites)
         if opened.description.app:
             if device != "auto":
                 raise InputError("The kit's app picks its own device. Leave out --device.")

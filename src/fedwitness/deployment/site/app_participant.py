@@ -82,7 +82,7 @@ class AppParticipant(Recipient):
         terms: Terms = NO_TERMS,
     ) -> None:
         super().__init__(kit, StandingTerms(kit, out, terms), out, keep_copies, say)
-        self.terms.store_pins(code)
+        self.terms.store(code)
         self._folder, self.outline, self._node_config = app, Outline.of_app(code.digest), node_config
 
     def prepare(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from fedwitness.deployment.site.receipt_book import Errand, Page
-from fedwitness.deployment.site.work import Work, differences
+from fedwitness.deployment.site.work import CHANGING, Work, differences, without
 
 COLUMNS = ["time (UTC)", "run", "round", "stage", "line", "digest", "code", "settings", "outcome"]
 SHOWN = 12  # digits of the code's and the settings' digests; JSON has them all
@@ -46,8 +46,7 @@ def changes_in(lines: Iterable[Errand]) -> Iterator[str]:
             found = ["the code changed"] * (work.digests.code != last.digests.code)
             found += differences(last.settings, work.settings).values()
         if kind in messages:
-            changed = differences(messages[kind].message, work.message)
-            found += (text for key, text in changed.items() if not key.endswith("round"))
+            found += without(differences(messages[kind].message, work.message), CHANGING).values()
         last = messages[kind] = work
         if found:
             yield f"{when}: {'; '.join(found)}"

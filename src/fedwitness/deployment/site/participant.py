@@ -56,7 +56,7 @@ class Participant(Recipient):
         if self.terms.budget:
             check_private_model(task.model, task.input_shape)
         examples, task = task.reading(data, private=bool(self.terms.budget))
-        self.terms.store_pins(task.code)
+        self.terms.store(task.code)
         self.outline, usual = task.outline, (kit.name, task.model, examples, ONE_STEP, pick_device(device))
         if self.terms.budget:
             self._say(f"Training privately: {self.terms.store_budget(task.code, len(examples.y_train))}.")
@@ -94,7 +94,8 @@ class Participant(Recipient):
             loss = reply.content.metric_records["metrics"].get("loss")
             spent = f", {self.terms.account.read()}" if self.terms.budget else ""
             self._say(f"round {delivery.round}: {delivery.stage}{f', loss {loss:.4f}' if loss else spent}")
-        reply.content["site"] = ConfigRecord({"encoding": self.outline.encoding or ""})
+        epsilon = {"epsilon": work.epsilon} if work.epsilon else {}
+        reply.content["site"] = ConfigRecord({"encoding": self.outline.encoding or "", **epsilon})
         reply.content[RECEIPTS] = self._receipts(head, wanted)
         return reply
 

@@ -2,8 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +12,18 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from fedwitness.client.site import Refusal
 from fedwitness.deployment.common.code import Code
 from fedwitness.deployment.common.probe import Problem
-from fedwitness.deployment.site.work import Work, differences
+from fedwitness.deployment.site.work import CHANGING, Work, differences, without
 from fedwitness.encoding import listed
 from fedwitness.errors import InputError
 from fedwitness.files import reading, write_atomically
 from fedwitness.settings.schema import read_toml
 
-FREE = ["*round", "*rounds", "secaggplus_configs.*"]
 NEW_FILE = f"""\
 # What this site has approved. It refuses other code, and any setting that is changed, added or left out.
 # Edit a value to approve it. Delete `code` or a whole table, and what comes next is pinned in its place.
 
 # Patterns of the settings that may change: round numbers, and the keys of Flower's secure aggregation.
-free = {json.dumps(FREE)}
+free = {json.dumps(CHANGING)}
 """
 CHANGES_SHOWN = 5
 
@@ -37,7 +35,7 @@ class Approved(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    free: list[str] = FREE
+    free: list[str] = CHANGING
     code: str | None = None
     files: dict[str, str] = {}  # only to say which of them changed
     settings: dict[str, Any] | None = None
@@ -75,12 +73,12 @@ class Pins:
     def hold(self, work: Work, has_model: bool) -> None:
         """Raise Refusal if the work differs from what is pinned, and otherwise pin what is new in it."""
         approved, kind = self._read(), work.type + " without a model" * (not has_model)
-        settings, message = (_not_free(each, approved.free) for each in (work.settings, work.message))
+        settings, message = (without(each, approved.free) for each in (work.settings, work.message))
         changes = [
             change
             for pinned, given in ((approved.settings, settings), (approved.messages.get(kind), message))
             if pinned is not None
-            for change in differences(_not_free(_flat(pinned), approved.free), given).values()
+            for change in differences(without(_flat(pinned), approved.free), given).values()
         ]
         if changes:
             more = f"; and {len(changes) - CHANGES_SHOWN} more" * (len(changes) > CHANGES_SHOWN)
@@ -109,10 +107,6 @@ class Pins:
         document.update(members)
         write_atomically(self.path, tomlkit.dumps(document).encode())
         logger.warning("Pinned %s in %s.", what, self.path)
-
-
-def _not_free(values: Mapping[str, Any], free: Iterable[str]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if not any(fnmatchcase(key, each) for each in free)}
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import safetensors.torch
-from flwr.app import ConfigRecord, Context, Error, Message
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
 from fedwitness.client.site import Refusal
 from fedwitness.deployment.common.kit import Kit
@@ -19,6 +19,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.receipts import SignedHead
 from fedwitness.files import is_disk_full, write_atomically
 from fedwitness.flower._internals import ErrorCode
+from fedwitness.secure.mod import SecureMod
 from fedwitness.tensors import State, digest
 
 FINAL_MODEL = "model.safetensors"
@@ -43,6 +44,9 @@ class Recipient(ABC):
         self.kit, self.out, self._keep_copies, self._say = kit, out, keep_copies, say
         self._books: dict[str, ReceiptBook] = {}
         self.final_model: Path | None = None
+        self._sums = SecureMod(terms.min_sites) if terms.min_sites else SecureMod(insist=False)
+        # A secure round's secrets and update. They stay off the disk: a killed site drops out of that sum.
+        self.kept = RecordDict()
         self.disk_is_full = False  # as the last message found it
 
     @abstractmethod
@@ -54,7 +58,8 @@ class Recipient(ABC):
 
     def __call__(self, message: Message, context: Context) -> Message:
         try:
-            reply, self.disk_is_full = self._answer(message, context), False
+            reply = self._sums.answer(message, lambda: self.kept, lambda plain: self._answer(plain, context))
+            self.disk_is_full = False
             return reply
         except Exception as error:
             # Other errors can quote paths or data, which stay here.

@@ -20,10 +20,11 @@ from fedwitness.deployment.site.pins import Pins
 from fedwitness.deployment.site.receipt_book import works_in
 from fedwitness.deployment.site.terms import Terms
 from fedwitness.errors import InputError
-from fedwitness.files import write_atomically
+from fedwitness.settings.aggregation import FEWEST_SITES
 from fedwitness.settings.privacy import SitePrivacySettings
+from fedwitness.stored import StoredFile
 
-ACCOUNT, PINNED = "privacy-account.json", "pinned-by.txt"
+ACCOUNT, TERMS = "privacy-account.json", "terms.json"
 OWN_APP = (
     "This kit holds its own app, which reads the data and decides what to send, so fedwitness cannot enforce "
     "a privacy budget. The app's train function can: pass its model, optimizer and loader through Opacus's "
@@ -33,6 +34,13 @@ OWN_APP = (
 )
 
 logger = logging.getLogger(__name__)
+
+
+class StoredTerms(StoredFile):
+    """A site's conditions, apart from its budget."""
+
+    pin: Path | None = None
+    min_sites: int | None = None  # of a secure sum, if the site insists on those
 
 
 class StandingTerms:
@@ -46,7 +54,9 @@ class StandingTerms:
         self._folders = user_state_path("fedwitness") / "sites" / name, out
         self._kit, self._out, self._given = kit, out, given
         self.account = AccountFiles([folder / ACCOUNT for folder in self._folders])
-        self.budget, self.pins = self._budget(), self._pins()
+        files = filter(os.path.exists, (folder / TERMS for folder in self._folders))
+        self._stored = [*map(StoredTerms.read, files)]
+        self.budget, self.pins, self.min_sites = self._budget(), self._pins(), self._min_sites()
 
     def check_code(self, code: Code) -> None:
         """Raise InputError unless the code may run here."""
@@ -58,14 +68,16 @@ class StandingTerms:
                 "model", what, "Its code can read the data, so read it. To approve it, add --amend."
             )
 
-    def store_pins(self, code: Code) -> None:
-        """Pin the code, or raise InputError, and remember the file."""
+    def store(self, code: Code) -> None:
+        """Pin the code, or raise InputError, and remember all but the budget."""
         if self.pins:
             self.pins.create()
             self.pins.hold_code(code)
+        if self.pins or self.min_sites or self._stored:
+            terms = StoredTerms(pin=self.pins.path if self.pins else None, min_sites=self.min_sites)
             for folder in self._folders:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                write_atomically(folder / PINNED, os.fsencode(self.pins.path))
+                terms.write(folder / TERMS)
 
     def store_budget(self, code: Code, examples: int) -> Account:
         """Open the account, or put the stored one under this budget."""
@@ -127,8 +139,7 @@ class StandingTerms:
             raise InputError(f"It is too late for so low a budget: {stored}.")
 
     def _pins(self) -> Pins | None:
-        notes = [folder / PINNED for folder in self._folders if os.path.exists(folder / PINNED)]  # noqa: PTH110
-        stored = Path(os.fsdecode(notes[0].read_bytes())) if notes else None
+        stored = next((each.pin for each in self._stored if each.pin), None)
         path = self._given.pin.resolve() if self._given.pin else stored
         if stored and path and not path.exists():  # a slip must not pin whatever comes next
             raise InputError(
@@ -136,3 +147,17 @@ class StandingTerms:
                 "file as --pin."
             )
         return Pins(path) if path else None
+
+    def _min_sites(self) -> int | None:
+        given, stored = self._given, max((each.min_sites or 0 for each in self._stored), default=0)
+        if given.secure is False and given.min_sites:
+            raise InputError("--min-sites is for secure sums, so leave out --no-secure.")
+        wanted = (
+            0 if given.secure is False else given.min_sites or stored or FEWEST_SITES * bool(given.secure)
+        )
+        if wanted < stored and not given.amend:
+            raise InputError(
+                f"This site has insisted on secure sums of at least {stored} sites. To accept less, "
+                "add --amend."
+            )
+        return wanted or None

@@ -11,8 +11,10 @@ class Terms:
     epsilon: float | None = None
     delta: float | None = None
     max_grad_norm: float | None = None
-    amend: bool = False  # lets the account take a looser budget, or other code
+    amend: bool = False  # allows looser terms than the stored ones, and other code under a privacy account
     pin: Path | None = None
+    secure: bool | None = None
+    min_sites: int | None = None  # implies `secure`
 
 
 NO_TERMS = Terms()

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Self, TypeVar
 
 from flwr.app import Message
 from pydantic import BaseModel, JsonValue
@@ -15,7 +16,11 @@ from fedwitness.evidence.entries import Digests
 from fedwitness.evidence.programs import ROUND_KEY
 
 Values = dict[str, JsonValue]
+Value = TypeVar("Value")
 
+# Settings that change by nature: the rounds' numbers, and the keys of Flower's own secure aggregation.
+CHANGING = ["rounds", "num?rounds", "num?server?rounds", "*.round", "*.server_round", "*.current?round"]
+CHANGING += ["secaggplus_configs.*"]
 LONGEST_VALUE = 500  # characters of JSON. A longer value is kept as its digest.
 MOST_KEYS, LONGEST_KEY = 2000, 300  # so that a server cannot fill the site's disk with one message
 
@@ -66,6 +71,11 @@ def differences(before: Mapping[str, object], now: Mapping[str, object]) -> dict
 
     changed = (key for key in sorted({*before, *now}) if before.get(key) != now.get(key))
     return {key: f"{key} is {shown(now, key)}, not {shown(before, key)}" for key in changed}
+
+
+def without(values: Mapping[str, Value], patterns: Sequence[str]) -> dict[str, Value]:
+    """Leave out the values whose keys match any of the patterns."""
+    return {key: each for key, each in values.items() if not any(fnmatchcase(key, p) for p in patterns)}
 
 
 def _plain(values: Mapping[str, object]) -> Values:
