@@ -123,6 +123,8 @@ class AppHost(Host):
         engine, about = self.guest.engine, ConfigRecord()
         if engine.run.shares_adapters:
             about["adapter"] = engine.run.fixed_file(paths.ADAPTER_CONFIG)
+            if paths.ADAPTER_REST in engine.run.start.files:
+                about["adapter-rest"] = engine.run.fixed_file(paths.ADAPTER_REST)
         messages = (
             engine.send(client, Message(RecordDict({"config": about}), node, RELEASE), "arrays")
             for node, client in chosen.items()
