@@ -6,6 +6,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from fedwitness.settings.section import LocalPath, Section
 
+# It costs a small language model under 1% of its perplexity, and shows in a few thousand tokens.
+FOR_TEXT = 0.12
+
 
 class WatermarkSettings(Section):
     """The [watermark] table: how copies are marked."""
@@ -17,6 +20,10 @@ class WatermarkSettings(Section):
     copies are marked all the same."""
     budget: float = Field(0.03, gt=0, le=1)
     """The code's effect on the outputs, relative to their spread. The automatic noise grows with it."""
+    release_budget: float | None = Field(None, gt=0, le=1)
+    """The same for released copies, which nobody trains on. By default `budget`, but at least 0.12 for a
+    Hugging Face language model, so that its text can be traced. At half of it, the mark costs a quarter of
+    the perplexity, and a trace from text takes four times the tokens."""
     solver: Literal["closed-form", "paper"] = "closed-form"
     """How triggers are taught: in closed form, or by the DUW paper's gradient steps."""
     code: bool | None = None
@@ -61,6 +68,10 @@ class WatermarkSettings(Section):
     @property
     def has_code(self) -> bool:
         return self.solver == "closed-form" if self.code is None else self.code
+
+    def release_gain(self, writes_text: bool) -> float:
+        """How many times stronger the code is in a released copy than in a training copy."""
+        return (self.release_budget or max(self.budget, FOR_TEXT * writes_text)) / self.budget
 
     @model_validator(mode="after")
     def _range_is_ordered(self) -> Self:
