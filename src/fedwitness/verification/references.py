@@ -82,7 +82,11 @@ class References:
     def down(self, number: int, layer: str) -> Tensor:
         """The factor of the layer's adapter that holds no code."""
         model = self.stored(number)
-        down = model.patches[layer].down if isinstance(model, Excerpt) else self._layout.down(layer, model)
+        down = (
+            model.patches[layer].down
+            if isinstance(model, Excerpt)
+            else self._evidence.patchwork.down(layer, model)
+        )
         assert down is not None
         return down
 
