@@ -38,10 +38,10 @@ def no_training(model, example):
     pass
 
 
-def federate(model, example, run, shared=whole, load=load, rounds=2, train=step, **options):
+def federate(model, example, run, shared=whole, load=load, rounds=2, train=step, make=None, **options):
     """What each client last received, and its model after training on that."""
     server, client, received = ServerApp(), ClientApp(), {}
-    own = [copy.deepcopy(model) for _ in range(3)]
+    own = [make() if make else copy.deepcopy(model) for _ in range(3)]
 
     @client.train()
     def _(message, context):

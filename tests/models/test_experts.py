@@ -9,7 +9,9 @@ from models.zoo import keywords, mixtral
 from torch import nn
 
 import fedwitness
+from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.reading import Evidence
+from fedwitness.evidence.run_folder import RunFolder
 
 
 class Mixture(nn.Module):
@@ -51,5 +53,6 @@ def test_stacked_experts_alone_give_a_verdict(tmp_path, kind):
     model, run = mixtral(kind), tmp_path / "run"
     _, own = federate(model, keywords(), run)
     assert Evidence.open(run).layout.marked_share > 0.98
+    check_everything(RunFolder.open(run))
     experts = {name: t for name, t in own[1].state_dict().items() if ".experts." in name}
     assert fedwitness.trace(model.state_dict() | experts, run).accused == ["client-1"]

@@ -21,14 +21,16 @@ BASES = {
 
 
 @pytest.mark.parametrize("name", BASES)
-def test_leaks_trace_alone_and_merged(tmp_path, name):
+def test_a_run_resumes_and_its_leaks_trace_alone_and_merged(tmp_path, name):
     torch.manual_seed(0)
     base, run = llama(), tmp_path / "run"
     base.save_pretrained(tmp_path / "base")
     options = {"quantization_config": BitsAndBytesConfig(**BASES[name]), "device_map": "cpu"}
     model = with_lora(AutoModelForCausalLM.from_pretrained(tmp_path / "base", **options))
     packed = digest(model.state_dict())
-    _, own = federate(model, keywords(), run, peft.get_peft_model_state_dict, peft.set_peft_model_state_dict)
+    shared = peft.get_peft_model_state_dict, peft.set_peft_model_state_dict
+    for rounds in 1, 2:
+        _, own = federate(model, keywords(), run, *shared, rounds, resume=True)
     assert digest(model.state_dict()) == packed
     stored = Evidence.open(run).base()["base_model.model.model.layers.0.mlp.up_proj.base_layer.weight"]
     assert (stored - (true := base.model.layers[0].mlp.up_proj.weight)).norm() < 0.15 * true.norm()

@@ -17,7 +17,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(part)
     elif is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
+        yield from tensors_in([getattr(value, field.name, None) for field in fields(value)])
 
 
 def predictions_in(output: Any) -> list[Tensor]:

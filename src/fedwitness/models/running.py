@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedwitness.models.evaluation import device_of, evaluating
+from fedwitness.models.outputs import tensors_in
 
 
 def borrowed(model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module] | None = None) -> nn.Module:
@@ -19,9 +20,9 @@ def borrowed(model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module] | None =
     for parameter in model.parameters():
         if type(parameter) is nn.Parameter:
             memo[id(parameter)] = nn.Parameter(parameter.data, parameter.requires_grad)
-    # The older weight normalisation, and pruning, leave a computed weight that deepcopy refuses.
-    for value in (value for module in model.modules() for value in vars(module).values()):
-        if isinstance(value, Tensor) and not value.is_leaf:
+    # The older weight normalisation, pruning and tied adapters keep computed tensors, which deepcopy refuses.
+    for value in tensors_in([vars(module) for module in model.modules()]):
+        if not value.is_leaf:
             memo[id(value)] = value.detach()
     return copy.deepcopy(model, memo)
 
@@ -59,6 +60,8 @@ def probing(model: nn.Module) -> Iterator[None]:
 class WritesUndone(TorchDispatchMode):
     """Puts back those of `tensors` that are changed in place within it. `written` then has their names."""
 
+    supports_higher_order_operators = True  # such as flex_attention, which have no schema
+
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
         self._tensors, self._names = tensors, defaultdict[int, list[str]](list)
@@ -71,7 +74,9 @@ class WritesUndone(TorchDispatchMode):
         return False  # nothing is compiled here, and torch would take two seconds to import its compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        for declared, given in zip(func._schema.arguments, args, strict=False):
+        for declared, given in zip(
+            func._schema.arguments if hasattr(func, "_schema") else (), args, strict=False
+        ):
             if declared.is_write and isinstance(given, Tensor) and (memory := _memory(given)):
                 self.written |= {n: self._tensors[n].detach().clone() for n in self._names.pop(memory, ())}
         return func(*args, **(kwargs or {}))

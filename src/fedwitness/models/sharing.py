@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from fedwitness.errors import InputError
 from fedwitness.models.adapters import adapters_of, own_names, saved_name
 from fedwitness.models.interface import Interface
+from fedwitness.models.packed import Unpacked
 from fedwitness.tensors import State, trainable_names
 
 HALF = (torch.float16, torch.bfloat16)
@@ -70,6 +71,10 @@ def shared_in(model: nn.Module, sent: Mapping[str, Tensor]) -> list[str]:
     distinct = list(dict.fromkeys(map(tuple, readings)))
     if len(distinct) > 1:
         distinct = [names for names in distinct if all(map(_equal, map(whole.get, names), sent.values()))]
+    if not distinct and len(sent) > len(whole) and any(isinstance(m, Unpacked) for m in model.modules()):
+        raise InputError(
+            "A quantised base cannot be averaged. Send only what `get_peft_model_state_dict` gives."
+        )
     if len(distinct) != 1:
         raise InputError(
             f"The strategy sends {len(sent)} arrays, which "

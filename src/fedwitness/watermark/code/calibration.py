@@ -276,7 +276,8 @@ def _backpropagate(
 ) -> float:
     """Give the `leaves` their gradients of the outputs under random signs, and return the outputs' spread."""
     output = scheme.interface.run(model, anchors, weights)
-    found = predictions_in(output)
+    # An output that a mask has ruled out does not move.
+    found = [t.masked_fill(t.isneginf(), 0) if t.min().isneginf() else t for t in predictions_in(output)]
     are_scores = bool(scheme.interface.classes or has_class_logits(output))
     found = [centred(t) if are_scores and not at else t for at, t in enumerate(found)]
     parts = [t for t in found if t.requires_grad] or found[:1]
