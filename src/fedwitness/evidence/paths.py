@@ -8,6 +8,7 @@ PUBLIC_KEY = "public-key.pem"
 MODEL_CODE = "model"
 MODELS = "models"
 BASE = "models/base.safetensors"  # the tensors that no message holds
+MODEL_CONFIG = "models/config.json"  # of a Hugging Face language model
 ADAPTER_CONFIG = "models/adapter_config.json"
 ADAPTER_REST = "models/adapter_rest.safetensors"  # the adapter's tensors that no message holds
 SECRETS = "secrets"
