@@ -76,7 +76,7 @@ def test_the_built_in_loop_goes_by_the_servers_accuracy(run, tmp_path, cli):
     outcome = cli(
         "release", run, "--client", "client-0", "--out", tmp_path / "c.safetensors", "--round", "best"
     )
-    assert f"Round {best.round} has the highest central/accuracy" in outcome.out
+    assert f"Round {best.round} is the best: its central/accuracy" in outcome.out
     assert RunFolder.open(run).copies[-1].model == best.model
     assert not RunFolder.open(run).of_kind(Choice)
 

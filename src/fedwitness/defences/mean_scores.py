@@ -28,7 +28,8 @@ def curves_of(run: RunRecord, evaluations: Mapping[int, Evaluation]) -> dict[str
     curves: dict[str, dict[int, float]] = defaultdict(dict)
     for number, accuracy in finished.items():
         reported = evaluations.get(number) or Evaluation(round=number, clients={})
-        sources = {**reported.app, "sites": mean_scores(run, reported) if reported.clients else {}}
+        sources: dict[str, Scores] = {str(source): scores for source, scores in reported.app.items()}
+        sources["sites"] = mean_scores(run, reported) if reported.clients else {}
         if accuracy is not None:
             sources["central"] = sources.get("central", {}) | {"accuracy": accuracy}
         for source, scores in sources.items():

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.defences.weighing import weigh
-from fedwitness.evidence.entries import Checkpoint, Program, Relay
+from fedwitness.evidence.entries import Checkpoint, Program, Relay, Revocation
 from fedwitness.evidence.programs import change_of
 from fedwitness.evidence.run_record import RunRecord
 from fedwitness.phrases import listed
@@ -75,6 +75,12 @@ def _last_margins(runs: Sequence[RunRecord]) -> list[str]:
     return [f"Each group's last round: {text}" for text in _margin_notice(rounds).values()]
 
 
+def holders_that_train(run: RunRecord) -> list[str]:
+    """Name the clients that hold a marked release, and that a further round could ask to train."""
+    holders = {copy.client for copy in run.copies.where(stage="release", marked=True)}
+    return sorted(filter(run.may_train, holders - {each.client for each in run.of_kind(Revocation)}))
+
+
 def release_advice(run: RunRecord, holders: Iterable[str]) -> str:
     """Say what further training does to the releases that these clients hold."""
     effect = (
@@ -90,7 +96,8 @@ def release_advice(run: RunRecord, holders: Iterable[str]) -> str:
 
 def _weakened_releases(run: RunRecord) -> Iterator[str]:
     """Name the releases whose holders have replied since, with the one that lost the most."""
-    releases = [copy for copy in run.copies.where(stage="release") if copy.marked]
+    last = run.latest.index
+    releases = [copy for copy in run.copies.where(stage="release", marked=True) if copy.index < last]
     if not releases:
         return
     accounts = Accounts(run, since=releases[0].index)

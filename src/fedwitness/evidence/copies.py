@@ -1,11 +1,11 @@
 """Who got which copy and when, as rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from heapq import merge
 from operator import attrgetter
 
-from fedwitness.evidence.entries import Program, Receipt, Stage
+from fedwitness.evidence.entries import Copy, Program, Receipt, Stage
 from fedwitness.evidence.run_record import RunRecord
 
 
@@ -31,7 +31,8 @@ def sendings(run: RunRecord, group: int | None = None, **fields: str | int) -> I
     """List the run's copies in order: all, or those whose fields have these values."""
     signed = {receipt.entry: receipt.time for receipt in run.of_kind(Receipt)}
     programs: dict[Stage, Program] = {}
-    for entry in merge(run.of_kind(Program), run.copies.where(**fields), key=attrgetter("index")):
+    kinds: list[Sequence[Program | Copy]] = [run.of_kind(Program), run.copies.where(**fields)]
+    for entry in merge(*kinds, key=attrgetter("index")):
         if isinstance(entry, Program):
             programs[entry.stage] = entry
             continue

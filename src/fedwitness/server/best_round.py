@@ -37,9 +37,8 @@ class Best:
     choice: Choice | None  # for the ledger, where clients' replies had a say
 
     def __str__(self) -> str:
-        return (
-            f"Round {self.round} has the {self.direction} {self.metric} of {self.rounds}: {self.value:.4g}."
-        )
+        value = f"{self.value:.4g}, the {self.direction} in {self.rounds} rounds"
+        return f"Round {self.round} is the best: its {self.metric} is {value}."
 
 
 def best_round(run: RunRecord, metric: str | None = None, direction: Direction | None = None) -> Best:

@@ -1,18 +1,16 @@
 """Taking up a stored run: it goes on only with what its ledger says that it was started with."""
 
-import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from fedwitness.defences.notices import release_advice
 from fedwitness.defences.recorded_rules import bounds_of, is_convex
 from fedwitness.encoding import ENCODING
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
-from fedwitness.evidence.entries import FORMAT, RecordedBounds, Revocation, Upgrade
+from fedwitness.evidence.entries import FORMAT, RecordedBounds, Upgrade
 from fedwitness.evidence.model_code import model_code, same_program
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models.rebuilding import builds_the_same
@@ -21,8 +19,6 @@ from fedwitness.settings import Settings
 
 # These say where and for how long a run goes on, not what it computes.
 FREE_TO_CHANGE = {"rounds", "device", "simulation", "deployment", "app", "metrics", "evidence"}
-
-logger = logging.getLogger(__name__)
 
 
 def resume_run(
@@ -42,15 +38,6 @@ def resume_run(
     if not run.is_current:
         bounds = bounds_of(run).with_defences(settings, is_convex(settings, run.layout, bool(app)))
         run.record(Upgrade(bounds=RecordedBounds(**asdict(bounds)), wrapped=bool(app)))
-    if app or settings.rounds > run.latest.round:  # only an app knows whether it has further rounds
-        _warn_of_releases(run)
-
-
-def _warn_of_releases(run: Recorder) -> None:
-    revoked = {each.client for each in run.of_kind(Revocation)}
-    holders = {copy.client for copy in run.copies.where(stage="release") if copy.marked} - revoked
-    if trainers := sorted(name for name in holders if run.may_train(name)):
-        logger.warning("%s has released copies. %s", run.folder, release_advice(run, trainers))
 
 
 def _check_starter(run: Recorder, wrapped: bool) -> None:

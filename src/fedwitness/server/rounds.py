@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from fedwitness.defences.notices import Topic, cut_claim
+from fedwitness.defences.notices import Topic, cut_claim, holders_that_train, release_advice
 from fedwitness.defences.recorded_rules import metric_weights
 from fedwitness.evidence.entries import Drop, Stage
 from fedwitness.evidence.evaluations import Scores
@@ -32,6 +32,8 @@ class Round:
         self._outstanding = HeldCopies(issuer.run.folder)
         self.addressed: set[str] = set()
         self.request: dict[str, int | float] = {}  # further settings for the clients
+        if stage == "train" and (holders := holders_that_train(issuer.run)):
+            self._warn_once(("release", ",".join(holders)), release_advice(issuer.run, holders))
 
     def claim(self, client: str) -> bool:
         """Reserve the name, or return False if it is taken: two holders of a copy could not be told apart."""

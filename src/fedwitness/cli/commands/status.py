@@ -61,7 +61,10 @@ def _show(report: dict[str, Any]) -> None:
     if report["history"]:
         say()
         header = ["round", "accuracy", "updates", "seconds", "update clip"]
-        say_table(header, list(map(_round, report["history"][-ROUNDS_SHOWN:])))
+        rows = [header, *map(_round, report["history"][-ROUNDS_SHOWN:])]
+        if all(each["accuracy"] is None for each in report["history"]):  # the app has metrics of its own
+            rows = [[row[0], *row[2:]] for row in rows]
+        say_table(rows[0], rows[1:])
     if groups:
         say()
         say_table(["group", "round", "accuracy", "state"], [_group(*each) for each in enumerate(groups)])

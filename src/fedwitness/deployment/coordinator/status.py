@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -24,8 +24,6 @@ from fedwitness.evidence.run_folder import RunFolder
 from fedwitness.evidence.spending import privacy_statement
 from fedwitness.stored import StoredFile
 from fedwitness.theorem.outlook import margins
-
-__all__ = ["Activity", "publishing", "publishing_refusals", "status"]
 
 LOOK_SECONDS, REFUSALS_SECONDS = 0.5, 2.0  # the second is also the most that a flood can make us write
 MARGIN_ROUNDS = 20  # a site that has not trained for longer shows no margin, which keeps `status` quick
@@ -110,7 +108,10 @@ def _of_groups(runs: list[RunFolder]) -> dict[str, Any]:
 
 def _of_run(run: RunFolder) -> dict[str, Any]:
     live, (evaluations, damage) = Activity.of(run), evaluations_of(run)
-    curves, programs = curves_of(run, evaluations), run.of_kind(Program).where(stage="train")
+    programs, metrics = run.of_kind(Program).where(stage="train"), defaultdict[int, dict[str, float]](dict)
+    for name, curve in curves_of(run, evaluations).items():
+        for number, value in curve.items():
+            metrics[number][name] = value
     rounds = [checkpoint for checkpoint in run.checkpoints if checkpoint.finishes_round]
     return {
         "round": run.latest.round,
@@ -131,11 +132,11 @@ def _of_run(run: RunFolder) -> dict[str, Any]:
                 "model_clip": c.model_clip,
                 "noise": c.noise,
                 "evaluation": {
-                    name.removeprefix("sites/"): curve[c.round]
-                    for name, curve in curves.items()
-                    if c.round in curve and name.startswith("sites/")
+                    name.removeprefix("sites/"): value
+                    for name, value in metrics[c.round].items()
+                    if name.startswith("sites/")
                 },
-                "metrics": {name: curve[c.round] for name, curve in curves.items() if c.round in curve},
+                "metrics": metrics[c.round],
             }
             for c in rounds
         ],
