@@ -17,7 +17,7 @@ from fedwitness.evidence.entries import Copy, Receipt, Stage
 from fedwitness.evidence.signing import line_hash
 
 if TYPE_CHECKING:
-    from fedwitness.evidence.reading import Evidence
+    from fedwitness.evidence.run_record import RunRecord
 
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -103,7 +103,7 @@ class SignedHead(BaseModel):
         return True
 
 
-def signed_sending(run: "Evidence", copy: Copy) -> tuple[Copy, Receipt | None]:
+def signed_sending(run: "RunRecord", copy: Copy) -> tuple[Copy, Receipt | None]:
     """Find the entry that the site signed for, and its checked receipt. A resumed round sends again."""
     same = run.copies.where(digest=copy.digest, client=copy.client, round=copy.round, stage=copy.stage)
     for each in same:
@@ -114,7 +114,7 @@ def signed_sending(run: "Evidence", copy: Copy) -> tuple[Copy, Receipt | None]:
     return copy, None
 
 
-def check_receipts(run: "Evidence") -> int:
+def check_receipts(run: "RunRecord") -> int:
     """Check every receipt in the ledger, and return how many there are."""
     receipts = run.of_kind(Receipt)
     for receipt in receipts:
@@ -122,7 +122,7 @@ def check_receipts(run: "Evidence") -> int:
     return len(receipts)
 
 
-def check_receipt(run: "Evidence", receipt: Receipt) -> None:
+def check_receipt(run: "RunRecord", receipt: Receipt) -> None:
     """Raise EvidenceError unless the receipt was signed with the key that its site was enrolled with."""
     copy = run.entries[receipt.entry] if receipt.entry < receipt.index else None
     if not isinstance(copy, Copy) or copy.client != receipt.client:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import safetensors.torch
-from flwr.app import Context, Message, RecordDict, UserConfig
+from flwr.app import ConfigRecord, Context, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 
 from fedwitness.deployment.common.code import Code
@@ -104,7 +104,7 @@ class AppParticipant(Recipient):
         digests = digests_of(self.outline.code, run_config, *records.values())
         self._take(Work.of(message, digests, run_config, records), run, state, head)
         if head and head.delivery.stage == "release":
-            self._keep_adapter(state, message.content.config_records["config"].get("adapter"))
+            self._keep_adapter(state, message.content.config_records["config"])
             reply = Message(RecordDict(), reply_to=message)
         else:
             del state  # training needs the memory
@@ -129,11 +129,14 @@ class AppParticipant(Recipient):
             self._say(f"round {head.delivery.round}: {head.delivery.stage}")
         return reply
 
-    def _keep_adapter(self, state: State, config: object) -> None:
-        if isinstance(config, bytes) and self.final_model:
+    def _keep_adapter(self, state: State, about: ConfigRecord) -> None:
+        if isinstance(config := about.get("adapter"), bytes) and self.final_model:
             folder = self.final_model.with_name(ADAPTER)
             folder.mkdir(mode=0o700, exist_ok=True)
-            named = {adapters.saved_name(name): tensor for name, tensor in state.items()}
+            rest = about.get("adapter-rest")  # its tensors that no message held
+            named = adapters.as_saved(
+                (safetensors.torch.load(rest) if isinstance(rest, bytes) else {}) | state
+            )
             write_atomically(folder / adapters.WEIGHTS, safetensors.torch.save(named))
             write_atomically(folder / adapters.CONFIG, config)
 
