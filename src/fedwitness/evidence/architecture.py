@@ -3,12 +3,13 @@
 import tempfile
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.run_files import RunFiles
-from fedwitness.models import build_model
+from fedwitness.models import build_model, pretrained
 from fedwitness.models.factory import call_factory
 from fedwitness.models.plain import plain
 from fedwitness.models.running import borrowed
@@ -35,10 +36,20 @@ class Architecture:
             raise InputError(f"The model that you gave is not the run's: {error!s:.500}") from error
         return model.eval()
 
+    def language_model(self, config: bytes) -> nn.Module:
+        """Build the run's model from a Hugging Face configuration. No code of the run's or the hub's runs."""
+        run, interface = self._run, self._run.interface
+        start = run.weights(0)
+        start |= {name: start[name].to(getattr(torch, dtype)) for name, dtype in interface.narrow.items()}
+        adapter = run.fixed_file(paths.ADAPTER_CONFIG) if paths.ADAPTER_CONFIG in run.start.files else None
+        return pretrained.build(config, adapter, interface.whole(start, run.base()))
+
     def build(self) -> nn.Module:
         """Build the run's model, without its trained weights. This runs the factory's code, if any."""
         settings = self._run.settings.model.model_copy(update={"weights": None})
         if not (settings.name or settings.factory):
+            if paths.MODEL_CONFIG in self._run.start.files:
+                return self.language_model(self._run.fixed_file(paths.MODEL_CONFIG))
             raise InputError(
                 f"{self._run.folder} was started with a model object, and cannot rebuild it. Give --model."
             )

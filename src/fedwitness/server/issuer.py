@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fedwitness.defences.standings import Standings
 from fedwitness.errors import EvidenceError, InputError
+from fedwitness.evidence import paths
 from fedwitness.evidence.anchors import anchors_of, ordinary_inputs
 from fedwitness.evidence.entries import Copy, Stage, Strength
 from fedwitness.evidence.origins import id_of
@@ -161,7 +162,12 @@ class Issuer:
             against_distillation=None
             if self._ordinary is None
             else (self._ordinary, settings.distillation_strength),
+            release_gain=self._release_gain,
         )
+
+    @property
+    def _release_gain(self) -> float:
+        return self._settings.release_gain(writes_text=paths.MODEL_CONFIG in self.run.start.files)
 
     def _model_before(self, number: int) -> State | None:
         if self.run.is_pruned(number - 1):  # only an earlier round's release meets this
@@ -189,7 +195,8 @@ class _WhiteIssuer(Issuer):
         amplitudes = recorded[min(recorded, key=lambda each: abs(each - number))]
         metrics = {layer: Metric.plain(layout.carrier(layer, self.reference).float()) for layer in amplitudes}
         calibration = Calibration(metrics, amplitudes, 0.0, None)
-        return Marker(self.run.scheme, self.model, self.reference, [], budget=0.0, calibration=calibration)
+        shared = self.run.scheme, self.model, self.reference
+        return Marker(*shared, [], budget=0.0, calibration=calibration, release_gain=self._release_gain)
 
 
 def issuer_for(run: Recorder, model: nn.Module | None, number: int | None = None) -> Issuer:

@@ -23,7 +23,7 @@ from fedwitness.evidence.anchors import IMAGES, INPUT, ORDINARY
 from fedwitness.evidence.creation import create_run, refuse_if_taken
 from fedwitness.evidence.model_code import model_code
 from fedwitness.evidence.recording import Recorder, serialised
-from fedwitness.models import adapters
+from fedwitness.models import adapters, pretrained
 from fedwitness.models.discovery import MOST_EXAMPLES, Discovery, discover
 from fedwitness.models.sharing import split_state
 from fedwitness.randomness import secret_bytes
@@ -89,6 +89,8 @@ def start_run(
         files[ENCODING] = data.encoding.as_bytes()
     if base:
         files[paths.BASE] = serialised(base)
+    if config := pretrained.config_of(model):
+        files[paths.MODEL_CONFIG] = config
     if config := adapters.config_of(model):
         files[paths.ADAPTER_CONFIG] = config
     if rest := {name: base[name] for name in sorted(adapters.own_names(model) & base.keys())}:

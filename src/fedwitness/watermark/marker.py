@@ -12,7 +12,7 @@ from fedwitness.models.evaluation import device_of
 from fedwitness.models.interface import Batch
 from fedwitness.models.running import widened
 from fedwitness.tensors import State
-from fedwitness.watermark.code.calibration import Calibration, calibrate
+from fedwitness.watermark.code.calibration import Calibration, calibrate, coded_size
 from fedwitness.watermark.code.distillation import DistillationCode, sample_of
 from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.scheme import Scheme
@@ -44,13 +44,16 @@ class Marker:
         paper_solver: PaperSolver | None = None,
         calibration: Calibration | None = None,
         against_distillation: tuple[Tensor, float] | None = None,
+        release_gain: float = 1.0,
     ) -> None:
         """`previous` is the model of the round before. With it, triggers disturb real inputs less.
 
         `against_distillation` has the ordinary inputs and the strength for that code, in released copies.
+        `release_gain` multiplies the amplitudes in released copies.
         """
         self._scheme, self._model, self._reference = scheme, model.eval(), reference
         self._paper_solver, self._against_distillation = paper_solver, against_distillation
+        self._release_gain = release_gain
         self._weights = {name: widened(tensor.to(device_of(model))) for name, tensor in reference.items()}
         self.amplitudes: dict[str, float] = {}
         if paper_solver and not code:
@@ -118,13 +121,17 @@ class Marker:
         layout, metric = self._scheme.layout, self._calibration.metrics[layer]
         weight, code = layout.carrier(layer, self._weights), self._scheme.keys.code(copy, layer)
         coded, width = _blank_like(weight), weight[0].numel()
+        amplitude = self.amplitudes[layer]
+        if copy.stage == "release" and self._release_gain != 1:
+            ceiling = self._scheme.recipe.code.most_amplitude * coded_size(layout, layer, self._weights)
+            amplitude = min(self._release_gain * amplitude, max(amplitude, ceiling))
         step = max(LEAST_ROWS, CHUNK // width) if weight.is_cpu else len(weight)
         for first in range(0, len(weight), step):
             rows = weight[first : first + step].flatten(1)
             values = code.fill_gaussian(coded[first : first + step].flatten(1), first * width)
             if layer in layout.tables:  # the row for padding is zero, and training would never bring it back
                 values *= rows.any(1, keepdim=True)
-            metric.add_softened(rows, values, self.amplitudes[layer])
+            metric.add_softened(rows, values, amplitude)
         return layout.as_stored(layer, coded, self._weights[layout.coded(layer)].shape)
 
 

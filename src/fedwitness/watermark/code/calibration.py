@@ -112,7 +112,7 @@ def calibrate(
     share, amplitudes = allowed / math.sqrt(len(layout.changed)), {}
     for layer in layout.changed:
         weight, effect = layout.carrier(layer, weights), effects.get(layer, 0.0)
-        size = _size(layout, layer, weights) if effect > 0 and share > 0 else rms(weight)
+        size = coded_size(layout, layer, weights) if effect > 0 and share > 0 else rms(weight)
         size = weight[0].numel() ** -0.5 if head_only else size
         ceiling = (recipe.most_veil if layer in layout.veils else recipe.most_amplitude) * size
         amplitudes[layer] = min(ceiling, share / effect) if effect > 0 and share > 0 else ceiling
@@ -129,7 +129,7 @@ def calibrate(
     return Calibration(metrics, amplitudes, allowed, samples.get(layout.feature_layer or ""), responses)
 
 
-def _size(layout: Layout, layer: str, weights: State) -> float:
+def coded_size(layout: Layout, layer: str, weights: State) -> float:
     """The root mean square of the layer's coded values. For one that starts at zero, that of a fresh one."""
     weight, adapter = layout.carrier(layer, weights), layout.adapters.get(layer)
     starts_at_zero = layout.kind(layer).starts_at_zero and not (adapter and adapter.local and adapter.flipped)
@@ -150,7 +150,7 @@ def _guessed_effects(
     unseen = [n for n in layout.carriers if n not in slopes or (scheme.interface.heads and not slopes[n])]
     if not (unsure := dict.fromkeys((*layout.occasional, *unseen))):
         return {}
-    sizes = {layer: _size(layout, layer, weights) for layer in layout.carriers}
+    sizes = {layer: coded_size(layout, layer, weights) for layer in layout.carriers}
     families, kinds = defaultdict(list), defaultdict(list)
     for layer, size in sizes.items():
         families[family_of(layer)].append(relative := slopes.get(layer, 0.0) * size)
