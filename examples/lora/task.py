@@ -4,15 +4,21 @@ from pydoc_data.topics import topics
 
 import torch
 from flwr.app import Context
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 LENGTH, BATCH, STEPS = 64, 2, 4  # small enough for a CPU
 
 
 def make_model(context: Context) -> nn.Module:
-    base = AutoModelForCausalLM.from_pretrained(str(context.run_config["model"]), dtype=torch.float32)
+    name, bits = str(context.run_config["model"]), context.run_config["bits"]
+    if bits == 32:
+        base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    else:  # QLoRA
+        packing = BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+        base = AutoModelForCausalLM.from_pretrained(name, quantization_config=packing, device_map="cpu")
+        base = prepare_model_for_kbit_training(base, use_gradient_checkpointing=False)
     return get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
 
 

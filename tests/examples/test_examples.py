@@ -54,7 +54,7 @@ def _tiny_language_model(base):
 @pytest.mark.parametrize("example", ["classifier", "segmentation", "lora"])
 def test_an_example_app_is_deployed_over_tls_as_it_is(example, tmp_path, cli, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    config = {"model": _tiny_language_model(tmp_path)} if example == "lora" else {}
+    config = {"model": _tiny_language_model(tmp_path), "bits": 4} if example == "lora" else {}
     app = {"path": str(EXAMPLES / example), "config": config}
     with open_lab({"rounds": 2, "app": app, "data": DATA | {"train_limit": 600}}, ["a", "b"]) as lab:
         audit = deploy_app(lab)
