@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +15,8 @@ from fedwitness.tensors import State
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of a PeftModel's names, and of the keys in any adapter's folder
 TOKENS = ".trainable_tokens_delta."
-# These take a part out of the base that depends on data, so loading the adapter cannot take it out again.
-FITTED_TO_DATA = ("corda", "astra", "lora_ga")
+# These take a part out of the base that depends on data or on chance, so loading cannot take it out again.
+UNREPEATABLE = ("corda", "astra", "lora_ga", "pissa_niter")
 
 _ADAPTER_NAME = re.compile(
     r"(?:(\.lora_[A-Za-z_]+|\.trainable_tokens_delta)\.[^.]+|\.default)(?=(?:\.[^.]+)?$)"
@@ -98,27 +98,31 @@ def _active_name(model: nn.Module) -> str | None:
     return name if name in configs else None
 
 
-def _config(model: Any) -> dict[str, Any]:
-    return model.peft_config[name].to_dict() if (name := _active_name(model)) else {}
-
-
-def config_of(model: nn.Module) -> bytes | None:
+def config_of(model: Any) -> bytes | None:
     """What PEFT saves beside the adapter's weights, or None if the model is no adapted one."""
-    if not (config := _config(model)):
-        return None
-    if config.get("init_lora_weights") in FITTED_TO_DATA:
-        config["init_lora_weights"] = True
-    return json.dumps(config | {"inference_mode": True}, default=sorted, indent=2).encode()
+    name = _active_name(model)
+    return _as_file(model.peft_config[name].to_dict() | {"inference_mode": True}) if name else None
+
+
+def self_contained(config: bytes, base: Callable[[], State]) -> tuple[bytes, State]:
+    """The configuration for a folder, and the tensors of the `base` without which it would load wrongly."""
+    settings = json.loads(config)
+    if not str(settings.get("init_lora_weights")).startswith(UNREPEATABLE):
+        return config, {}
+    adapted = {name: tensor for name, tensor in base().items() if ".base_layer." in name}
+    return _as_file(settings | {"init_lora_weights": True}), adapted
+
+
+def _as_file(settings: dict[str, Any]) -> bytes:
+    return json.dumps(settings, default=sorted, indent=2).encode()
 
 
 def own_names(model: nn.Module) -> set[str]:
-    """The tensors that a folder needs, to make this model of its base with the active adapter."""
-    if not (active := _active_name(model)):
-        return set()
-    own = {name for name in model.state_dict() if saved_name(name) != name and active in name.split(".")}
-    return own | (
-        set(lora_layers(model)) if _config(model).get("init_lora_weights") in FITTED_TO_DATA else set()
-    )
+    """The names of the tensors that the active adapter brings, the modules that it saves among them."""
+    active = _active_name(model)
+    return {
+        n for n in (model.state_dict() if active else ()) if saved_name(n) != n and active in n.split(".")
+    }
 
 
 def saved_name(name: str) -> str:

@@ -30,8 +30,9 @@ def write_copy(run: Recorder, copy: State, out: Path) -> Path:
     copy = run.interface.as_complex(copy | {n: copy[n].float() for n in run.interface.complex if n in copy})
     if _is_folder(run, out):
         out.mkdir(mode=0o700, exist_ok=True)
-        write_atomically(out / adapters.CONFIG, run.fixed_file(paths.ADAPTER_CONFIG))
-        whole = run.interface.with_aliases(run.adapter_rest() | copy)
+        config, base = adapters.self_contained(run.fixed_file(paths.ADAPTER_CONFIG), run.base)
+        write_atomically(out / adapters.CONFIG, config)
+        whole = run.interface.with_aliases(base | run.adapter_rest() | copy)
         write_tensors(out / adapters.WEIGHTS, adapters.as_saved(whole))
     else:
         write_tensors(

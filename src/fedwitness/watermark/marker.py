@@ -129,7 +129,8 @@ class Marker:
         for first in range(0, len(weight), step):
             rows = weight[first : first + step].flatten(1)
             values = code.fill_gaussian(coded[first : first + step].flatten(1), first * width)
-            if layer in layout.tables:  # the row for padding is zero, and training would never bring it back
+            # The row for padding is zero, and training would never bring it back.
+            if layout.kind(layer).table:
                 values *= rows.any(1, keepdim=True)
             metric.add_softened(rows, values, amplitude)
         return layout.as_stored(layer, coded, self._weights[layout.coded(layer)].shape)

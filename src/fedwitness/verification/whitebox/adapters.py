@@ -54,12 +54,10 @@ class AdapterReader:
             readings = list(self._of_factors(layer, *factors)) if factors else []
             if layer in alignment:
                 merged = alignment[layer].apply(suspect[layer]).flatten(1)
-                change = self._layout.as_product(layer, _difference(merged, base[layer].flatten(1)))
-                if self._fits(layer, change, change):  # PEFT cannot merge a grouped convolution's adapter
-                    reading = self._of_product(layer, change)
+                for reading in self._of_merged(layer, merged, base[layer].flatten(1)):
                     readings += [*(reading + each for each in readings[:1]), reading]
             if readings:
-                best = self._likeliest(layer, readings).nan_to_num(0, 0, 0)
+                best = readings[self._likeliest(layer, readings)].nan_to_num(0, 0, 0)
                 found[layer] = dict(
                     zip(self._models, best[:, :, None].chunk(len(self._models), 1), strict=True)
                 )
@@ -117,14 +115,22 @@ class AdapterReader:
         if adapter.local and adapter.flipped and adapter.blocks == 1:
             yield self._within_span(layer, normalize(up[0].double(), dim=0, eps=1e-300).float())
 
-    def _of_product(self, layer: str, change: Tensor) -> Tensor:
-        """The reading of what was merged into the weights."""
-        adapter = self._layout.adapters[layer]
-        if not (adapter.local and adapter.flipped and adapter.blocks == 1):
-            return (change @ self._inverses[layer]).flatten(0, 1)
-        # Enough of the product's columns to span them all, if the model is whole.
-        region, ours = self._held(self._models[-1], layer)
-        return self._within_span(layer, change[0] @ (change[0, region.rows].T @ ours))
+    def _of_merged(self, layer: str, merged: Tensor, base: Tensor) -> Iterator[Tensor]:
+        """The reading of what was merged into the weights, unless that has another shape than the product."""
+        adapter, inverses, rank = self._layout.adapters[layer], self._inverses[layer], self._shapes[layer][1]
+        changes = [self._layout.as_product(layer, each) for each in _differences(merged, base)]
+        if not self._fits(layer, changes[0], changes[0]):  # PEFT cannot merge a grouped convolution's adapter
+            return
+        if adapter.local and adapter.flipped and adapter.blocks == 1:
+            # Enough of the product's columns to span them all, if the model is whole.
+            region, ours = self._held(self._models[-1], layer)
+            readings = [
+                self._within_span(layer, each[0] @ (each[0, region.rows].T @ ours)) for each in changes
+            ]
+            yield readings[self._likeliest(layer, readings)]
+        else:
+            trials = [(each @ inverses[:, :, -rank:]).flatten(0, 1) for each in changes]
+            yield (changes[self._likeliest(layer, trials)] @ inverses).flatten(0, 1)
 
     def _within_span(self, layer: str, basis: Tensor) -> Tensor:
         """Each model's `up`, as nearly as the columns of `basis` can give it.
@@ -145,18 +151,21 @@ class AdapterReader:
         region = (self._references.regions(number) or {}).get(layer) or Region(range(rows), range(rank))
         return region, self._references.part(number, layer, region).flatten(1)
 
-    def _likeliest(self, layer: str, readings: list[Tensor]) -> Tensor:
-        """The reading most like the run's adapter. Weights may add only noise, and an adapter be a decoy."""
+    def _likeliest(self, layer: str, readings: list[Tensor]) -> int:
+        """Which reading is most like the run's. Weights may add only noise, and an adapter be a decoy."""
         (region, latest), rank = self._held(self._models[-1], layer), self._shapes[layer][1]
         likeness = [(region.of(each[:, -rank:]) * latest).sum() / (each.norm() + 1e-30) for each in readings]
-        return readings[int(torch.stack(likeness).nan_to_num(0, 0, 0).argmax())]
+        return int(torch.stack(likeness).nan_to_num(0, 0, 0).argmax())
 
 
-def _difference(merged: Tensor, base: Tensor) -> Tensor:
-    """What was added to the frozen weights, with any scaling of rows and columns divided out."""
+def _differences(merged: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
+    """What was added to the frozen weights: with any scaling of rows and columns divided out, and as it is.
+
+    An adapter that is as large as the weights, as OLoRA's is, would itself be taken for a scaling.
+    """
     base = base * (merged != 0)  # a zero was pruned
-    energy = base.square()
+    energy, plain = base.square(), merged - base
     for axis in (1, 0, 1):
         slopes = (merged * base).sum(axis, keepdim=True) / energy.sum(axis, keepdim=True)
         merged = merged / torch.where(slopes.abs() > LEAST_SLOPE, slopes, 1)
-    return merged - base
+    return merged - base, plain
