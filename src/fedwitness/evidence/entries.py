@@ -163,6 +163,7 @@ class Strength(Linked):
     kind: Literal["strength"] = "strength"
     model: NonNegativeInt
     amplitudes: dict[str, float]
+    release_gain: float | None = None  # for a language model's releases; measured with the first strength
 
 
 class Digests(Record):
