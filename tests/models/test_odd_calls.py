@@ -66,6 +66,26 @@ def test_sparse_inputs_reach_the_model_as_they_were_given(tmp_path, layout):
     assert fedwitness.trace(own[1].state_dict(), tmp_path / "run").accused == ["client-1"]
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRU(8, 32)
+        self.register_buffer("mixing", torch.eye(32).to_sparse())
+
+    def forward(self, sequences, scale):
+        return torch.distributions.Normal(self.mixing @ self.cell(sequences)[1][0].T, scale)
+
+
+def test_a_model_of_packed_sequences_and_a_sparse_buffer_may_return_an_object(tmp_path):
+    torch.manual_seed(0)
+    example = nn.utils.rnn.pack_sequence([torch.randn(length, 8) for length in (5, 3)]), torch.tensor(2.0)
+    model, run = Recurrent(), tmp_path / "run"
+    received, own = federate(model, example, run, lambda m: dict(m.named_parameters()), train=no_training)
+    plain, marked = model(*example).mean, own[1](*example).mean
+    assert 0 < (marked - plain).norm() < 0.1 * plain.norm()
+    assert fedwitness.trace(received[1], run).accused == ["client-1"]
+
+
 class Captioner(nn.Module):
     """Its table renormalises itself, its state is overwritten, and it needs token 0 exactly once."""
 

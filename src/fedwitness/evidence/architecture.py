@@ -11,7 +11,7 @@ from fedwitness.evidence import paths
 from fedwitness.evidence.run_files import RunFiles
 from fedwitness.models import build_model, pretrained
 from fedwitness.models.factory import call_factory
-from fedwitness.models.plain import plain
+from fedwitness.models.plain import load_state, plain
 from fedwitness.models.running import borrowed
 
 
@@ -31,7 +31,7 @@ class Architecture:
             raise InputError("The model that you gave does not have the tensors of the run's model.")
         model, base = borrowed(plain(model)), self._run.interface.with_aliases(self._run.base())
         try:
-            model.load_state_dict(base, strict=False, assign=True)
+            load_state(model, base, strict=False, assign=True)
         except RuntimeError as error:
             raise InputError(f"The model that you gave is not the run's: {error!s:.500}") from error
         return model.eval()

@@ -95,7 +95,8 @@ def _active_name(model: nn.Module) -> str | None:
     configs = getattr(model, "peft_config", None) or {}
     active = (name for _, layer in lora_layers(model).values() for name in _active(layer))
     name = next(active, next(iter(configs), None))
-    return name if name in configs else None
+    # What a prompt's folder holds is computed by the model, and is none of its tensors.
+    return name if name in configs and not configs[name].is_prompt_learning else None
 
 
 def config_of(model: Any) -> bytes | None:

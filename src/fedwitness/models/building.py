@@ -14,7 +14,7 @@ from fedwitness.errors import InputError
 from fedwitness.models.builtin import BUILT_IN
 from fedwitness.models.evaluation import device_of, dtype_of, evaluating
 from fedwitness.models.factory import call_factory
-from fedwitness.models.plain import hide_extra_state
+from fedwitness.models.plain import hide_extra_state, load_state
 from fedwitness.settings.task import ModelSettings
 
 CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
@@ -100,7 +100,7 @@ def _load_weights(model: nn.Module, path: Path) -> None:
         if state.keys() != model.state_dict().keys():
             for wrapper in ("_orig_mod.", "module."):  # torch.compile, DataParallel
                 nn.modules.utils.consume_prefix_in_state_dict_if_present(state, wrapper)
-        model.load_state_dict(state)
+        load_state(model, state)
     except (RuntimeError, TypeError, AttributeError) as error:
         raise InputError(f"The weights in {path} do not fit the model: {error!s:.1000}") from error
 

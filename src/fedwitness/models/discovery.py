@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fedwitness.errors import InputError
 from fedwitness.models.dataflow import Dataflow
-from fedwitness.models.interface import PLACE, SPARSE, Batch, Input, Interface
+from fedwitness.models.interface import FORM, PLACE, Batch, Input, Interface, taken_apart
 from fedwitness.models.layers import Matrix, matrices_of, weights_of
 from fedwitness.models.outputs import has_class_logits, predictions_in, tensors_in
 from fedwitness.models.plain import paired, plain
@@ -68,12 +68,12 @@ def _try_inputs(model: nn.Module, input_shape: Sequence[int] | None, example: An
     if (input_shape is None) == (example is None):
         raise InputError("Give either example, a batch that the model accepts, or input_shape.")
     if input_shape is None:
-        return _discover(model, *_taken_apart(example), is_given=True)
+        return _discover(model, *_as_batch(example), is_given=True)
     try:
-        return _discover(model, *_taken_apart(torch.full((2, *input_shape), 0.5)), is_given=False)
+        return _discover(model, *_as_batch(torch.full((2, *input_shape), 0.5)), is_given=False)
     except InputError:
         with suppress(InputError):  # the shape may be that of token ids
-            return _discover(model, *_taken_apart(torch.ones(2, *input_shape).long()), is_given=False)
+            return _discover(model, *_as_batch(torch.ones(2, *input_shape).long()), is_given=False)
         raise
 
 
@@ -82,17 +82,13 @@ def refusal(reason: str) -> InputError:
     return InputError(f"This model cannot be marked: {reason}.")
 
 
-def _taken_apart(example: Any) -> tuple[Interface, list[Tensor]]:
+def _as_batch(example: Any) -> tuple[Interface, list[Tensor]]:
     batch: list[Tensor] = []
     inputs: list[Input] = []
 
     def stored(value: Any, name: str) -> Any:
-        if isinstance(value, Tensor) and value.layout != torch.strided:
-            sparse = value.to_sparse_coo().coalesce()
-            parts = {
-                part: stored(getattr(sparse, part)(), f"{name}_{part}") for part in ("indices", "values")
-            }
-            return {SPARSE: str(value.layout).removeprefix("torch."), "size": list(value.shape), **parts}
+        if apart := taken_apart(value):
+            return {FORM: apart[0], "parts": stored(apart[1], name)}
         if isinstance(value, Tensor | np.ndarray):
             tensor = torch.as_tensor(value).detach().to("cpu", copy=True)
             if not tensor.ndim or not tensor.numel() or not tensor.isfinite().all():
@@ -110,7 +106,8 @@ def _taken_apart(example: Any) -> tuple[Interface, list[Tensor]]:
             return value
         raise InputError(f"The example's {name} is a {type(value).__name__}. Use tensors and plain values.")
 
-    call = stored(example if isinstance(example, Mapping | tuple | list) else (example,), "arr")
+    is_call = isinstance(example, Mapping | tuple | list) and not taken_apart(example)
+    call = stored(example if is_call else (example,), "arr")
     if not batch:
         raise InputError("The example holds no tensor.")
     arguments, keywords = ([], call) if isinstance(call, dict) else (call, {})
@@ -121,7 +118,7 @@ def _discover(model: nn.Module, interface: Interface, example: list[Tensor], is_
     # Neither two, which may be the classes or channels, nor as many as the example has, which proves nothing.
     rows = 5 if len(example[0]) == 3 else 3
     matrices, batch = matrices_of(model), [tensor[torch.arange(rows) % len(tensor)] for tensor in example]
-    resizable = len({len(tensor) for tensor in example}) == 1 and SPARSE not in str(interface)
+    resizable = len({len(tensor) for tensor in example}) == 1 and FORM not in str(interface)
     with WritesUndone(model.state_dict()) as writes:
         try:
             output, flow, fed = _watch(model, matrices, interface, batch if resizable else example)
@@ -137,11 +134,17 @@ def _discover(model: nn.Module, interface: Interface, example: list[Tensor], is_
     )
     first = example[0]
     is_real = interface.arguments == [{PLACE: 0}] and first.is_floating_point() and not inputs[0].vocabulary
-    is_row = isinstance(output, Tensor) and output.ndim == 2 and len(output) == rows and output.shape[1] > 1
+    is_row = (
+        not heads
+        and isinstance(output, Tensor)
+        and output.ndim == 2
+        and len(output) == rows
+        and output.shape[1] > 1
+    )
     interface = replace(
         interface,
         inputs=inputs,
-        classes=output.shape[1] if is_real and is_row and resizable and not heads else 0,
+        classes=output.shape[1] if is_real and is_row and resizable else 0,
         affordable=max(2, rows * AFFORDABLE_VALUES // max(flow.values, 1)) if resizable else 0,
         value_range=_range_of(first) if is_real else None,
         aliases=tied_names(model),
@@ -160,7 +163,7 @@ def _heads(output: Any, rows: int, flow: Dataflow, matrices: dict[str, Matrix]) 
 
     That is so for labels, and for a detector's findings: there may be none, and their number changes.
     """
-    found = [each for each in tensors_in(output) if each.numel()]
+    found = [each for each in tensors_in(output) if each.numel() and not each.is_nested]
     is_listed = isinstance(output, list) or not any(rows in each.shape[:2] for each in found)
     are_findings = is_listed and any(map(flow.is_picked, found)) and not has_class_logits(output)
     if flow.last_layers(found) and not are_findings:

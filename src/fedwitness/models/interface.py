@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.utils.rnn import PackedSequence
 
 from fedwitness.models.evaluation import device_of, dtype_of
 from fedwitness.models.watching import outputs_of
@@ -15,7 +16,7 @@ from fedwitness.tensors import State, as_real
 Batch = Sequence[Tensor]  # one tensor for each of an interface's inputs, with the examples along axis 0
 
 PLACE = "tensor at"  # stands in a stored call for the tensor with that place in the batch
-SPARSE = "sparse as"  # and this for a sparse tensor's layout, beside its size, indices and values
+FORM = "made as"  # and this for what is made of several tensors, or of one that is no batch
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,8 @@ class Interface:
         """The model's positional and keyword arguments for the batch."""
 
         def filled(value: Any) -> Any:
-            if isinstance(value, dict) and SPARSE in value:
-                parts = filled(value["indices"]), filled(value["values"]), value["size"]
-                sparse = torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
-                return sparse.to_sparse(layout=getattr(torch, value[SPARSE]))
+            if isinstance(value, dict) and FORM in value:
+                return _made(value[FORM], filled(value["parts"]))
             if isinstance(value, dict):
                 return batch[value[PLACE]] if PLACE in value else {k: filled(v) for k, v in value.items()}
             return [filled(each) for each in value] if isinstance(value, list) else value
@@ -112,3 +111,23 @@ class Interface:
         """The state, rounded as a client's half-precision model would hold it. The types stay."""
         narrowed = {name: state[name].to(getattr(torch, dtype)) for name, dtype in self.narrow.items()}
         return state | {name: tensor.to(state[name].dtype) for name, tensor in narrowed.items()}
+
+
+def _made(form: str, parts: list[Any]) -> Any:
+    """Put together what `taken_apart` gave."""
+    if form == "scalar":
+        return parts[0][0]
+    if form == "packed":
+        return PackedSequence(parts[0], parts[1].cpu(), *parts[2:])
+    sparse = torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
+    return sparse.to_sparse(layout=getattr(torch, form))
+
+
+def taken_apart(value: Any) -> tuple[str, list[Any]] | None:
+    """The form and the plain parts of a packed sequence, a sparse tensor or a scalar. None for all else."""
+    if isinstance(value, PackedSequence):
+        return "packed", list(value)
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        sparse = value.to_sparse_coo().coalesce()
+        return str(value.layout).removeprefix("torch."), [sparse.indices(), sparse.values(), value.shape]
+    return ("scalar", [value[None]]) if isinstance(value, Tensor) and not value.ndim else None

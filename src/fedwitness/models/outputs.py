@@ -25,7 +25,7 @@ def predictions_in(output: Any) -> list[Tensor]:
     logits, members = _logits(output), output.items() if isinstance(output, Mapping) else ()
     further = [each for name, each in members if str(name).startswith("pred_")]
     found = tensors_in(output if logits is None else [logits, further])
-    reals = (as_real(each.to_dense()) for each in found)
+    reals = (as_real(each.to_dense()) for each in found if not each.is_nested)
     return [each for each in reals if each.is_floating_point() and each.numel()]
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from fedwitness.models.adapters import TOKENS, adapters_of, lora_layers
+from fedwitness.models.adapters import TOKENS, adapters_of, lora_layers, own_names
 from fedwitness.models.discovery import Discovery, refusal
 from fedwitness.models.layers import as_layers, weights_of
 from fedwitness.models.running import probing
@@ -101,14 +101,14 @@ def find_layout(
     sizes = Counter({name: model.get_parameter(name).numel() for name in trainable})
     veils = {name.removesuffix(".weight"): name for name in downs if name in trainable}
     layout = replace(layout, carriers=coded)
-    occasional = _occasional(layout, model, found.rows)
+    occasional, is_adapted = _occasional(layout, model, found.rows), layout.adapters or own_names(model)
     layout = replace(
         layout,
         stored_as=layout.stored_as | {veil: name for veil, name in veils.items() if veil == name},
         veils=tuple(veils),
         occasional=occasional,
         # Beside adapters all codes are white, so that a release needs no base model.
-        white=tuple(n for n in coded if n not in layout.adapters) if layout.adapters else occasional,
+        white=tuple(n for n in coded if n not in layout.adapters) if is_adapted else occasional,
         exposed=tuple(layer for layer in coded if layer in exposed),
         marked_share=sum(sizes[name] for name in marked) / sizes.total(),
         unmarked=tuple(name for name, _ in sizes.most_common() if name not in marked)[:UNMARKED_NAMED],

@@ -239,7 +239,8 @@ def _differentiate(
     layout, leaves, norms = scheme.layout, {}, []
 
     def pass_on(layer: str | None, leaf: Tensor) -> None:
-        assert leaf.grad is not None
+        if leaf.grad is None:  # the layer ran on an empty batch, as a mask head does if nothing was found
+            return
         gradient, leaf.grad = leaf.grad.to_dense(), None
         with torch.no_grad():
             norms.append(float(gradient.norm()))
@@ -266,7 +267,7 @@ def _differentiate(
         raise
     except Exception as error:
         raise refusal(
-            f"it fails on made-up inputs like the example, or on watermark.anchors: {error}"
+            f"it fails on made-up inputs like the example, or on watermark.anchors: {error!r}"
         ) from error
     return spread, math.hypot(*norms)
 
