@@ -228,6 +228,24 @@ def test_a_site_can_insist_on_secure_sums_and_on_their_size(tmp_path):
         play(tmp_path / "few", changes(5), None, failing({0, 1}, "mask updates"), only_at(2, SecureMod(4)))
 
 
+@pytest.mark.parametrize(
+    ("tables", "reason"),
+    [
+        ({"aggregation": {"rule": "median"}}, "must see each update"),
+        ({"aggregation": {"rule": "topagg"}}, "must see each update"),
+        ({"aggregation": {"update_clip": "off"}}, "no range"),
+        ({"clients": {"count": 2}}, "only 2 of the 3"),
+        ({"clients": {"count": 9, "per_round": 2}}, "only 2 of the 3"),
+        ({"clients": {"count": 8, "groups": 3}}, "only 2 of the 3"),
+        ({"privacy": {"epsilon": 8}}, "hides whether a client took part"),
+        ({"attack": {"kind": "dba", "round": 1}}, "clip themselves"),
+    ],
+)
+def test_what_needs_single_updates_is_refused_with_the_settings(tables, reason):
+    with pytest.raises(InputError, match=reason):
+        small_settings(**tables | {"aggregation": {"secure": True} | tables.get("aggregation", {})})
+
+
 def test_a_trained_checkpoint_names_its_site_and_the_global_model_nobody(tmp_path, monkeypatch):
     from fedwitness.client.site import Site
 

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 from flwr.app import ConfigRecord, RecordDict
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, TypeAdapter
 
+from fedwitness.settings.aggregation import MOST_DEMANDED
+
 KEY = "fedwitness-secure"  # of the one value, in any config record of a message, that holds its step
 MOST_SEATS = 1000  # far more than a server puts in one sum, and few enough to bound a site's work
 
@@ -64,7 +66,7 @@ class Offer(Wire):
     """A site's answer to `Train`."""
 
     keys: dict[Sum, Keys] = Field(min_length=len(SUMS))
-    min_sites: PositiveInt
+    min_sites: int = Field(ge=2, le=MOST_DEMANDED)
     examples: float | None = None
 
 

@@ -31,7 +31,7 @@ from fedwitness.secure.messages import (
     text_in,
 )
 from fedwitness.secure.protocol import OUT_OF_TURN, Party
-from fedwitness.settings.aggregation import FEWEST_SITES
+from fedwitness.settings.aggregation import FEWEST_SITES, MOST_DEMANDED
 
 # What a site keeps from its training to the end of the round, as records of its state.
 KEPT = SECRETS, VOTES, UPDATE, METRICS = [f"{KEY}.{n}" for n in ("secrets", "votes", "update", "metrics")]
@@ -69,8 +69,8 @@ class SecureMod:
     insist: bool = True
 
     def __post_init__(self) -> None:
-        if self.min_sites < 2:
-            raise InputError(f"A secure sum needs at least 2 sites, not {self.min_sites}.")
+        if not 2 <= self.min_sites <= MOST_DEMANDED:
+            raise InputError(f"A site can demand sums of 2 to {MOST_DEMANDED} sites, not {self.min_sites}.")
 
     def __call__(
         self, message: Message, context: Context, call_next: Callable[[Message, Context], Message]

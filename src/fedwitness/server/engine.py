@@ -27,7 +27,7 @@ from fedwitness.server.rounds import Round
 from fedwitness.server.rules.base import Rule
 from fedwitness.server.rules.table import rule_for
 from fedwitness.server.screening import BadReply, Misfit
-from fedwitness.server.secure_round import SecureRound
+from fedwitness.server.secure_round import ANNOUNCED, SecureRound
 from fedwitness.server.signatures import Signatures
 from fedwitness.server.summed_round import SecAggRound
 from fedwitness.server.training_round import TrainingRound
@@ -69,7 +69,9 @@ class Engine:
                 logger.warning("%s", warning)
             if self.run.settings.watermark.has_code and not (bounds_of(self.run).covers or self.under_secagg):
                 logger.warning("%s", NO_NOISE)
-        if self.run.settings.aggregation.secure:
+        if (aggregation := self.run.settings.aggregation).secure:
+            if not (hasattr(self, "training") or self.run.settings.clients.group):
+                print(f"fedwitness: {ANNOUNCED.format(aggregation.min_sites)}", file=sys.stderr)
             training: TrainingRound = SecureRound(self.issuer, number, self._keys, gain)
         elif self.under_secagg:
             training = SecAggRound(self.issuer, number, may_differ)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from pydantic import ValidationError
 
-from fedwitness.defences.buffer_units import from_units
+from fedwitness.defences.buffer_units import from_units, is_variance
 from fedwitness.defences.clipping import AUTO_UPDATE_MULTIPLE, VOTE_BITS, typical_norm
 from fedwitness.defences.standings import RISE, most_widening
 from fedwitness.evidence.entries import Contribution
@@ -23,7 +23,7 @@ from fedwitness.secure.masks import Blocks
 from fedwitness.secure.messages import KEY, Offer, Train
 from fedwitness.secure.protocol import added, is_usable
 from fedwitness.secure.terms import BALANCE, PARAMETERS, SPAN, STATISTICS, Metrics
-from fedwitness.server.issuer import Issuer
+from fedwitness.server.issuer import CHUNK, Issuer
 from fedwitness.server.limits import Applied
 from fedwitness.server.noise import LEVEL_BITS
 from fedwitness.server.output_kind import MOST_SUM
@@ -39,6 +39,16 @@ RULE = "secure-mean"
 STEP_BITS = 3 + 2
 # A hostile site may guess the others' votes and cancel them. That raises a clip at most this many times.
 MOST_RISE = 4.0
+ANNOUNCED = (
+    "updates arrive only in secure sums of at least {} sites. The server cannot check a single one, so no "
+    "certificate will hold for this run alone: only one for the vote of clients.groups."
+)
+SUDDEN = (
+    "most sites' changes to the {} are said to have grown over {:g} times in one round, and are clipped to "
+    "that. Either their training has changed, or a site forges its votes."
+)
+BUFFER_CLIP = "buffer_clip"  # a fact of the checkpoint
+MOST_UNITS = 50  # that the logarithm of a variance moves in a round, so that the variance stays finite
 
 
 class SecureRound(SummedRound):
@@ -148,10 +158,9 @@ class SecureRound(SummedRound):
         if self._asked.head:
             self._softmax = [each < MOST_SUM for each in terms.lengths_in(histograms[BALANCE])]
         self._observe_outputs()
-        lengths = {block: terms.lengths_in(histograms[block]) for block in self._blocks}
-        last = next((each for each in reversed(self._run.checkpoints) if each.finishes_round), None)
-        if last and last.update_clip and self._bounds.update_clip_follows:
-            lengths[PARAMETERS] = [min(each, MOST_RISE * last.update_clip) for each in lengths[PARAMETERS]]
+        lengths = {
+            block: self._within_rise(block, terms.lengths_in(histograms[block])) for block in self._blocks
+        }
         limits = self._limits
         limits.claims = {client: limits.claims[client] for client in self.accepted}
         limits.norms = {str(rank): length for rank, length in enumerate(lengths[PARAMETERS])}
@@ -162,10 +171,23 @@ class SecureRound(SummedRound):
         for block, clip in usual_clips.items():
             limit = {c: fixed if fixed and block == PARAMETERS else clip * k for c, k in widenings.items()}
             self._clips[block] = {client: min(each, lengths[block][-1]) for client, each in limit.items()}
+        if STATISTICS in usual_clips:
+            self._facts[BUFFER_CLIP] = usual_clips[STATISTICS]
         clip = fixed or usual_clips[PARAMETERS]
         self._applied = replace(applied, update_clip=clip, clips=self._clips[PARAMETERS])
         self._planned = self._shares(applied.weights)
         self._scales = {b: SPAN / (self._reach(b, self._planned) or 1) for b in self._blocks}
+
+    def _within_rise(self, block: str, lengths: list[float]) -> list[float]:
+        """The lengths, cut to a few times the last round's clip, where the clip follows them."""
+        last = next((each for each in reversed(self._run.checkpoints) if each.finishes_round), None)
+        if last is None or (block == PARAMETERS and not self._bounds.update_clip_follows):
+            return lengths
+        clip = last.update_clip if block == PARAMETERS else last.facts.get(BUFFER_CLIP)
+        most = MOST_RISE * clip if isinstance(clip, float) and clip else math.inf
+        if typical_norm(lengths) > most:
+            self._warn_once(("secure clip", ""), SUDDEN.format(block, MOST_RISE))
+        return [min(each, most) for each in lengths]
 
     def _shares(self, clients: Collection[str]) -> dict[str, float]:
         weights = self.flush().weights
@@ -191,31 +213,38 @@ class SecureRound(SummedRound):
         term into a jump that no noise hides.
         """
         return all(
-            norm([torch.from_numpy(total[block]).double()]) <= scale * self._reach(block, clients)
+            norm(part.double() for part in torch.from_numpy(total[block]).split(CHUNK))
+            <= scale * self._reach(block, clients)
             for block, scale in self._scales.items()
         )
 
     def _step_of(self, total: Blocks) -> Step:
         reference, shares = self.issuer.reference, self._shares(self.accepted)
         present = sum(self._planned[client] for client in shares)
+        for client in shares:
+            self.costs.moved(client, received=sum(each.nbytes for each in total.values()))
         self.means = terms.means_in(total, present)
 
-        def mean(block: str) -> State:
+        def mean(block: str, dtype: torch.dtype) -> State:
             names = self._blocks.get(block, [])
             parts = torch.from_numpy(total[block]).split(self._sizes(block)) if names else []
             return {
-                name: part.view(reference[name].shape).double().div_(self._scales[block] * present)
+                name: part.view(reference[name].shape).double().div_(self._scales[block] * present).to(dtype)
                 for name, part in zip(names, parts, strict=True)
             }
 
         def influence(block: str, client: str) -> float:
             return shares[client] * self._clips[block][client]
 
-        parameters, moves = mean(PARAMETERS), mean(STATISTICS)
+        parameters, moves = mean(PARAMETERS, torch.float32), mean(STATISTICS, torch.float64)
         if self.covered:
             self._estimate_scores(parameters)
         if self.noise and moves:
             moves = self.noise.cover_units(moves, shares, partial(influence, STATISTICS))
+        moves = {
+            name: each.clamp(-MOST_UNITS, MOST_UNITS) if is_variance(name) else each
+            for name, each in moves.items()
+        }
         buffers = from_units({name: reference[name].double() for name in moves}, moves)
         return Step(parameters, buffers, shares, influence=partial(influence, PARAMETERS))
 

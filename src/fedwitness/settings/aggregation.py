@@ -18,6 +18,7 @@ from pydantic import (
 from fedwitness.settings.section import Section
 from fedwitness.settings.task import ClientSettings
 
+MOST_DEMANDED = 100  # sites in a sum: the work of sharing secrets grows with the cube of their number
 FEWEST_SITES = 3  # in a sum of two, each site can work out the other's update from the model
 
 
@@ -74,7 +75,7 @@ class AggregationSettings(Section):
 
     secure: bool = False
     """Sites mask their updates, so that the server learns only sums of them. It needs `rule = "fedavg"`."""
-    min_sites: int = Field(FEWEST_SITES, ge=2, le=100)
+    min_sites: int = Field(FEWEST_SITES, ge=2, le=MOST_DEMANDED)
     """With `secure`: the fewest sites in any sum that is unmasked. A site can demand more."""
 
     @model_validator(mode="after")
