@@ -10,6 +10,7 @@ import numpy as np
 from fedwitness.certify import history
 from fedwitness.certify.mathematics import coupling_bound
 from fedwitness.defences.clipping import typical_norm, typical_norm_range
+from fedwitness.defences.private_sites import may_follow_sites
 from fedwitness.defences.recorded_rules import (
     bounds_of,
     norm_votes,
@@ -77,6 +78,10 @@ def noise_obstacles(run: Evidence, attacked: int | None) -> list[str]:
     if any("softmax" in c.facts for c in rounds):
         return [
             "That round's updates chose its noise. Give the wrapper `classifier`, or ask about a later one."
+        ]
+    if any(c.covered and may_follow_sites(run, c.round) for c in rounds):
+        return [
+            "A site that says it is private can raise that round's noise. Set aggregation.noise to a number."
         ]
     if any(c.facts.get("unmoved") for c in rounds):
         return ["Some trained tensors got no noise, as no client moved them. An attacker could change that."]
