@@ -62,9 +62,9 @@ def unpacked(model: nn.Module) -> nn.Module:
 
 
 def _is_packed(module: nn.Module) -> bool:
-    """Whether it is a quantised layer of bitsandbytes, torchao or HQQ."""
-    own = dict(module.named_parameters(recurse=False))
-    return "W_q" in own or type(own.get("weight")).__module__.startswith(("bitsandbytes.", "torchao."))
+    """Whether it is a quantised layer of bitsandbytes or torchao."""
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    return type(weight).__module__.startswith(("bitsandbytes.", "torchao."))
 
 
 def _copied(bias: Tensor | None) -> nn.Parameter | None:

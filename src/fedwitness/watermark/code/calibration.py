@@ -151,7 +151,7 @@ def _guessed_effects(
     if not (unsure := dict.fromkeys((*layout.occasional, *unseen))):
         return {}
     sizes = {layer: coded_size(layout, layer, weights) for layer in layout.carriers}
-    families, kinds = defaultdict(list), defaultdict(list)
+    families, kinds = defaultdict[str, list[float]](list), defaultdict[bool, list[float]](list)
     for layer, size in sizes.items():
         families[family_of(layer)].append(relative := slopes.get(layer, 0.0) * size)
         kinds[layout.kind(layer).narrow] += [relative] * (relative > 0)
