@@ -3,6 +3,7 @@
 import pytest
 import torch
 from models.apps import federate
+from safetensors.torch import load_file
 from torch import nn
 
 import fedwitness
@@ -27,6 +28,15 @@ class Fourier(nn.Module):
         )
 
 
+class AllComplex(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = (nn.Linear(*sizes, dtype=torch.complex64) for sizes in ((16, 96), (96, 32)))
+
+    def forward(self, x):
+        return self.last(self.first(torch.view_as_complex(x)).tanh()).abs()
+
+
 class Versioned(nn.Sequential):
     def __init__(self, extra):
         super().__init__(nn.Flatten(), nn.Linear(32, 96), nn.ReLU(), nn.Linear(96, 4))
@@ -41,6 +51,22 @@ class Versioned(nn.Sequential):
 
 def tensors(model):
     return {name: each for name, each in model.state_dict().items() if torch.is_tensor(each)}
+
+
+@pytest.mark.parametrize("kind", [Fourier, AllComplex])
+def test_complex_weights_are_trained_marked_released_and_traced(kind, tmp_path):
+    torch.manual_seed(0)
+    model, example, run = kind(), torch.randn(8, 16, 2), tmp_path / "run"
+    _, own = federate(model, example, run)
+    evidence = Evidence.open(run)
+    assert not evidence.of_kind(Drop) and evidence.layout.marked_share > 0.9
+    torch.save(own[1].state_dict(), tmp_path / "site.pt")
+    assert fedwitness.trace(tmp_path / "site.pt", run).accused == ["client-1"]
+
+    released = fedwitness.release(run, "client-2", tmp_path / "copy.safetensors", model=model)
+    own[2].load_state_dict(state := load_file(released))
+    assert {n: t.dtype for n, t in state.items()} == {n: t.dtype for n, t in model.state_dict().items()}
+    assert fedwitness.trace(released, run).accused == ["client-2"]
 
 
 def test_the_twin_computes_the_same_and_leaves_the_model_as_it_was():

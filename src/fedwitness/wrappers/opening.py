@@ -12,8 +12,7 @@ from torch import nn
 from fedwitness.errors import InputError
 from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.recording import Recorder
-from fedwitness.models import pretrained
-from fedwitness.models.adapters import adapters_of
+from fedwitness.models import adapters, pretrained
 from fedwitness.models.discovery import Discovery
 from fedwitness.models.plain import plain
 from fedwitness.models.rebuilding import settings_that_rebuild, tried
@@ -158,7 +157,7 @@ def _with_factory(settings: Settings, model: nn.Module, found: Discovery) -> Set
     if own := settings_that_rebuild(model, found):
         table = settings.model.model_copy(update={"factory": own.factory, "folder": own.folder})
         return settings.model_copy(update={"model": table})
-    if not (adapters_of(model) or pretrained.config_of(model)):
+    if not (adapters.adapters_of(model) or adapters.config_of(model) or pretrained.config_of(model)):
         logger.warning(
             "The run cannot rebuild this model by itself. Set model.factory, or give `fedwitness release` "
             "the option --model."
