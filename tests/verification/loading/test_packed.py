@@ -57,6 +57,15 @@ def test_from_a_file_from_shards_and_from_memory(case, tmp_path):
         assert_decodes(state["fc.weight"], case)
 
 
+def test_a_layer_that_is_off_centre_follows_the_files_version_of_gptq():
+    layers = {f"{n}.{name}": part for n in range(3) for name, part in parts_of("gptq-v1-8-bits").items()}
+    layers["0.fc.qweight"] = (layers["0.fc.qweight"].view(torch.uint8).clamp_min(1) - 1).view(torch.int32)
+    read = {name: each.read() for name, each in unpacked(layers).tensors.items()}
+    steps = (read["1.fc.weight"] - read["0.fc.weight"]) / layers["0.fc.scales"].T.repeat_interleave(32, 1)
+    assert_decodes(read["1.fc.weight"], "gptq-v1-8-bits")
+    assert float(steps.median()) == pytest.approx(1, abs=1e-3)
+
+
 def test_compressed_tensors_in_activation_order():
     """Its older releases, which wrote most files, give each column's group."""
     parts, order = parts_of("compressed-tensors-3-bits"), torch.arange(128).flip(0)

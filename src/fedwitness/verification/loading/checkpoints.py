@@ -2,6 +2,7 @@
 
 import copy
 import re
+from codecs import BOM_UTF8
 from collections import defaultdict
 from contextlib import suppress
 from itertools import chain, islice
@@ -129,7 +130,7 @@ def _survey(folder: Path) -> tuple[list[str], _Found]:
             head, name = file.read(HEAD), path.relative_to(folder).as_posix()
             if format_of(head):
                 models.append(name)
-            elif head.lstrip().startswith(b"{") and json_bytes_left > 0:
+            elif head.removeprefix(BOM_UTF8).lstrip().startswith(b"{") and json_bytes_left > 0:
                 content = head + file.read(MAX_INDEX_BYTES)
                 json_bytes_left -= len(content)
                 if names := shards_listed(Blob.of(content)):

@@ -5,6 +5,8 @@ The tensors alone tell each layout and width. A leak may lack its config.json, o
 
 import math
 from collections.abc import Callable
+from functools import cached_property
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -23,6 +25,7 @@ _Decoded = (
 )  # a weight's shape and reader, if the parts fit
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in a word, of eight outputs in their order
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # the sizes of a four-bit float, whose top bit is its sign
+_VOTERS = 9  # layers that tell GPTQ's version: at 8 bits, up to a fifth of a real model's mislead
 _MLX_GROUPS = (32, 64, 128)
 
 
@@ -46,40 +49,59 @@ def _in_groups(codes: Tensor, scales: Tensor, zeros: Tensor, group_of: Stored | 
         columns = group_of.read().long()
         codes = codes[..., : len(columns)]
         if not columns.equal(torch.arange(len(columns)) * scales.shape[-1] // len(columns)):
-            scales, zeros = scales[..., columns], zeros.expand_as(scales)[..., columns]
+            index = columns.expand_as(codes)
+            scales, zeros = (each.float().expand_as(scales).gather(-1, index) for each in (scales, zeros))
     return dequantise(codes, scales, zeros)
 
 
-def _gptq(words: Stored, scales: Stored, zeros: Stored, group_of: Stored | None) -> _Decoded:
-    """The inputs are packed down the columns of (inputs, outputs), and the zeros along the outputs."""
-    outputs = scales.shape[1]
-    bits = _bits(zeros) // outputs
-    if (
-        words.shape[1:] != (outputs,)
-        or len({zeros.shape[0], scales.shape[0]}) > 1
-        or bits not in (2, 3, 4, 8)
-    ):
-        return None
+class _Gptq:
+    """Decodes one file's layers: (inputs, outputs) packed down its columns, and zeros along their rows."""
 
-    def read() -> Tensor:
-        codes, points = _codes(words.read().T, bits), _codes(zeros.read(), bits)[:, :outputs].T
-        # The first version of the format stores each zero less one. Symmetric zeros show which this is, and
-        # otherwise the mean does: a layer's is nearer to 0 than half a step.
-        middle = 2 ** (bits - 1)
-        excess = float(codes.sum()) / codes.numel() - float(points.float().mean())
-        is_first = points.eq(middle - 1).all() or (excess > 0.5 and points.ne(middle).any())
-        return _in_groups(codes, scales.read().T, (points + int(is_first)) & (2**bits - 1), group_of)
+    def __init__(self) -> None:
+        self._unpackers: list[tuple[int, Callable[[], tuple[Tensor, Tensor]]]] = []
 
-    return (outputs, group_of.size if group_of else _bits(words, 0) // bits), read
+    def __call__(self, words: Stored, scales: Stored, zeros: Stored, group_of: Stored | None) -> _Decoded:
+        outputs = words.shape[1]
+        bits = _bits(zeros) // outputs if zeros.ndim == words.ndim == 2 else 0
+        if bits not in (2, 3, 4, 8) or scales.shape != (zeros.shape[0], outputs):
+            return None
+
+        def unpacked() -> tuple[Tensor, Tensor]:
+            return _codes(words.read().T, bits), _codes(zeros.read(), bits)[:, :outputs].T
+
+        def read() -> Tensor:
+            codes, points = unpacked()
+            return _in_groups(codes, scales.read().T, (points + self._shortfall) & (2**bits - 1), group_of)
+
+        self._unpackers.append((bits, unpacked))
+        return (outputs, group_of.size if group_of else _bits(words, 0) // bits), read
+
+    @cached_property
+    def _shortfall(self) -> int:
+        """1 in the format's first version, which stores each zero less one, and 0 in the second.
+
+        Symmetric zeros show which it is. Otherwise the means do: most layers' lie within half a step of 0.
+        """
+        votes = []
+        for bits, unpacked in self._unpackers[:_VOTERS]:
+            codes, points = unpacked()
+            mean = 2 ** (bits - 1) if points.min() == points.max() else codes.float().mean()
+            votes.append(float(mean - points.float().mean()))
+        return int(median(votes) > 0.5)
 
 
 def _awq(words: Stored, scales: Stored, zeros: Stored) -> _Decoded:
     """The GEMM layout: weights and zeros alike are packed along the outputs, eight to a word."""
-    if not _bits(words) == _bits(zeros) == 4 * scales.shape[1] or words.ndim != 2:
+    if not words.ndim == scales.ndim == zeros.ndim == 2 or {_bits(words), _bits(zeros)} != {
+        4 * scales.shape[1]
+    }:
         return None
 
     def by_output(packed: Stored) -> Tensor:
-        return _codes(packed.read(), 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
+        rows = packed.read().T.contiguous()
+        return torch.stack([(rows >> 4 * place).to(torch.uint8) & 15 for place in _AWQ_PLACES], 1).flatten(
+            0, 1
+        )
 
     shape = scales.shape[1], words.shape[0]
     return shape, lambda: dequantise(by_output(words), scales.read().T, by_output(zeros))
@@ -111,12 +133,14 @@ def _mlx(words: Stored, scales: Stored, biases: Stored) -> _Decoded:
     Four bits in groups of 64 have the shapes of eight in groups of 32. But a bias is one end of its group's
     range, which is about 2^(bits - 1) steps from zero.
     """
-    widths = [bits for bits in range(1, 9) if _bits(words) / bits / scales.shape[-1] in _MLX_GROUPS]
-    if words.dtype != torch.uint32 or biases.shape != scales.shape or not widths:
+    if words.dtype != torch.uint32 or not words.shape[:-1] == scales.shape[:-1] == biases.shape[:-1]:
         return None
-    steps = float(
-        (biases.values() / scales.values()).abs().log2().nan_to_num(math.nan, math.nan, math.nan).nanmedian()
-    )
+    if not (
+        widths := [bits for bits in range(1, 9) if _bits(words) / bits / scales.shape[-1] in _MLX_GROUPS]
+    ):
+        return None
+    ratios = (biases.values() / scales.values()).abs()
+    steps = float(ratios[ratios > 0].log2().nanmedian())  # a pruned group tells nothing
     bits = min(widths, key=lambda bits: abs(bits - 1 - steps))
 
     def read() -> Tensor:
@@ -138,8 +162,10 @@ def _small_floats(
 
     def read() -> Tensor:
         data = words.read().contiguous().view(torch.uint8).reshape(*rows, -1)
-        levels = torch.cat([_E2M1, -_E2M1])
-        values = data.view(torch.float8_e4m3fn) if block == 32 else levels[_codes(data, 4).int()]
+        values = data.view(torch.float8_e4m3fn)
+        if block < 32:  # each byte picks a pair of values, which is copied as one number
+            pairs = torch.cat([_E2M1, -_E2M1])[_codes(torch.arange(256).byte(), 4).int()].view(torch.int64)
+            values = pairs.index_select(0, data.flatten().int()).view(torch.float32).view(*rows, -1)
         steps = scales.read().view(torch.float8_e4m3fn if block == 8 else torch.float8_e8m0fnu).float()
         steps = steps * (factor.values() if factor else 1) / (divisor.values() if divisor else 1)
         return dequantise(values, steps, None)
@@ -159,7 +185,6 @@ _GLOBAL_SCALES = (
     "weight_global_scale",
 )  # of NVIDIA's Model Optimizer, and compressed-tensors
 _LAYOUTS = (
-    _Layout("GPTQ", _gptq, ("qweight", "scales", "qzeros"), ("g_idx",)),
     _Layout("AWQ", _awq, ("qweight", "scales", "qzeros")),
     _Layout("MLX", _mlx, ("weight", "scales", "biases")),
     _Layout("MLX", _small_floats, ("weight", "scales")),
@@ -188,8 +213,9 @@ def _as_pairs(tensor: Stored) -> Stored:
 
 def _unpack_words(contents: Contents, budget: Budget) -> None:
     tensors, weights, used = contents.tensors, dict[str, tuple[str, Stored]](), set[str]()
+    layouts = (_Layout("GPTQ", _Gptq(), ("qweight", "scales", "qzeros"), ("g_idx",)), *_LAYOUTS)
     for name, words in tensors.items():
-        for layout in _LAYOUTS if words.ndim > 1 and not words.dtype.is_floating_point else ():
+        for layout in layouts if words.ndim > 1 and not words.dtype.is_floating_point else ():
             stem = name.removesuffix(layout.leaves[0])
             names = [stem + leaf for leaf in (*layout.leaves, *layout.optional)]
             parts = [part if (part := tensors.get(each)) and part.size else None for each in names]
