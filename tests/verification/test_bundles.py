@@ -1,5 +1,6 @@
 """Bundles, as an honest operator makes them and as a dishonest one, with every secret, would forge them."""
 
+import hashlib
 import json
 import math
 import os
@@ -26,8 +27,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder, load_signing_key, serialised
 from fedwitness.research.attacks.removal.catalogue import apply_attack
 from fedwitness.verification.bundles import limits
-from fedwitness.verification.bundles.scoring import Examination, template_of
-from fedwitness.verification.loading import load_suspect
+from fedwitness.verification.bundles.scoring import Examination
 from fedwitness.watermark.keys import CopyKey
 
 LAYER, WEIGHT = "3", "3.weight"
@@ -74,7 +74,7 @@ def forged(run, copy, suspect, level=0, models=None, **claims):
         "accused": copy.client,
         "entry": copy.index,
         "copy_key": evidence.keys.of_copy(id_of(copy)).secret.hex(),
-        "suspect_sha256": load_suspect(suspect, template_of(evidence)).sha256,
+        "suspect_sha256": hashlib.sha256(suspect.read_bytes()).hexdigest(),
         "state": 0,
         "placements": {LAYER: Placement()},
         "within_span": False,
@@ -88,7 +88,7 @@ def forged(run, copy, suspect, level=0, models=None, **claims):
 def scored(bundle, suspect):
     """With none of the checks that come before the score."""
     evidence = bundle.evidence
-    examination = Examination(evidence, load_suspect(suspect, template_of(evidence)), 0)
+    examination = Examination(evidence, suspect)
     return examination.score(bundle, evidence.entries[bundle.claim.entry], 1e-6)
 
 

@@ -35,8 +35,8 @@ def _is_spilled(score: Score, own: WeightReader, readers: Sequence[WeightReader]
     copy, harmless = score.copy, score.z / 2 if score.assumes == "exact" else score.allowance
     for weights in (model for reader in readers for model in _later_models(reader, copy, own.evidence)):
         with suppress(FedwitnessError):  # it is of another architecture
-            suspect = suspect_from_tensors(weights, own.template)
-            ((label, state),) = suspect.states.items()
+            suspect = suspect_from_tensors(weights, own.template, own.adapters)
+            label, state = next(iter(suspect.states.items()))
             located, regions = own.locate(state, suspect.adapters[label]), own.references.regions(copy.model)
             reading = own.read(located, copy.model, regions=regions)
             if reading and view_scores(own.evidence.keys, [copy], reading).max() > harmless + BEYOND_MU:

@@ -5,12 +5,11 @@ import json
 
 import pytest
 import torch
-from leak_forms import savez
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from torch import nn
 
 from fedwitness.errors import InputError
-from fedwitness.verification.loading import load_suspect, suspect_from_tensors
+from fedwitness.verification.loading import OwnAdapter, load_suspect, suspect_from_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -74,7 +73,7 @@ def test_a_peft_state_dict_gives_the_base_and_its_adapters(leaked, template, tmp
     suspect = load_suspect(tmp_path / "suspect", template)
     torch.testing.assert_close(dict(suspect.states["state_dict"]), dict(leaked.state_dict()))
     assert_changes(suspect.adapters["state_dict"], leaked, tuned)
-    assert any("scale as 1" in note for note in suspect.notes)
+    assert any("or else as 1" in note for note in suspect.notes)
     with pytest.raises(InputError, match="unmerged adapters"):
         suspect.whole_model("Running")
 
@@ -94,14 +93,15 @@ def test_an_adapter_on_multihead_attention():
     assert_changes(suspect.adapters["model"], model, tuned)
 
 
-def test_each_of_several_adapters_gets_a_label(leaked, template):
-    tuned = adapted(leaked, ["fc"])
-    tuned.add_adapter("second", LoraConfig(target_modules=["conv3"], init_lora_weights=False))
+def test_each_of_several_adapters_on_a_layer_gets_a_label(leaked, template):
+    tuned = adapted(leaked, ["conv3", "fc"])
+    tuned.add_adapter("second", LoraConfig(r=4, target_modules=["conv3", "fc"], init_lora_weights=False))
     adapters = suspect_from_tensors(tuned.state_dict(), template).adapters
-    assert {label: list(changes) for label, changes in adapters.items()} == {
-        "model": ["fc.weight"],
-        "model (second)": ["conv3.weight"],
-    }
+    for changes, name in zip(adapters.values(), ("default", "second"), strict=True):
+        for layer in "conv3", "fc":
+            assert torch.equal(
+                changes[f"{layer}.weight"].down, getattr(tuned, layer).lora_A[name].weight.flatten(1)
+            )
 
 
 def test_an_adapter_for_another_model_is_refused(language_model):
@@ -132,16 +132,107 @@ def test_a_bad_configuration_hides_no_adapter(config, note, leaked, template, tm
 def test_an_adapter_of_nothing_but_nan_is_refused(leaked, template):
     tuned = adapted(leaked, ["fc"])
     tuned.fc.lora_A["default"].weight.data[:] = torch.nan
-    with pytest.raises(InputError, match=r"non-finite values .* adapter of fc"):
+    with pytest.raises(InputError, match=r"non-finite values .* adapter of .*fc"):
         suspect_from_tensors(get_peft_model_state_dict(tuned), template)
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["k_proj", "down_proj"], "all-linear"])
-def test_adapters_in_a_bare_list(targets, language_model, tmp_path):
-    model, template = language_model("llama", num_key_value_heads=4)
-    tuned = adapted(model, targets)
-    savez(tmp_path / "suspect", [t.numpy() for t in get_peft_model_state_dict(tuned).values()])
-    wanted = {name.removeprefix("base_model.model.") for name in tuned.base_model.targeted_module_names}
-    readings = load_suspect(tmp_path / "suspect", template).adapters.values()
-    (right,) = (each for each in readings if {name.removesuffix(".weight") for name in each} == wanted)
-    assert_changes(right, model, tuned)
+def factors_of(tuned):
+    """Each adapted weight's (up, down), and the run's adapters, whose `up` is only a little like it."""
+    layers = {
+        f"{name}.weight": m for name, m in tuned.base_model.model.named_modules() if hasattr(m, "lora_A")
+    }
+    pairs = {name: (m.lora_B.default.weight.data, m.lora_A.default.weight.data) for name, m in layers.items()}
+    return pairs, {
+        name: OwnAdapter(
+            up + up.std() * torch.randn_like(up), down + 0.2 * down.std() * torch.randn_like(down), 1.0
+        )
+        for name, (up, down) in pairs.items()
+    }
+
+
+def in_another_basis(up, down):
+    basis = torch.randn(4, 4) + 3 * torch.eye(4)
+    return up @ basis, basis.inverse() @ down
+
+
+def shuffled(pairs):
+    tensors = [factor for pair in pairs.values() for factor in in_another_basis(*pair)]
+    return {f"{hash((at, 7)):x}": tensors[at] for at in torch.randperm(len(tensors)).tolist()}
+
+
+def stacked(pairs):
+    kinds = {name.split(".")[-2] for name in pairs}
+    return {
+        f"scan/{kind}/{side}": torch.stack([pair[at].T for name, pair in pairs.items() if kind in name])
+        for kind in kinds
+        for at, side in enumerate("ba")
+    }
+
+
+TOOLS = {
+    "Flower's list": lambda pairs: {
+        "arrays": [factor for up, down in pairs.values() for factor in (down, up)]
+    },
+    "MLX": lambda pairs: {
+        f"{n[:-7]}.lora_{side}": t.T for n, pair in pairs.items() for side, t in zip("ba", pair, strict=True)
+    },
+    "kohya": lambda pairs: {
+        f"lora_te_{n[:-7].replace('.', '_')}.lora_{side}.weight": t
+        for n, pair in pairs.items()
+        for side, t in zip(("up", "down"), pair, strict=True)
+    },
+    "stacked, as Flax scans": stacked,
+    "no names, no order, another basis": shuffled,
+}
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("targets", [["k_proj", "down_proj"], "all-linear"])
+def test_the_runs_adapter_under_other_tools_names(tool, targets, language_model):
+    model, template = language_model("llama", hidden_size=64, num_key_value_heads=4)
+    pairs, own = factors_of(tuned := adapted(model, targets))
+    (changes,) = suspect_from_tensors(TOOLS[tool](pairs), template, own).adapters.values()
+    assert_changes(changes, model, tuned)
+
+
+@pytest.mark.parametrize("tool", ["MLX", "kohya"])
+def test_a_leakers_own_adapter_under_other_tools_names(tool, language_model):
+    model, template = language_model("llama")
+    pairs, _ = factors_of(tuned := adapted(model, "all-linear"))
+    (changes,) = suspect_from_tensors(TOOLS[tool](pairs), template).adapters.values()
+    assert_changes(changes, model, tuned)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_an_export_whose_adapters_are_not_merged(dynamo, tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(48, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+    _, own = factors_of(tuned := adapted(model, ["0", "2", "4"]))
+    torch.onnx.export(
+        tuned.eval(), (torch.rand(1, 48),), tmp_path / "model.onnx", dynamo=dynamo, verbose=False
+    )
+    suspect = load_suspect(tmp_path / "model.onnx", model.state_dict(), own)
+    torch.testing.assert_close(dict(suspect.states["model"]), dict(model.state_dict()))
+    assert_changes(suspect.adapters["model"], model, tuned)
+
+
+def test_adapters_that_were_fused_or_split(language_model):
+    model, template = language_model("llama", hidden_size=128)
+    pairs, own = factors_of(adapted(model, ["q_proj", "k_proj", "v_proj"]))
+    ups, downs = zip(*list(pairs.values())[:3], strict=True)
+    fused = {"qkv.lora_A": torch.cat(downs), "qkv.lora_B": torch.block_diag(*ups)}
+    own = {name: each._replace(down=pairs[name][1]) for name, each in own.items()}
+    changes = suspect_from_tensors(fused, template, own).adapters["model"]
+    assert list(changes) == list(pairs)[:3]
+    for (up, down, _), wanted in zip(changes.values(), zip(ups, downs, strict=True), strict=True):
+        torch.testing.assert_close(up @ down, wanted[0] @ wanted[1])
+    whole = torch.cat(ups)
+    split = {
+        f"{n}.{side}": t for n, up in zip("qkv", ups, strict=True) for side, t in (("a", downs[0]), ("b", up))
+    }
+    own = {"qkv": OwnAdapter(whole + whole.std() * torch.randn_like(whole), downs[0], 1.0)}
+    up, down, _ = suspect_from_tensors(split, {"qkv": torch.randn(len(whole), 128)}, own).adapters["model"][
+        "qkv"
+    ]
+    # A row of four values, half of them noise, cannot always tell where one part ends.
+    assert torch.isclose(up @ down, whole @ downs[0], atol=1e-5).all(1).float().mean() > 0.98

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import save_file
 
 from fedwitness.errors import InputError
-from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.checkpoints import read_checkpoint
 from fedwitness.verification.loading.limits import Budget
 
@@ -18,7 +17,7 @@ MATRIX = torch.arange(24.0).view(4, 6)
 
 def read(path):
     """The values of the tensors, the names of the files that were hashed, and the notes."""
-    contents, folder = read_checkpoint(path, Budget({}), Blueprint({"weight": MATRIX}))
+    contents, folder = read_checkpoint(path, Budget({}))
     return [tensor.read() for tensor in contents.tensors.values()], folder.files_read, contents.notes
 
 

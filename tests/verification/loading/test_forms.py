@@ -43,8 +43,10 @@ def test_a_residual_network(form, inputs, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["clean", "flower_npz", "renamed_layers", "onnx"])
-def test_a_narrowed_layer_keeps_its_own_width(form, build, template, inputs, tmp_path):
-    narrow = build(width=5)
+def test_a_narrowed_layer_keeps_its_own_width(form, build, leaked, template, inputs, tmp_path):
+    narrow, kept, state = build(width=5), [0, 2, 3, 6, 7], leaked.state_dict()
+    state |= {name: t[kept] for name, t in state.items() if name.startswith(("conv1", "bn1")) and t.ndim}
+    narrow.load_state_dict(state | {"conv2.weight": state["conv2.weight"][:, kept]})
     state = only_state(FORMS[form](narrow, inputs, tmp_path / "suspect"), template)
     assert output_error(state, narrow, inputs) < 1e-4
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fedwitness.errors import InputError
-from fedwitness.verification.loading import load_suspect
+from fedwitness.verification.loading import OwnAdapter, load_suspect
 from fedwitness_benchmarks.gguf_export import write_gguf
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -68,16 +68,13 @@ def test_a_relative_of_llama_whose_rows_stay_in_order(language_model, tmp_path):
 def test_an_adapter_for_llama_cpp(language_model, tmp_path):
     """Its converter reorders the rows of `up` for q and k, and gives no count of heads."""
     _, template = language_model("llama", hidden_size=128, num_attention_heads=2)
-    up, down = torch.randn(128, 4), torch.randn(4, 128)
+    up, down, name = torch.randn(128, 4), torch.randn(4, 128), "model.layers.1.self_attn.q_proj.weight"
     paired = up.reshape(2, 2, 32, 4).swapaxes(1, 2).reshape(up.shape)
     tensors = {"blk.1.attn_q.weight.lora_a": down, "blk.1.attn_q.weight.lora_b": paired}
-    suspect = load_suspect(
-        save(tmp_path / "suspect", "llama", tensors, {"adapter.lora.alpha": 8.0}), template
-    )
-    assert list(suspect.adapters) == ["model", "model (heads of 128)"]
-    change = suspect.adapters["model"]["model.layers.1.self_attn.q_proj.weight"]
-    torch.testing.assert_close(change.up @ change.down, 2 * up @ down)
-    assert any("tried heads of 64 and 128" in note for note in suspect.notes)
+    path = save(tmp_path / "suspect", "llama", tensors, {"adapter.lora.alpha": 8.0})
+    own = OwnAdapter(up + 0.5 * torch.randn_like(up), down, 2.0)
+    change = load_suspect(path, template, {name: own}).adapters["model"][name]
+    torch.testing.assert_close(change.up @ change.down, 2 * up @ down, atol=1e-4, rtol=1e-4)
 
 
 def test_a_header_that_claims_more_than_there_is(language_model, tmp_path):

@@ -59,11 +59,10 @@ def quantised_and_optimised(source, path):
 
 
 def assert_read(path, template, leaked, tolerance=1e-6):
-    (state,) = load_suspect(path, template).states.values()
+    state = next(iter(load_suspect(path, template).states.values()))
     # The optimiser stores these tables only as the rows that the example looked up.
-    assert all("wpe" in name or "_embeddings" in name for name in state.missing)
-    for name, tensor in state.items():
-        assert (tensor - leaked[name]).norm() <= tolerance * leaked[name].norm(), name
+    for name in (name for name in template if "wpe" not in name and "_embeddings" not in name):
+        assert (state[name] - leaked[name]).norm() <= tolerance * leaked[name].norm(), name
 
 
 @pytest.mark.parametrize("kind", ["CNN", "RNN", "GRU", "LSTM", "attention", "VAE", "GPT-2, tied", "BERT"])
@@ -85,22 +84,20 @@ def test_an_operator_that_is_not_decoded_is_named(tmp_path):
     model = onnx.load(path)
     first = next(node for node in model.graph.node if node.op_type == "MatMul")
     first.op_type, first.domain = "MatMulNBits", "com.microsoft"
+    model.graph.initializer.append(numpy_helper.from_array(np.zeros((64, 1, 16), "uint8"), "packed"))
+    first.input[1] = "packed"
     onnx.save(model, path)
     assert any("operators: MatMulNBits" in note for note in load_suspect(path, template).notes)
 
 
-@pytest.mark.parametrize("form", ["empty", "reshaped", "shared bias"])
-def test_biases_are_paid_for_before_they_are_made(tmp_path, form):
+@pytest.mark.parametrize("form", ["empty", "reshaped"])
+def test_an_empty_tensor_pays_for_its_other_axes(tmp_path, form):
     rows, constants, nodes = 400_000_000, {}, [helper.make_node("Gemm", ["x", "w"], ["y"], transB=1)]
     if form == "empty":
         constants["w"] = np.ones((rows, 0), "float32")
-    elif form == "reshaped":
+    else:
         constants = {"e": np.ones(0, "float32"), "shape": np.array([rows, -1])}
         nodes.insert(0, helper.make_node("Reshape", ["e", "shape"], ["w"]))
-    else:
-        constants = {f"w{n}": np.ones((2, 2), "float32") for n in range(40)}
-        nodes = [helper.make_node("Gemm", ["x", name, "b"], [f"{name}y"]) for name in constants]
-        constants["b"] = np.ones(1_000_000, "float32")
     graph = helper.make_graph(
         nodes, "g", [], [], [numpy_helper.from_array(a, n) for n, a in constants.items()]
     )

@@ -14,14 +14,22 @@ from fedwitness.evidence.timestamps import Roots, load_roots
 from fedwitness.tensors import digest
 from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND
 from fedwitness.verification.bundles.limits import is_readable
-from fedwitness.verification.bundles.scoring import Examination, Scored, template_of
-from fedwitness.verification.loading import load_suspect
+from fedwitness.verification.bundles.scoring import Examination, Scored
 from fedwitness.verification.statistics.scoring import Assumption, Basis
 from fedwitness.verification.verdict import check_error_bound
 from fedwitness.watermark.keys import CopyKey
 
 # What a signed but senseless ledger, or such a tensor, can raise on its way through the arithmetic.
-_SENSELESS = LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError, AssertionError
+_SENSELESS = (
+    LookupError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    AssertionError,
+    MemoryError,
+)
 
 
 @dataclass(frozen=True)
@@ -84,13 +92,13 @@ def _check(bundle: Bundle, path: Path, error_bound: float, roots: Roots) -> Chec
     try:
         copy = _committed_copy(bundle)
         _check_weights(bundle, copy)
-        suspect = load_suspect(path, template_of(evidence))
-        if suspect.sha256 != claim.suspect_sha256:
+        examination = Examination(evidence, path)
+        examination.find(bundle, copy)  # which may read an adapter's configuration, a part of the digest
+        if (sha256 := examination.file.digest()) != claim.suspect_sha256:
             raise EvidenceError(
                 f"The bundle is about a suspect whose SHA-256 is {claim.suspect_sha256}. This one's is "
-                f"{suspect.sha256}."
+                f"{sha256}."
             )
-        examination = Examination(evidence, suspect, claim.state)
         if unfinished(evidence, copy, examination.exact):
             raise EvidenceError(
                 "The ledger ends before the copy's round does, and so may hide what others learnt."

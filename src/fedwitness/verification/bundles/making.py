@@ -18,9 +18,9 @@ from fedwitness.evidence.patches import Excerpt
 from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND
 from fedwitness.verification.bundles.checking import described, unfinished
 from fedwitness.verification.bundles.limits import MOST_SHARE, is_readable, shows_too_much
-from fedwitness.verification.bundles.scoring import Examination, Scored, template_of
+from fedwitness.verification.bundles.scoring import Examination, Scored
 from fedwitness.verification.bundles.wording import readme, revealed
-from fedwitness.verification.loading import load_suspect
+from fedwitness.verification.loading import MAX_STATES, load_suspect
 from fedwitness.verification.statistics.scoring import view_scores
 from fedwitness.verification.verdict import ClientResult, Verdict
 from fedwitness.verification.whitebox.reader import READERS, Located, WeightReader
@@ -138,19 +138,15 @@ class _Attempts:
         self._others = others
         self.held_back = False  # whether any was left out for its size
         self._reader, self._evidence, self._copy = reader, reader.evidence, copy
-        evidence, suspect = reader.evidence, load_suspect(path, reader.template)
+        evidence, suspect = reader.evidence, load_suspect(path, reader.template, reader.adapters)
         if suspect.sha256 != verdict.suspect.sha256:
             raise InputError(f"{path} is not the file that the verdict is about.")
         readings = []
-        for at, (label, state) in enumerate(suspect.states.items()):
+        for label, state in suspect.states.items():
             located = reader.locate(state, suspect.adapters[label], [copy.index])
-            readings.append((self._scores_by_layer(located), at, located))
-        self._by_layer, at, self._located = max(readings, key=lambda each: max(each[0].values(), default=0))
-        try:
-            self._examination = Examination(evidence, load_suspect(path, template_of(evidence)), at)
-        except (InputError, IndexError):
-            self._by_layer = {}
-            return
+            readings.append((self._scores_by_layer(located), located))
+        self._by_layer, self._located = max(readings, key=lambda each: max(each[0].values(), default=0))
+        self._examination = Examination(evidence, path)
         if unfinished(evidence, copy, self._examination.exact):
             raise _refusal(
                 copy, f"round {copy.round} has not ended, so the ledger does not say what others learnt"
@@ -164,7 +160,7 @@ class _Attempts:
             entry=copy.index,
             copy_key=evidence.keys.of_copy(id_of(copy)).secret.hex(),
             suspect_sha256=suspect.sha256,
-            state=at,
+            state=0,
             placements={},
             within_span=False,
             tests=verdict.tests,
@@ -180,7 +176,7 @@ class _Attempts:
         digests = {
             n: m.digests if isinstance(m, Excerpt) else patchwork.digests(m) for n, m in stored.items()
         }
-        base = evidence.base()
+        base = evidence.interface.with_aliases(evidence.base())
         for levels in self._selections():
             excerpts = {
                 number: Excerpt({n: patchwork.cut(model, n, at) for n, at in levels.items()}, digests[number])
@@ -195,10 +191,12 @@ class _Attempts:
             placed = {layer: self._placement(layer, level) for layer, level in levels.items()}
             ways = [{layer: Placement() for layer in levels}]
             ways = [placed, *ways] if placed != ways[0] else ways
-            for weights, placements, within_span in product(
-                [{}, frozen][: 1 + bool(frozen)], ways, (False, True)
+            # A checker may number the suspect's models otherwise than the trace did.
+            for weights, placements, state, within_span in product(
+                [{}, frozen][: 1 + bool(frozen)], ways, range(MAX_STATES), (False, True)
             ):
-                claim = self._claim.model_copy(update={"placements": placements, "within_span": within_span})
+                choices = {"placements": placements, "state": state, "within_span": within_span}
+                claim = self._claim.model_copy(update=choices)
                 bundle = Bundle(evidence, claim, excerpts, weights)
                 if shows_too_much([*self._others, bundle]) or not is_readable(
                     evidence, excerpts[self._copy.model]

@@ -5,25 +5,28 @@ of the score is therefore one of three things:
 
 - fixed before the code existed, because the code is made from its digest: the unmarked weights, their place,
   the layout and the amplitudes (`evidence/origins.py`);
-- worked out here, from those and the suspect: the columns' order, the filter, and the layers' weights;
+- worked out here, from those and the suspect: where a layer lies, its columns' order, the filter, and the
+  layers' weights;
 - the maker's choice, and paid for as so many further tests: the patches, the rows' order and the reading.
 """
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from fedwitness.errors import EvidenceError
+from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence.bundle import Bundle, Placement
 from fedwitness.evidence.entries import Copy
 from fedwitness.evidence.patches import Excerpt, Patch
 from fedwitness.evidence.reading import Evidence
 from fedwitness.tensors import State
 from fedwitness.theorem.threshold import tests_of
-from fedwitness.verification.loading import LowRank, Suspect
+from fedwitness.verification.loading import LowRank, Suspect, open_suspect
 from fedwitness.verification.references import References, Regions
 from fedwitness.verification.search import Search, Source
 from fedwitness.verification.statistics.exposure import Exposure
@@ -33,6 +36,7 @@ from fedwitness.verification.whitebox.adapters import AdapterReader
 from fedwitness.verification.whitebox.alignment import Match, align, matched_columns
 from fedwitness.verification.whitebox.identity import identical_copies
 from fedwitness.verification.whitebox.matrices import Matrices, plain_state
+from fedwitness.verification.whitebox.templates import as_shown, own_adapters
 from fedwitness.watermark.keys import CopyKey
 
 # A maker can try keys and ledgers until a code happens to fit. This many tries are beyond any operator.
@@ -51,54 +55,83 @@ class Scored:
     tests: int
 
 
-def template_of(evidence: Evidence) -> State:
-    """The names and shapes by which a checker reads a suspect. It has no values, as the checker has none."""
-    return plain_state(evidence.marked_layout, evidence.interface.whole(evidence.blank, evidence.blank_base))
-
-
 class Examination:
-    """One model of one suspect, as a checker reads it."""
+    """One suspect, as a checker reads it."""
 
-    def __init__(self, evidence: Evidence, suspect: Suspect, state: int) -> None:
-        label = list(suspect.states)[state]
-        self._evidence, self._layout, self._states = evidence, evidence.marked_layout, len(suspect.states)
-        self._changes: Mapping[str, LowRank] = suspect.adapters[label]
-        weights = suspect.states[label]
-        self.matrices = Matrices(self._layout, weights, self._changes, template_of(evidence), despike=True)
-        self.exact, _ = identical_copies(evidence, weights, self._changes)
+    def __init__(self, evidence: Evidence, path: Path) -> None:
+        self._evidence, self._layout = evidence, evidence.marked_layout
+        self.file = open_suspect(path, plain_state(self._layout, as_shown(evidence, {}, {})))
+        self._last: tuple[object, Suspect | None] = (
+            None,
+            None,
+        )  # a maker tries each reading on the same patches
+        self.exact: list[int] = []
+        if by_names := self._find({}, {}):
+            for label, state in by_names.states.items():
+                self.exact += identical_copies(evidence, state, by_names.adapters[label])[0]
+
+    def find(self, bundle: Bundle, copy: Copy) -> Suspect | None:
+        """The suspect's models, with the bundle's layers found by the few values that it shows of them."""
+        patches, placements = bundle.excerpts[copy.model].patches, bundle.claim.placements
+        # Where the maker places the rows, they are counted in the tensor as the file has it.
+        unplaced = {layer: patch for layer, patch in patches.items() if placements[layer].rows is None}
+        if (
+            known := ([patch.digest(layer) for layer, patch in unplaced.items()], set(bundle.frozen))
+        ) != self._last[0]:
+            self._last = known, self._find(unplaced, bundle.frozen)
+        return self._last[1]
+
+    def _find(self, patches: Mapping[str, Patch], frozen: State) -> Suspect | None:
+        whole = as_shown(self._evidence, patches, frozen)
+        with suppress(InputError):
+            return self.file.find(plain_state(self._layout, whole), own_adapters(self._layout, whole))
+        return None
 
     def score(self, bundle: Bundle, copy: Copy, error_bound: float) -> Scored | None:
         """Score the copy on the bundle's patches. None if a layer, or a model that is needed, is missing."""
         evidence, claim, own = self._evidence, bundle.claim, bundle.excerpts[copy.model]
+        if not (suspect := self.find(bundle, copy)) or claim.state >= len(suspect.states):
+            return None
+        label = list(suspect.states)[claim.state]
+        start = plain_state(self._layout, as_shown(evidence, {}, {}))
+        changes = suspect.adapters[label]
+        matrices = Matrices(self._layout, suspect.states[label], changes, start, despike=True)
         shown = _Shown(evidence, bundle.excerpts, own)
         reader = read_layer_span if claim.within_span else read_layer
         reading, choices = {}, 0.0  # the logarithm of their number
         for layer, patch in own.patches.items():
             placement = claim.placements[layer]
             if self._layout.kind(layer).has_units:
-                weight = self.matrices.get(layer)
+                weight = matrices.get(layer)
                 theirs = None if weight is None else _placed(weight, patch, placement)
                 if weight is not None and placement.rows is not None:
                     choices += len(placement.rows) * math.log(2 * len(weight) + 1)
             else:
-                theirs = self._adapter(layer, patch, copy.model, shown, bundle.frozen)
+                theirs = self._adapter(changes, matrices, layer, patch, copy.model, shown, bundle.frozen)
             if theirs is None:
                 return None
             choices += math.log(FLAGS * len(own.digests))
             reading[layer], _ = shown.compare(theirs, copy.model, layer, patch.region, reader)
         exposure = Exposure(evidence, shown, CopyKey(bytes.fromhex(claim.copy_key)))
-        tests = max(claim.tests, tests_of(evidence) * self._states)
+        tests = max(claim.tests, tests_of(evidence) * len(suspect.states))
         threshold = math.sqrt(2 * (math.log(tests * TRIES) + choices - math.log(error_bound)))
         search = Search(exposure, tests, threshold)
         search.scan(Source([copy.model], lambda _: [copy], lambda *_: [reading], exact=self.exact))
         return Scored(search.scores[0].firmest(threshold), threshold, tests) if search.scores else None
 
     def _adapter(
-        self, layer: str, patch: Patch, model: int, shown: References, frozen: State
+        self,
+        changes: Mapping[str, LowRank],
+        matrices: Matrices,
+        layer: str,
+        patch: Patch,
+        model: int,
+        shown: References,
+        frozen: State,
     ) -> Tensor | None:
         base = {layer: self._layout.upright(layer, frozen[layer]).float()} if layer in frozen else {}
         reader = AdapterReader(self._evidence, shown, [model], [layer])
-        found = reader.read(self._changes, self.matrices, base, align(self.matrices, base, list(base)))
+        found = reader.read(changes, matrices, base, align(matrices, base, list(base)))
         return patch.region.of(found[layer][model]) if layer in found else None
 
 

@@ -37,8 +37,8 @@ class AdapterConfig:
 
 
 def unknown_scale(reason: str) -> AdapterConfig:
-    """A configuration with a scale of 1, and a note that gives the reason."""
-    return AdapterConfig(notes=[f"took the adapter's scale as 1, because {reason}"])
+    """A configuration that gives no scale, with a note that gives the reason."""
+    return AdapterConfig(notes=[f"took the adapter's scale as the run's, or else as 1, because {reason}"])
 
 
 def config_in_gguf(metadata: dict[str, Any]) -> AdapterConfig:

@@ -12,7 +12,6 @@ from fedwitness.errors import InputError
 from fedwitness.phrases import listed
 from fedwitness.verification.loading.archives import DESCRIPTION
 from fedwitness.verification.loading.blobs import Blob
-from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.disk import Folder, open_regular
 from fedwitness.verification.loading.distcp import INDEX_FILE
 from fedwitness.verification.loading.formats import HEAD, format_of
@@ -39,13 +38,13 @@ _TRAINER_STATE = re.compile(
 _Found = dict[str, list[str]]
 
 
-def read_checkpoint(path: Path, budget: Budget, blueprint: Blueprint) -> tuple[Contents, Folder]:
+def read_checkpoint(path: Path, budget: Budget) -> tuple[Contents, Folder]:
     """The tensors of the checkpoint in a folder, or of a file with any other shards of its set."""
 
     def read(folder: Folder, names: list[str], notes: list[str]) -> tuple[Contents, Folder]:
         if not path.is_dir():
             folder.admit(path.name)
-        contents = read_shards(names, folder, blueprint)
+        contents = read_shards(names, folder)
         contents.notes[:0] = notes
         return contents, folder
 

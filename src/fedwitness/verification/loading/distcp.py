@@ -63,7 +63,7 @@ def read_distcp(index: InertObject, folder: Folder) -> Contents:
         for name in sorted(pieces, key=natural_key)
     }
     # The index lists tensors rank by rank, so its order is not the model's.
-    contents = flatten(tensors, "torch.distributed.checkpoint", budget, ordered=False)
+    contents = flatten(tensors, "torch.distributed.checkpoint", budget)
     if absent:
         names = listed(map(printable, sorted(absent)))
         contents.notes.append(f"these shards are missing, and their parts of a tensor read as zeros: {names}")

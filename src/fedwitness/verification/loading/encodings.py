@@ -1,4 +1,4 @@
-"""Turn the several tensors that pruning, quantisation or a parametrisation leaves back into one weight."""
+"""Turn the several tensors that pruning or a parametrisation leaves back into one weight."""
 
 import re
 from collections.abc import Callable, Collection
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fedwitness.errors import InputError
-from fedwitness.verification.loading.quantised import dequantised
 from fedwitness.verification.loading.stored import Stored, Tensors
 
 _WEIGHT_NORM_NAMES = [
@@ -18,21 +17,10 @@ _WEIGHT_NORM_NAMES = [
 _RENAMES = [
     (re.compile(r"(_packed_params\.)+(0|_packed_weight)$"), "weight"),
     (re.compile(r"(_packed_params\.)+1$"), "bias"),
-    (re.compile(r"_packed_weight_(ih|hh)\.0$"), r"weight_\1"),
-    (re.compile(r"_packed_weight_(ih|hh)\.1$"), r"bias_\1"),
     (re.compile(r"parametrizations\.(\w+)\.0\.(_u|_v)$"), r"\1\2"),
     (re.compile(r"parametrizations\.(\w+)\.0\.mask$"), r"\1_mask"),
     (re.compile(r"parametrizations\.(\w+)\.original$"), r"\1_orig"),
-    (re.compile(r"(weight)\._data$"), r"\1"),
-    (re.compile(r"(?<![^.])_(\w+)_qdata$"), r"\1"),  # torchao, flattened for safetensors
-    (re.compile(r"(?<![^.])_(weight_(scale|zero_point))$"), r"\1"),
 ]
-# Modules that hold several matrices are split, so that every layer is one weight and one bias.
-_SPLITS = [
-    (re.compile(r"(?<![^.])(weight|bias)_((ih|hh|hr)(_l[0-9]+(_reverse)?)?)$"), r"\2.\1"),
-    (re.compile(r"(?<![^.])((in|q|k|v)_proj)_(weight|bias)$"), r"\1.\3"),
-]
-_QUANTISED_CELL = re.compile(r"_all_weight_values\.([0-9]{1,6})\.param\.(\w+)$")
 _OBSERVER = re.compile(r"(^|\.)(activation_post_process\w*|weight_fake_quant)\.")
 
 
@@ -76,12 +64,12 @@ def plain_template(template: Tensors) -> tuple[Tensors, dict[str, PlainName]]:
     renamed = {name: _substituted(name, _WEIGHT_NORM_NAMES) for name in template}
     plain = _combined({renamed[name]: tensor for name, tensor in template.items()}, _WEIGHT_NORM, (), [])
     way_back = {
-        own: PlainName(_substituted(name, _SPLITS), None)
+        own: PlainName(name, None)
         if name in plain
-        else PlainName(_substituted(name[:-2], _SPLITS), _WEIGHT_NORM.suffixes.index(name[-2:]))
+        else PlainName(name[:-2], _WEIGHT_NORM.suffixes.index(name[-2:]))
         for own, name in renamed.items()
     }
-    return {_substituted(name, _SPLITS): tensor for name, tensor in plain.items()}, way_back
+    return plain, way_back
 
 
 def plain_weights(tensors: Tensors, template: Tensors) -> tuple[Tensors, list[str]]:
@@ -91,15 +79,12 @@ def plain_weights(tensors: Tensors, template: Tensors) -> tuple[Tensors, list[st
     """
     own_leaves = {name.rpartition(".")[2] for name in template}
     tensors = {
-        _renamed(name, own_leaves, template): tensor
-        for name, tensor in tensors.items()
-        if not _OBSERVER.search(name)
+        _renamed(name, own_leaves): tensor for name, tensor in tensors.items() if not _OBSERVER.search(name)
     }
     notes: list[str] = []
-    tensors = dequantised(tensors, notes)
     for recipe in _RECIPES:
         tensors = _combined(tensors, recipe, own_leaves, notes)
-    return {_substituted(name, _SPLITS): tensor for name, tensor in tensors.items()}, notes
+    return tensors, notes
 
 
 def weight_norm_factor(weight: Stored, factor: int, own_shape: tuple[int, ...]) -> Stored:
@@ -123,21 +108,10 @@ def _substituted(name: str, rules: list[tuple[re.Pattern[str], str]]) -> str:
     return name
 
 
-def _renamed(name: str, own_leaves: set[str], template: Tensors) -> str:
+def _renamed(name: str, own_leaves: set[str]) -> str:
     name = _substituted(name, _WEIGHT_NORM_NAMES)
-    if name.rpartition(".")[2] not in own_leaves or "_packed_" in name:
-        name = _substituted(name, _RENAMES)
-    if cell := _QUANTISED_CELL.search(name):
-        # Quantising numbers the directions of all layers in one row. Only the template says if there are two.
-        module = f".{name[: cell.start()]}"
-        two_ways = any(
-            module.endswith(f".{own.removesuffix('ih_l0_reverse.weight')}")
-            for own in template
-            if own.endswith("ih_l0_reverse.weight")
-        )
-        layer, backwards = divmod(int(cell[1]), 1 + two_ways)
-        return f"{module[1:]}{cell[2]}_l{layer}{'_reverse' * backwards}"
-    return name
+    is_own = name.rpartition(".")[2] in own_leaves and "_packed_" not in name
+    return name if is_own else _substituted(name, _RENAMES)
 
 
 def _combined(tensors: Tensors, recipe: _Recipe, own_leaves: Collection[str], notes: list[str]) -> Tensors:

@@ -5,7 +5,6 @@ from typing import Literal
 from fedwitness.errors import InputError
 from fedwitness.verification.loading.archives import DESCRIPTION, UNPACK, read_torch, read_zip
 from fedwitness.verification.loading.arrays import NPY_MAGIC, read_npy, read_pickled
-from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.disk import Folder
 from fedwitness.verification.loading.distcp import INDEX_FILE, is_index, read_distcp
 from fedwitness.verification.loading.safetensors_file import read_safetensors
@@ -42,13 +41,13 @@ def format_of(head: bytes) -> Format | None:
     return None
 
 
-def read_contents(name: str, folder: Folder, blueprint: Blueprint) -> Contents:
+def read_contents(name: str, folder: Folder) -> Contents:
     """The tensors of a file in any known format. Raises InputError, with advice, for any other."""
     content, budget = folder.open(name), folder.budget
     head = content.head(HEAD)
     match format_of(head):
         case "safetensors":
-            return flatten(read_safetensors(content, budget), "safetensors", budget, ordered=False)
+            return flatten(read_safetensors(content, budget), "safetensors", budget)
         case "zip" if name.endswith(".distcp"):
             raise InputError(
                 f"it is part of a distributed checkpoint, and needs the hidden file {INDEX_FILE}."
@@ -75,7 +74,7 @@ def read_contents(name: str, folder: Folder, blueprint: Blueprint) -> Contents:
                 from fedwitness.verification.loading.onnx.reading import read_onnx
             except ImportError:
                 raise InputError("it is an ONNX model. To read it: pip install 'fedwitness[onnx]'") from None
-            return read_onnx(content, folder, budget, blueprint)
+            return read_onnx(content, folder, budget)
     if not head:
         raise InputError("the file is empty.")
     for magic, advice in _OTHER_FORMATS.items():

@@ -44,7 +44,7 @@ _SCALARS = {
 
 
 def read_gguf(content: Blob, budget: Budget) -> Contents:
-    """The tensors under GGUF's own names, which `gguf_layout` changes once all shards are read."""
+    """The file's tensors and settings."""
     header = _Header(content.stream(), budget)
     header.stream.seek(len(b"GGUF"))
     if header.number("I") not in _VERSIONS:

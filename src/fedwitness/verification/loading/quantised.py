@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -123,7 +122,7 @@ def _decode_eight_bits(layer: str, tensors: Tensors) -> bool:
         return False
     scale = tensors.pop(f"{layer}SCB").mapped(lambda largest: largest / _INT8_MAX)
     tensors.pop(f"{layer}weight_format", None)
-    tensors[f"{layer}weight"] = replace(dequantised_later(weight, scale, None, 0), may_be_transposed=True)
+    tensors[f"{layer}weight"] = dequantised_later(weight, scale, None, 0)
     return True
 
 
@@ -150,7 +149,7 @@ def _decode_four_bits(state_name: str, tensors: Tensors) -> None:
         values = torch.cartesian_prod(level, level)[pairs].flatten()[: weight.size]  # high half first
         return _by_blocks(values, scales.values(), state["blocksize"]).reshape(weight.shape)
 
-    weight = Stored(tuple(state["shape"]), torch.float32, read, may_be_transposed=len(state["shape"]) == 2)
+    weight = Stored(tuple(state["shape"]), torch.float32, read)
     if (
         weight.ndim > MAX_DIMENSIONS
         or not all(isinstance(n, int) and n > 0 for n in weight.shape)

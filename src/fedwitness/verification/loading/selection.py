@@ -1,27 +1,29 @@
 """Choose which of the copies in a file to trace, or explain why there is none."""
 
-import re
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from fedwitness.errors import InputError
+from fedwitness.models.adapters import merged_name
 from fedwitness.phrases import listed
 from fedwitness.verification.loading.adapter_config import AdapterConfig
-from fedwitness.verification.loading.adapters import LowRank, SavedAdapter
-from fedwitness.verification.loading.assembly import Assembly
-from fedwitness.verification.loading.blueprint import Blueprint
-from fedwitness.verification.loading.search import Search
+from fedwitness.verification.loading.encodings import plain_weights
+from fedwitness.verification.loading.finding.adapters import AdapterSearch
+from fedwitness.verification.loading.finding.flat import unflattened
+from fedwitness.verification.loading.finding.lines import Effort
+from fedwitness.verification.loading.finding.models import Model, find_models
+from fedwitness.verification.loading.finding.template import LowRank, Template, is_matrix
+from fedwitness.verification.loading.finding.whole import likenesses
 from fedwitness.verification.loading.state import SuspectState, explained
 from fedwitness.verification.loading.stored import Tensors
 
 MAX_STATES = 4  # a model, its average, a teacher and a best-so-far; each one more takes a whole search
 _NAMED_IN_NOTE = 20  # missing tensors: all those of a new head, without a page for a missing shard
-_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|shadow|averaged?|teacher)(?![a-z])", re.IGNORECASE)
-_MOMENTS = re.compile(
-    r"(?<![a-z])(optim\w*|opt|exp_avg|moment\w*|velocity|grad\w*|variates?|[mv]|[mn]u)(?![a-z])",
-    re.IGNORECASE,
-)
+# Cosines of lines that one file may cost: some seconds' worth, and more for each value of the run's model.
+_EFFORT, _EFFORT_PER_VALUE = 2_000_000_000, 20
 
 
 @dataclass
@@ -34,39 +36,41 @@ class Selection:
 
 
 def select(
-    search: Search,
-    adapters: list[SavedAdapter],
-    config: AdapterConfig,
-    tensors: Tensors,
-    blueprint: Blueprint,
-    source: str,
+    tensors: Tensors, template: Template, config_for: Callable[[int], AdapterConfig], source: str
 ) -> Selection:
-    """The distinct models, each with its adapter, by label and the main one first."""
-    placements = [each for each in search.found if not _MOMENTS.search(each.prefix) or each.resembles_ours()]
-    if len(placements) > 1:
-        # Copies that resemble the run's model come first, so that decoys cannot crowd them out.
-        placements.sort(
-            key=lambda each: (
-                not each.resembles_ours(),
-                -len(each.matrices),
-                bool(_AVERAGED.search(each.prefix)),
-            )
-        )
-    candidates = _with_adapters(placements, adapters, search, blueprint)
-    if not candidates:
-        raise InputError(_why_none(search, tensors, blueprint))
-    chosen, errors = Selection(), []
-    for assembly, adapter in candidates:
+    """The distinct models among the tensors, each with its adapter, by label and the main one first.
+
+    The choice follows from these arguments alone, none of which holds a key or a code. `config_for` gives
+    the file's word on the scale of so many adapters.
+    """
+    tensors, notes = plain_weights(_unwrapped(tensors, template), template.tensors)
+    effort = Effort(_EFFORT + _EFFORT_PER_VALUE * sum(tensor.size for tensor in template.floats.values()))
+    tensors = unflattened(template, tensors, replace(effort))
+    alike = likenesses(template.matrices, {n: t for n, t in tensors.items() if t.dtype.is_floating_point})
+    weights = {other for each in alike.values() for other in each} | template.tensors.keys()
+    search = AdapterSearch(template, {n: t for n, t in tensors.items() if n not in weights}, effort)
+    adapters = list(itertools.islice(search.sets(), MAX_STATES))
+    rest = {name: tensor for name, tensor in tensors.items() if name not in search.sources}
+    models = list(find_models(template, rest, alike, effort, has_adapters=bool(adapters)))
+    if not models:
+        raise InputError(_why_none(tensors, template))
+    config = config_for(sum(map(len, adapters))) if adapters else AdapterConfig()
+    chosen, errors, count = Selection(notes=notes), [], max(len(models), len(adapters))
+    for at in range(count):  # a file does not say which adapter was in use
         if len(chosen.states) == MAX_STATES:
             chosen.notes.append(f"left out further copies: only {MAX_STATES} are read")
             break
-        label, state = _label(assembly, adapter, chosen), SuspectState(assembly, source)
+        model, pairs = (
+            models[min(at, len(models) - 1)],
+            adapters[min(at, len(adapters) - 1)] if adapters else [],
+        )
+        label, state = model.prefix or "model", SuspectState(template, model.tensors, source)
+        label = f"{label} ({len(chosen.states) + 1})" if label in chosen.states else label
         try:
             with explained(source):
-                changes = adapter.read(config, blueprint) if adapter else {}
-            if len(candidates) > 1:  # a damaged decoy must not stop the real copy from being scored later
-                for name in state:
-                    state[name]
+                changes = {template.own_names[pair.weight]: search.read(pair, config) for pair in pairs}
+            for name in state if count > 1 else ():  # a damaged decoy must not stop the real copy's score
+                state[name]
         except InputError as error:
             errors.append(error)
             cause = str(error).partition(f"{source}: ")[2].rstrip(".")
@@ -74,36 +78,27 @@ def select(
             continue
         if not any(_is_within(state, changes, chosen.states[k], chosen.adapters[k]) for k in chosen.states):
             chosen.states[label], chosen.adapters[label] = state, changes
-            chosen.notes += _notes_on(assembly, adapter, f" in {label}" * (len(candidates) > 1))
+            chosen.notes += _notes_on(template, model, len(pairs), f" in {label}" * (count > 1))
     if not chosen.states:
         raise errors[0]
-    used = {name for assembly, _ in candidates for name in assembly.sources}
-    if spare := [name for name, t in tensors.items() if t.ndim > 1 and name not in used and "weight" in name]:
+    used = {name for model in models for name in model.sources}
+    if spare := [name for name, t in rest.items() if is_matrix(t) and name not in used and "weight" in name]:
         chosen.notes.append(f"ignored weights that have no place in the run's model: {listed(spare, 4)}")
+    if effort.left < 0:
+        chosen.notes.append("the file holds too many other tensors to look for fused layers in all of them")
+    chosen.notes += config.notes
     return chosen
 
 
-def _with_adapters(
-    placements: list[Assembly], adapters: list[SavedAdapter], search: Search, blueprint: Blueprint
-) -> list[tuple[Assembly, SavedAdapter | None]]:
-    """Each copy once for each of its adapters, since a file does not say which was in use."""
-    candidates: list[tuple[Assembly, SavedAdapter | None]] = []
-    for assembly in placements:
-        own = [adapter for adapter in adapters if adapter.prefix == assembly.prefix]
-        candidates += [(assembly, adapter) for adapter in own] or [(assembly, None)]
-    for adapter in adapters:
-        if not any(adapter.prefix == assembly.prefix for assembly in placements):
-            # An adapter that fits vouches for a head that was trained and saved with it.
-            beside = (each for each in search.doubtful if each.prefix == adapter.prefix and not each.resized)
-            candidates.append((next(beside, Assembly(adapter.prefix, blueprint)), adapter))
-    return candidates
-
-
-def _label(assembly: Assembly, adapter: SavedAdapter | None, chosen: Selection) -> str:
-    label = assembly.prefix or "model"
-    if label in chosen.states and adapter:
-        label = f"{label} ({adapter.name})"
-    return f"{label} ({len(chosen.states) + 1})" if label in chosen.states else label
+def _unwrapped(tensors: Tensors, template: Template) -> Tensors:
+    """The tensors that have values, with PEFT's wrappers out of the names of all but the adapters."""
+    rest: Tensors = {}
+    for name, tensor in tensors.items():
+        plain = name if name in template.own or "lora_" in name else merged_name(name)
+        # Beside its base model, the layer that an adapter brings with it is the one in use.
+        if tensor.size and (name in template.own or ".original_module." not in name):
+            rest[plain] = tensor if plain != name else rest.get(plain, tensor)
+    return rest
 
 
 def _is_within(
@@ -116,50 +111,38 @@ def _is_within(
     ) and all(name in other and torch.equal(state[name], other[name]) for name in state)
 
 
-def _notes_on(assembly: Assembly, adapter: SavedAdapter | None, where: str) -> list[str]:
-    blueprint = assembly.blueprint
-    own = blueprint.own_names
-    notes = [f"removed the prefix {assembly.prefix}."] if assembly.prefix else []
-    dtypes = {tensor.dtype for name, tensor in assembly.tensors.items() if name in blueprint.required}
-    if others := sorted(str(dtype).removeprefix("torch.") for dtype in dtypes - {torch.float32}):
-        notes.append(f"converted from {listed(others)}")
-    if assembly.resized:
-        notes.append(
-            f"kept widths that differ from the run's: {listed(map(own.__getitem__, assembly.resized), 4)}"
-        )
-    notes += assembly.notes
-    if adapter:
-        notes += [f"read low-rank adapters on {len(adapter.factors)} of the model's layers", *adapter.notes]
-    if left_out := [
-        f"{own[name]} ({why})" for name, why in assembly.left_out.items() if name in blueprint.required
-    ]:
-        notes.append(f"left out{where}, and not scored: {listed(left_out, _NAMED_IN_NOTE)}")
-    absent = [name for name in assembly.missing if name not in assembly.left_out]
-    if adapter and 2 * len(assembly.matrices) <= len(blueprint.matrices) and absent:
-        return [*notes, "the base model's weights are not in the file"]
-    if matrices := [own[name] for name in absent if name in blueprint.matrices]:
-        count = f"{len(matrices)} of the model's {len(blueprint.matrices)} weight layers"
+def _notes_on(template: Template, model: Model, adapted: int, where: str) -> list[str]:
+    own, missing = template.own_names, [name for name in template.floats if name not in model.tensors]
+    floats = {name: tensor for name, tensor in model.tensors.items() if name in template.floats}
+    notes = [f"removed the prefix {model.prefix}."] if model.prefix else []
+    if others := {str(t.dtype).removeprefix("torch.") for t in floats.values()} - {"float32"}:
+        notes.append(f"converted from {listed(sorted(others))}")
+    if resized := [own[name] for name, t in floats.items() if t.shape != template.floats[name].shape]:
+        notes.append(f"kept widths that differ from the run's: {listed(resized, 4)}")
+    notes += model.notes
+    matrices = [own[name] for name in missing if name in template.matrices]
+    if adapted:
+        notes.append(f"read low-rank adapters on {adapted} of the model's layers")
+        if 2 * len(matrices) >= len(template.matrices):
+            return [*notes, "the base model's weights are not in the file"]
+    if matrices:
+        count = f"{len(matrices)} of the model's {len(template.matrices)} weight layers"
         notes.append(f"missing{where}, and not scored, are {count}: {listed(matrices, _NAMED_IN_NOTE)}")
-    if vectors := [own[name] for name in absent if name not in blueprint.matrices]:
+    if vectors := [own[name] for name in missing if name not in template.matrices]:
         notes.append(f"biases, normalisation or constants that are missing{where}: {listed(vectors, 4)}")
-    if assembly.undecided and matrices:
-        notes.append(f"could not tell which layers these are: {listed(assembly.undecided, 4)}")
     return notes
 
 
-def _why_none(search: Search, tensors: Tensors, blueprint: Blueprint) -> str:
+def _why_none(tensors: Tensors, template: Template) -> str:
     if not tensors:
         return "it holds no tensors, so it is not a model."
-    if search.found:
-        return "it holds an optimiser's state or gradients, not a model."
-    for attempt in search.doubtful:
-        unscaled = [name for name in attempt.left_out if attempt.left_out[name].startswith("integers")]
-        if unscaled and not attempt.matrices:
-            return f"{listed(unscaled, 4)} hold integers, and it has no scales to turn them into weights."
-    theirs = [f"{name} {tensor.shape}" for name, tensor in tensors.items() if tensor.ndim > 1]
-    ours = [f"{blueprint.own_names[name]} {blueprint.required[name].shape}" for name in blueprint.matrices]
+    matrices = {name: tensor for name, tensor in tensors.items() if is_matrix(tensor)}
+    if matrices and not any(tensor.dtype.is_floating_point for tensor in matrices.values()):
+        return f"{listed(matrices, 4)} hold integers, and it has no scales to turn them into weights."
+    theirs = [f"{name} {tensor.shape}" for name, tensor in matrices.items()]
+    ours = [f"{template.own_names[name]} {tensor.shape}" for name, tensor in template.matrices.items()]
     return (
-        f"it is a different architecture, or not a model. The run's model has {listed(ours, 3)}; "
-        f"the file has {listed(theirs, 3) or 'no weight matrices'}. "
+        f"it is a different architecture, or an adapter for a different architecture, or not a model. "
+        f"The run's model has {listed(ours, 3)}; the file has {listed(theirs, 3) or 'no weight matrices'}. "
         "A model of another architecture can be traced only through its predictions."
     )

@@ -7,7 +7,6 @@ from collections import defaultdict
 from fedwitness.errors import InputError
 from fedwitness.phrases import listed
 from fedwitness.verification.loading.blobs import Blob
-from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.disk import Folder
 from fedwitness.verification.loading.formats import HEAD, format_of, read_contents
 from fedwitness.verification.loading.limits import MAX_FILES, MAX_INDEX_BYTES, MAX_NAME, Budget
@@ -37,7 +36,7 @@ def shards_listed(file: Blob) -> list[str]:
     return sorted(names) if all(isinstance(name, str) for name in names) else []
 
 
-def read_shards(names: list[str], folder: Folder, blueprint: Blueprint) -> Contents:
+def read_shards(names: list[str], folder: Folder) -> Contents:
     """The real tensors of the named files, and of the shards that any index among them lists."""
     names = [
         shard for name in names for shard in (folder.has(name) and shards_listed(folder.open(name))) or [name]
@@ -45,7 +44,7 @@ def read_shards(names: list[str], folder: Folder, blueprint: Blueprint) -> Conte
     if len(names) > MAX_FILES:
         raise InputError(f"it has more than {MAX_FILES:,} shards.")
     present = [name for name in names if folder.has(name)] or names
-    parts = {name: read_contents(name, folder, blueprint) for name in present}
+    parts = {name: read_contents(name, folder) for name in present}
     contents = parts[names[0]] if len(names) == 1 else _merged(parts, folder.budget)
     if absent := [printable(name[:MAX_NAME]) for name in names if name not in parts]:
         contents.notes.append(f"these shards are missing: {listed(absent)}")
@@ -62,7 +61,6 @@ def _merged(parts: dict[str, Contents], budget: Budget) -> Contents:
     return Contents(
         {name: _whole(by_name[name], budget) for name in sorted(by_name, key=natural_key)},
         f"{next(iter(parts.values())).form} in {len(parts)} shards",
-        ordered=False,
         notes=[note for part in parts.values() for note in part.notes],
         metadata={key: value for part in parts.values() for key, value in part.metadata.items()},
     )

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fedwitness.errors import FedwitnessError, InputError
-from fedwitness.verification.loading.assembly import Assembly
 from fedwitness.verification.loading.encodings import weight_norm_factor
-from fedwitness.verification.loading.stored import Tensors
+from fedwitness.verification.loading.finding.template import Template
+from fedwitness.verification.loading.stored import Stored, Tensors
 from fedwitness.verification.loading.tree import printable
 
 _DETAIL = 160  # characters of a library's own message: two lines of a terminal
@@ -51,22 +51,19 @@ class SuspectState(Mapping[str, Tensor]):
     It raises `InputError` if it meets damage.
     """
 
-    def __init__(self, assembly: Assembly, source: str) -> None:
+    def __init__(self, template: Template, placed: Tensors, source: str) -> None:
         self._source = source
-        self._ours = ours = assembly.blueprint.own
+        self._ours = ours = template.own
         self._tensors: Tensors = {}
-        lengths = {
-            plain.name: ours[own].shape
-            for own, plain in assembly.blueprint.plain_names.items()
-            if plain.factor
-        }
-        is_whole = not assembly.missing
-        for own, (name, factor) in assembly.blueprint.plain_names.items():
-            if tensor := assembly.tensors.get(name):
+        lengths = {plain.name: ours[own].shape for own, plain in template.plain_names.items() if plain.factor}
+        # Exporters drop counters, masks and biases of zeros, which hold nothing learnt.
+        is_whole = all(name in placed or _is_zero_bias(tensor) for name, tensor in template.floats.items())
+        for own, (name, factor) in template.plain_names.items():
+            if tensor := placed.get(name):
                 if factor is not None:
                     tensor = weight_norm_factor(tensor, factor, lengths[name])
                 self._tensors[own] = tensor
-            elif is_whole:  # exporters drop counters and masks, which hold nothing learnt
+            elif is_whole:
                 self._tensors[own] = ours[own]
 
     def __getitem__(self, name: str) -> Tensor:
@@ -110,6 +107,10 @@ def finite_part(tensor: Tensor, name: str) -> Tensor:
     if tensor.ndim > 1 and not tensor.isfinite().any():
         raise InputError(f"it has only non-finite values (NaN or infinity) in {name}.")
     return tensor.nan_to_num(0, 0, 0)
+
+
+def _is_zero_bias(tensor: Stored) -> bool:
+    return tensor.ndim == 1 and not tensor.read().any()
 
 
 def _type_for(tensor: Tensor) -> torch.dtype:

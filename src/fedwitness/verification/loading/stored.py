@@ -17,8 +17,6 @@ class Stored:
     read: Callable[[], Tensor]  # decodes the values at every call; the caller must not change them
     # The length and direction of a weight that the file keeps under weight normalisation.
     factors: tuple["Stored", ...] = ()
-    # Set where the format keeps one layout for Linear and Conv1D layers, which torch stores transposed.
-    may_be_transposed: bool = False
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Stored":

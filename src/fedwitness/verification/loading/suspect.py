@@ -16,18 +16,16 @@ from fedwitness.verification.loading.adapter_config import (
     read_adapter_config,
     unknown_scale,
 )
-from fedwitness.verification.loading.adapter_lists import take_adapter_list
-from fedwitness.verification.loading.adapters import LowRank, take_adapters
-from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.checkpoints import read_checkpoint
-from fedwitness.verification.loading.encodings import plain_weights
+from fedwitness.verification.loading.disk import Folder
+from fedwitness.verification.loading.finding.template import LowRank, OwnAdapter, Template
 from fedwitness.verification.loading.in_memory import contents_of
 from fedwitness.verification.loading.limits import Budget
-from fedwitness.verification.loading.orientation import oriented
-from fedwitness.verification.loading.search import Search
-from fedwitness.verification.loading.selection import Selection, select
+from fedwitness.verification.loading.selection import select
 from fedwitness.verification.loading.state import SuspectState, explained
 from fedwitness.verification.loading.tree import Contents, printable
+
+Adapters = Mapping[str, OwnAdapter] | None
 
 
 @dataclass(frozen=True)
@@ -51,51 +49,56 @@ class Suspect:
         return dict(state)
 
 
-def load_suspect(path: Path, template: Mapping[str, Tensor]) -> Suspect:
-    """Read a checkpoint, a shard index or a folder as data, and find the model that `template` describes.
+@dataclass(frozen=True)
+class OpenSuspect:
+    """A suspect's tensors, which are yet to be searched."""
 
-    `template` is the state_dict of the run's unmarked model, without its adapters. It may be lazy. The
-    states hold what could be placed, and go on reading from the file. Raises `InputError` if the file is
+    contents: Contents
+    source: str  # what to call it in a message
+    digest: Callable[[], str]  # of all that was read so far
+    folder: Folder | None = None
+
+    def find(self, template: Mapping[str, Tensor], adapters: Adapters = None) -> Suspect:
+        """Find the unmarked model `template`, and its `adapters`. No key or code has any part in that."""
+        with explained(self.source):
+            chosen = select(
+                self.contents.tensors, Template(template, adapters or {}), self._config, self.source
+            )
+        if self.folder and len(self.folder.files_read) > 1:
+            names = listed(map(printable, self.folder.files_read))
+            chosen.notes.append(f"the digest is the SHA-256 of the sha256sum listing of {names}")
+        notes = tuple(dict.fromkeys([*self.contents.notes, *chosen.notes]))
+        return Suspect(chosen.states, chosen.adapters, self.digest(), self.contents.form, notes)
+
+    def _config(self, layers: int) -> AdapterConfig:
+        if (config := config_in_gguf(self.contents.metadata)).alpha is not None:
+            return config
+        if self.folder is None:
+            return unknown_scale("a state_dict does not say")
+        return read_adapter_config(self.folder, self.folder.budget, layers)
+
+
+def open_suspect(path: Path, like: Mapping[str, Tensor]) -> OpenSuspect:
+    """Read a checkpoint, a shard index or a folder as data. It may be only so much larger than `like`."""
+    with explained(str(path)):
+        contents, folder = read_checkpoint(path, Budget(Template(like, {}).own))
+    return OpenSuspect(contents, str(path), folder.digest, folder)
+
+
+def load_suspect(path: Path, template: Mapping[str, Tensor], adapters: Adapters = None) -> Suspect:
+    """Open a suspect, and find in it the model that `template` describes.
+
+    `template` is the state_dict of the run's unmarked model, and may be lazy. Its `adapters` are given apart.
+    The states hold what could be placed, and go on reading from the file. Raises `InputError` if the file is
     bad, or holds neither a weight matrix of the model nor an adapter for one.
     """
-    blueprint = Blueprint(template)
-    with explained(str(path)):
-        contents, folder = read_checkpoint(path, Budget(blueprint.own), blueprint)
-        chosen = _place(
-            contents, blueprint, str(path), lambda layers: read_adapter_config(folder, folder.budget, layers)
-        )
-    if len(folder.files_read) > 1:
-        names = listed(map(printable, folder.files_read))
-        chosen.notes.append(f"the digest is the SHA-256 of the sha256sum listing of {names}")
-    notes = tuple(dict.fromkeys(chosen.notes))
-    return Suspect(chosen.states, chosen.adapters, folder.digest(), contents.form, notes)
+    return open_suspect(path, template).find(template, adapters)
 
 
-def suspect_from_tensors(tensors: Mapping[str, Any], template: Mapping[str, Tensor]) -> Suspect:
+def suspect_from_tensors(
+    tensors: Mapping[str, Any], template: Mapping[str, Tensor], adapters: Adapters = None
+) -> Suspect:
     """Place a state_dict that is in memory, as `load_suspect` places a file's. The digest is its tensors'."""
-    blueprint, source = Blueprint(template), "the state_dict"
-    with explained(source):
-        contents, sha256 = contents_of(tensors, Budget(blueprint.own))
-        chosen = _place(contents, blueprint, source, lambda _: unknown_scale("a state_dict does not say"))
-    return Suspect(chosen.states, chosen.adapters, sha256, contents.form, tuple(dict.fromkeys(chosen.notes)))
-
-
-def _place(
-    contents: Contents, blueprint: Blueprint, source: str, config_for: Callable[[int], AdapterConfig]
-) -> Selection:
-    if contents.metadata:
-        from fedwitness.verification.loading.gguf_layout import in_torchs_terms  # it needs the gguf extra
-
-        contents = in_torchs_terms(contents, blueprint)
-    tensors, adapters, adapter_notes = take_adapters(contents.tensors, blueprint)
-    if not adapters:
-        tensors, adapters = take_adapter_list(tensors, blueprint)
-    tensors, decoding_notes = plain_weights(tensors, blueprint.tensors)
-    tensors = oriented(tensors, blueprint)
-    search = Search(tensors, blueprint, ordered=contents.ordered)
-    config = config_in_gguf(contents.metadata)
-    if adapters and config.alpha is None:
-        config = config_for(sum(len(adapter.factors) for adapter in adapters))
-    chosen = select(search, adapters, config, tensors, blueprint, source)
-    chosen.notes = [*contents.notes, *decoding_notes, *chosen.notes, *adapter_notes, *config.notes]
-    return chosen
+    with explained(source := "the state_dict"):
+        contents, sha256 = contents_of(tensors, Budget(Template(template, {}).own))
+    return OpenSuspect(contents, source, lambda: sha256).find(template, adapters)

@@ -26,7 +26,6 @@ class Contents:
 
     tensors: Tensors
     form: str
-    ordered: bool = True  # whether the file keeps the order in which its tensors were saved
     notes: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)  # a GGUF file's settings
 
@@ -36,14 +35,14 @@ def natural_key(name: str) -> list[tuple[int, str]]:
     return [(len(part), part) if i % 2 else (0, part) for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def flatten(root: Any, form: str, budget: Budget, *, ordered: bool = True) -> Contents:
+def flatten(root: Any, form: str, budget: Budget) -> Contents:
     """Every tensor within `root`, under a dotted name."""
     walk = _Walk(budget)
     walk.visit(root, (), in_object=False)
     notes = ["dequantised integer weights"] if walk.decoder.saw_quantised else []
     if walk.foreign:
         notes.append(f"read Python objects as inert data: {listed(sorted(walk.foreign), 4)}")
-    return Contents(walk.tensors, form, ordered, notes)
+    return Contents(walk.tensors, form, notes)
 
 
 def printable(text: str) -> str:

@@ -28,6 +28,7 @@ from fedwitness.verification.whitebox.blending import Blend
 from fedwitness.verification.whitebox.identity import identical_copies
 from fedwitness.verification.whitebox.matrices import Matrices, plain_state
 from fedwitness.verification.whitebox.nearness import rank_models
+from fedwitness.verification.whitebox.templates import own_adapters
 from fedwitness.watermark.triggers.decoder import pooled, success_rate
 
 # Models to read before a scan may stop short: the second number is for a suspect that is a copy bit for bit.
@@ -67,7 +68,9 @@ class WeightReader:
         self._layout, self._base = self._scheme.layout, evidence.base()
         self.references = References(evidence)
         self.references.note_missing()
+        # What suspects are searched for: the latest model's weights and adapters.
         self.template = self._plain(evidence.latest.model)
+        self.adapters = own_adapters(self._layout, self._whole(evidence.latest.model))
         self.exposure = Exposure(evidence, self.references, others=others)
         self._copies_of = lru_cache(None)(partial(marked_copies, evidence))
         self._shapes = evidence.carrier_shapes
@@ -230,10 +233,12 @@ class WeightReader:
         models = range(self.evidence.latest.model + 1)
         return AdapterReader(self.evidence, self.references, models, self._layout.carriers)
 
-    def _plain(self, number: int) -> State:
+    def _whole(self, number: int) -> State:
         """The whole model that is nearest to that one."""
-        _, weights = self.references.whole_near(number)
-        return plain_state(self._layout, self.evidence.interface.whole(weights, self._base))
+        return self.evidence.interface.whole(self.references.whole_near(number)[1], self._base)
+
+    def _plain(self, number: int) -> State:
+        return plain_state(self._layout, self._whole(number))
 
     def _align(self, suspect: Matrices, number: int) -> Alignment:
         reference = Matrices(self._layout, self._plain(number))

@@ -1,1 +1,1 @@
-"""Read the weights out of an ONNX file, in PyTorch's layout. The graph is parsed, never run."""
+"""Read the weights out of an ONNX file. The graph is parsed, never run."""

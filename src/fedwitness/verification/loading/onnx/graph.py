@@ -1,6 +1,5 @@
 """An ONNX graph's constants: its initialisers, and the outputs of nodes that only restate them."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -21,64 +20,38 @@ def attributes(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def input_name(node: NodeProto, position: int | None) -> str:
-    """The name of the node's input at that position, or "" if it has none."""
-    return node.input[position] if position is not None and position < len(node.input) else ""
-
-
 class Graph:
-    """An ONNX graph's constants, and which of them a layer has taken."""
+    """An ONNX graph's constants, and the nodes that do more than restate them."""
 
     def __init__(self, graph: onnx.GraphProto, folder: Folder, budget: Budget) -> None:
-        self.nodes, self.budget, self.saw_quantised = graph.node, budget, False
+        self.budget, self.saw_quantised = budget, False
         self.constants: State = {}
-        self.consumers: dict[str, list[NodeProto]] = defaultdict(list)
+        self.operators: list[NodeProto] = []
         self._folder = folder
-        self._initialisers = [each.name for each in graph.initializer]
-        self._folded_from: dict[str, list[str]] = {}
         self._origins: dict[str, str] = {}
-        self._taken: set[str] = set()
+        self._rounded_later: set[str] = set()
         budget.tensors.spend(len(graph.initializer))
         for initialiser in graph.initializer:
             if (tensor := self._tensor(initialiser)) is not None:
                 self.constants[initialiser.name] = tensor
         for node in graph.node:
-            for name in node.input:
-                self.consumers[name].append(node)
-            if (tensor := self._fold(node)) is not None:
-                budget.pay_for(tensor.shape)
-                self.constants[node.output[0]] = tensor
-                if node.op_type not in ("Constant", "Identity"):  # an Identity names a repeated parameter
-                    self._folded_from[node.output[0]] = list(node.input)
-                    self._origins[node.output[0]] = self.origin(node.input[0])
+            if (tensor := self._fold(node)) is None:
+                self.operators.append(node)
+                continue
+            budget.pay_for(tensor.shape)
+            self.constants[node.output[0]] = tensor
+            if node.op_type not in ("Constant", "Identity"):  # an Identity names a repeated parameter
+                self._origins[node.output[0]] = self.origin(node.input[0])
+            if node.op_type == "QuantizeLinear":
+                self._rounded_later.add(self.origin(node.input[0]))
 
     def origin(self, name: str) -> str:
         """The initialiser that a constant came from."""
         return self._origins.get(name, name)
 
-    def input(self, node: NodeProto, position: int | None) -> Tensor | None:
+    def input(self, node: NodeProto, position: int) -> Tensor | None:
         """The node's input at that position, if it is a constant."""
-        name = input_name(node, position)
-        return self.constants.get(name) if name else None
-
-    def take(self, node: NodeProto, position: int | None) -> Tensor | None:
-        """An input that a layer has accounted for, with all that it was folded from.
-
-        It is paid for at each use, since many layers may share it, and each makes a copy.
-        """
-        waiting = [input_name(node, position)]
-        while waiting:
-            self._taken.add(name := waiting.pop())
-            waiting += self._folded_from.pop(name, [])
-        if (tensor := self.input(node, position)) is not None:
-            self.budget.pay_for(tensor.shape)
-        return tensor
-
-    def untaken(self) -> State:
-        """The initialisers that no layer has taken."""
-        return {
-            n: self.constants[n] for n in self._initialisers if n in self.constants and n not in self._taken
-        }
+        return self.constants.get(node.input[position]) if position < len(node.input) else None
 
     def _tensor(self, proto: onnx.TensorProto) -> Tensor | None:
         checked_shape(proto.dims, self.budget)
@@ -125,7 +98,7 @@ class Graph:
                 return torch.cat(inputs, attributes(node)["axis"])
             case "DequantizeLinear", _ if others:
                 self.saw_quantised = True
-                if any(n.op_type == "QuantizeLinear" for n in self.consumers[self.origin(node.input[0])][:1]):
+                if self.origin(node.input[0]) in self._rounded_later:
                     return value  # stored in full precision, and rounded only when the graph runs
                 return dequantise(value, others[0], self.input(node, 2), attributes(node).get("axis", 1))
         return None

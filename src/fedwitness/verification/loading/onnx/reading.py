@@ -1,7 +1,6 @@
 """From an ONNX file to named tensors, within the budget."""
 
 import io
-from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -9,33 +8,22 @@ import onnx
 from fedwitness.errors import InputError
 from fedwitness.phrases import listed
 from fedwitness.verification.loading.blobs import Blob
-from fedwitness.verification.loading.blueprint import Blueprint
 from fedwitness.verification.loading.disk import Folder
 from fedwitness.verification.loading.limits import MAX_DEPTH, Budget
-from fedwitness.verification.loading.onnx.blocks import restore_filters
 from fedwitness.verification.loading.onnx.graph import Graph
-from fedwitness.verification.loading.onnx.operators import PRODUCTS, layers_in
+from fedwitness.verification.loading.onnx.weights import weights_in
 from fedwitness.verification.loading.stored import Stored
 from fedwitness.verification.loading.tree import Contents, flatten, printable
 
 
-def read_onnx(file: Blob, folder: Folder, budget: Budget, blueprint: Blueprint) -> Contents:
-    """The weights of an ONNX file, named and laid out as PyTorch has them."""
+def read_onnx(file: Blob, folder: Folder, budget: Budget) -> Contents:
+    """The weights of an ONNX file."""
     budget.held_bytes.spend(file.size)
     content = bytes(file.read())
     _count_fields(io.BytesIO(content), len(content), onnx.ModelProto.DESCRIPTOR, budget, 0)
     graph = Graph(onnx.load_model_from_string(content).graph, folder, budget)
-    notes = restore_filters(graph, blueprint)
-    tensors = {
-        stem + leaf: replace(Stored.of(t), may_be_transposed=operator in PRODUCTS and t.ndim == 2)
-        for stem, (operator, layer) in layers_in(graph, blueprint).items()
-        for leaf, t in layer.items()
-    }
-    unknown = set()
-    for name, tensor in graph.untaken().items():
-        if tensor.is_floating_point():
-            tensors.setdefault(name, Stored.of(tensor))
-        unknown |= {node.op_type for node in graph.consumers[name] if node.domain and tensor.ndim > 1}
+    weights, unknown = weights_in(graph)
+    tensors, notes = {name: Stored.of(tensor) for name, tensor in weights.items()}, []
     if unknown:
         notes.append(
             f"did not decode the weights of these operators: {listed(map(printable, sorted(unknown)))}"

@@ -1,0 +1,142 @@
+"""Place one copy's matrices: by their values, whole or else in pieces, and by a guess where that fails."""
+
+import math
+from collections import Counter
+
+from fedwitness.phrases import listed
+from fedwitness.verification.loading.finding.guessing import (
+    HINT,
+    NEGLIGIBLE,
+    Axes,
+    cheapest,
+    fitting,
+    guesses,
+)
+from fedwitness.verification.loading.finding.lines import Effort
+from fedwitness.verification.loading.finding.names import Names
+from fedwitness.verification.loading.finding.pieces import Pieces, PieceSearch, joined
+from fedwitness.verification.loading.finding.template import Template, is_matrix, known_values
+from fedwitness.verification.loading.finding.views import Turn
+from fedwitness.verification.loading.finding.whole import Alike
+from fedwitness.verification.loading.stored import Tensors
+
+NEARLY_ALL = 0.75  # of a model: a new head or stem leaves more, and unrelated networks share less
+# Guessing takes quadratic time. This leaves room for a mask and a scale beside each tensor, and a new head.
+_GUESSED_PER_TENSOR, _GUESSED_BESIDES = 4, 64
+
+
+class Matrices:
+    """Where the run's matrices lie among the real tensors `free`, whose `names` may be ours."""
+
+    def __init__(self, template: Template, free: Tensors, names: Names, alike: Alike, effort: Effort) -> None:
+        self._template, self._ours, self._free, self._names = template, template.matrices, free, names
+        self._alike = {name: {o: each for o, each in alike[name].items() if o in free} for name in alike}
+        self.whole: dict[str, tuple[str, Turn]] = {}
+        self.pieces: dict[str, Pieces] = {}
+        self._find_whole()
+        self._find_pieces(effort)
+        self.by_values = {*self.whole, *self.pieces}
+        self._guess()
+        self._leave_units()
+
+    @property
+    def sources(self) -> set[str]:
+        """The file's tensors that were taken."""
+        whole = {other for other, _ in self.whole.values()}
+        return whole | {piece.name for each in self.pieces.values() for piece in each.parts}
+
+    def tensors(self) -> Tensors:
+        """The matrices in our layout, still unread."""
+        whole = {name: turn.later(self._free[other]) for name, (other, turn) in self.whole.items()}
+        return whole | joined(self.pieces, self._ours, self._free)
+
+    def notes(self) -> list[str]:
+        """What was undone."""
+        renamed = [name for name, (other, _) in self.whole.items() if self._names.get(name) != other]
+        kinds = {
+            "found under other names": [name for name in renamed if name in self.by_values],
+            "found with their axes in another order": [
+                name for name, (other, turn) in self.whole.items() if turn.moves(self._free[other].shape)
+            ],
+            "found fused with others, in parts or in another order": list(self.pieces),
+            "placed by their shapes, spread and order": [
+                name for name in renamed if name not in self.by_values
+            ],
+        }
+        own = self._template.own_names
+        return [f"{kind}: {listed(map(own.__getitem__, each), 4)}" for kind, each in kinds.items() if each]
+
+    def _left(self) -> tuple[Tensors, Tensors]:
+        """Our matrices that are still to be placed, and the file's tensors that are still free."""
+        ours = {n: t for n, t in self._ours.items() if n not in self.whole and n not in self.pieces}
+        taken = self.sources
+        return ours, {name: tensor for name, tensor in self._free.items() if name not in taken}
+
+    def _find_whole(self) -> None:
+        costs = {
+            name: {
+                other: math.log(1 - each.correlation + NEGLIGIBLE) - HINT * (self._names.get(name) == other)
+                for other, each in options.items()
+            }
+            for name, options in self._alike.items()
+        }
+        for name, other in cheapest(costs).items():
+            if (found := self._alike[name][other]).is_even:
+                self.whole[name] = other, found.turn
+
+    def _find_pieces(self, effort: Effort) -> None:
+        ours, theirs = self._left()
+        search = PieceSearch(theirs, effort)
+        for name, matrix in ours.items():
+            other = self._names.get(name)
+            within = other if other in theirs and theirs[other].size == matrix.size else None
+            if found := search.find(matrix, within):
+                self.pieces[name] = found
+
+    def _guess(self) -> None:
+        ours, theirs = self._left()
+        found = [*self.whole.values(), *filter(None, map(self._as_whole, self.pieces))]
+        usual: Axes = Counter(turn.axes for other, turn in found if 1 not in self._free[other].shape)
+        placed: Names = {}
+        if len(self._names) >= NEARLY_ALL * len(self._template.floats):  # so the names are no coincidence
+            named = ((name, other) for name in ours if (other := self._names.get(name)) in theirs)
+            placed = {name: other for name, other in named if fitting(ours[name], theirs[other], usual)}
+        rest = {
+            n: t for n, t in ours.items() if n not in placed and not self._template.twin(n, self.by_values)
+        }
+        spare = {name: t for name, t in theirs.items() if is_matrix(t) and name not in placed.values()}
+        if len(spare) <= _GUESSED_PER_TENSOR * len(self._template.tensors) + _GUESSED_BESIDES:
+            may_be_resized = not self.by_values or any(each.has_moved for each in self.pieces.values())
+            placed |= guesses(rest, spare, self._names, self._alike, usual, may_be_resized)
+        # The layers that fit in only one way come first, and show how a square one is turned.
+        for name in sorted(placed, key=lambda name: len(set(ours[name].shape)) < ours[name].ndim):
+            likeness = self._alike[name].get(placed[name])
+            if turn := likeness.turn if likeness else fitting(ours[name], theirs[placed[name]], usual):
+                self.whole[name] = placed[name], turn
+                usual[turn.axes] += 1
+
+    def _as_whole(self, name: str) -> tuple[str, Turn] | None:
+        """If the pieces are of one tensor: that, and the turn that gives it our axes but moves no unit."""
+        (own, (piece, *others)), shape = self.pieces[name], self._ours[name].shape
+        if others or self._free[piece.name].ndim != len(shape) or piece.turn.mirrored or piece.turn.crop:
+            return None
+        axes = tuple(piece.turn.axes[own.axes.index(axis)] for axis in range(len(shape)))
+        turned = tuple(self._free[piece.name].shape[axis] for axis in axes)
+        return (piece.name, Turn(axes, turned)) if turned[2:] == shape[2:] else None
+
+    def _leave_units(self) -> None:
+        """Leave units where a leaker put them, and undo only what a converter did.
+
+        The alignment follows units from layer to layer. And with some put back, the function would change.
+        """
+        users = Counter(piece.name for each in self.pieces.values() for piece in each.parts)
+        alone = {
+            name: whole for name in self.pieces if (whole := self._as_whole(name)) and users[whole[0]] == 1
+        }
+        guessed = (known_values(self._ours[name]) is not None for name in self.whole.keys() - self.by_values)
+        is_shuffled = alone and (not all(self.pieces[name].is_regular for name in alone) or any(guessed))
+        for name, whole in alone.items():
+            found = self.pieces[name]
+            if found.is_in_place or (is_shuffled and not found.is_strided):
+                self.whole[name] = whole
+                del self.pieces[name]

@@ -1,0 +1,188 @@
+"""Matrices that a file holds in pieces, within larger tensors, or with their rows in another order."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedwitness.verification.loading.finding.lines import COMPARED, Effort, match_lines
+from fedwitness.verification.loading.finding.template import known_values
+from fedwitness.verification.loading.finding.views import (
+    Turn,
+    crops,
+    levelled_lines,
+    readable,
+    spread,
+    turns,
+    with_last,
+)
+from fedwitness.verification.loading.stored import Stored, Tensors
+
+_SHORTEST_LINE = 4  # values; shorter ones are too many, and tell nothing
+_MOST_STEPS = 4  # different ones from line to line: four gates in another order have that many
+_CLEAR = 0.7  # a mean cosine: lines with two gates of four in place have 0.5, so other ways are tried too
+_ORDERS_TRIED = 3  # a layer reads the residual stream, or the units of one of the last two layers
+
+Views = Callable[[tuple[int, ...], tuple[int, ...]], list[Turn]]
+
+
+class Piece(NamedTuple):
+    """Some lines of one of the file's tensors, and the rows that they are."""
+
+    name: str
+    turn: Turn
+    lines: Tensor
+    rows: Tensor
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """Those lines of the tensor."""
+        return self.turn.of(tensor)[self.lines]
+
+
+class Pieces(NamedTuple):
+    """All the pieces of a matrix."""
+
+    turn: Turn  # makes the matrix into the rows that were looked up
+    parts: list[Piece]
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether the lines are in an order that a converter would give them, and no leaker's shuffle."""
+        steps = self.parts[0].lines.diff()
+        return len(steps.unique()) <= max(1, min(_MOST_STEPS, len(steps) // _MOST_STEPS))
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether neighbouring rows lie a fixed way apart, as only a converter would put them."""
+        steps = self.parts[0].lines.diff()
+        return self.is_regular and len(steps) > _MOST_STEPS and bool(steps.mode().values != 1)
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the first piece is all of its tensor, with every line where we have it."""
+        first = self.parts[0]
+        return first.turn.shape == self.turn.shape and torch.equal(first.lines, first.rows)
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether the pieces are one tensor whose units were shuffled, added or removed."""
+        return len(self.parts) == 1 and (not self.is_regular or self.parts[0].turn.shape != self.turn.shape)
+
+
+class PieceSearch:
+    """Looks up the rows, or else the columns, of the run's matrices among the lines of some tensors."""
+
+    def __init__(self, tensors: Tensors, effort: Effort) -> None:
+        self._tensors, self._effort = tensors, effort
+        self._shapes = {tensor.shape for tensor in tensors.values()}
+        self._pool = cache(self._lines_of)
+        self._orders: dict[int, list[Tensor]] = defaultdict(list)  # of shuffled units, by their number
+
+    def find(self, matrix: Stored, within: str | None) -> Pieces | None:
+        """The matrix's pieces, in the one tensor `within` or else in any."""
+        best, found = 0.0, None
+        for mean, pieces in self._candidates(matrix, within):
+            if mean > best:
+                best, found = mean, pieces
+            if mean > _CLEAR:
+                break
+        return found and self._noted(found)
+
+    def _candidates(self, matrix: Stored, within: str | None) -> Iterator[tuple[float, Pieces]]:
+        for views_of, (turn, line) in product([turns] if within else [turns, crops], _ways(matrix.shape)):
+            if self._effort.left < 0 or not any(views_of(shape, line) for shape in self._shapes):
+                continue
+            if (values := known_values(matrix)) is None:
+                return
+            known = (rows := turn.of(values)).any(0).nonzero()
+            columns = range(int(known[0]), int(known[-1]) + 1)
+            views, pool = (self._lines_of if within else self._pool)(within, views_of, line, columns)
+            places, sizes = _places(columns), torch.tensor([each.shape[0] for _, each in views])
+            # A layer whose inputs were shuffled has no whole lines, but the layer before shows their order.
+            shuffles, run = [] if within else self._orders[line[0]][::-1], rows.shape[1] // line[0]
+            moved = (order[places // run] * run + places % run for order in shuffles[:_ORDERS_TRIED])
+            for ours in (places, *moved) if views else ():
+                match = match_lines(levelled_lines(rows[:, ours]), pool, sizes, self._effort)
+                found = Pieces(turn, list(_split(match[0], views)) if match else [])
+                # Layers that lie side by side are in one tensor. Two models from one seed share loose ends.
+                if match and (views_of is turns or (match[1] > _CLEAR and len(found.parts) == 1)):
+                    yield match[1], found
+
+    def _noted(self, found: Pieces) -> Pieces:
+        _, turn, lines, rows = found.parts[0]
+        if not found.is_regular and len(found.parts) == 1:
+            count = found.turn.shape[0]
+            if turn.shape[0] % count == 0 and int(lines.min()) // count == int(lines.max()) // count:
+                order = torch.arange(count).index_put((lines % count,), rows)
+                if not any((order == each).float().mean() > 0.5 for each in self._orders[count]):
+                    self._orders[count].append(order)
+        return found
+
+    def _lines_of(
+        self, within: str | None, views_of: Views, line: tuple[int, ...], columns: range
+    ) -> tuple[list[tuple[str, Turn]], Tensor]:
+        """Each way to see the tensors as such lines, and a sample of all those lines."""
+        views, samples = [], [torch.zeros(0, len(places := _places(columns)))]
+        for name in [within] if within else self._tensors:
+            ways = views_of(self._tensors[name].shape, line)
+            # A line's sample is held until the search ends, so it counts for far more than one cosine.
+            cost = sum(turn.shape[0] + 1024 for turn in ways) * 4 * COMPARED
+            if ways and self._effort.allows(cost) and (values := readable(self._tensors[name])) is not None:
+                views += [(name, turn) for turn in ways]
+                samples += [levelled_lines(turn.of(values)[:, places]) for turn in ways]
+        return views, torch.cat(samples)
+
+
+def _places(columns: range) -> Tensor:
+    return columns.start + spread(len(columns), COMPARED)
+
+
+def _ways(shape: tuple[int, ...]) -> Iterator[tuple[Turn, tuple[int, ...]]]:
+    """The turns that may leave lines whole, with a line's shape: rows, columns, then single axes."""
+    long = [axis for axis, size in enumerate(shape) if size > 1]
+    lasts = [tuple(a for a in range(long[0], len(shape)) if a != axis) for axis in long[:2]]
+    for last in lasts + [(axis,) for axis in reversed(long)] * (len(long) > 2):
+        if (turn := with_last(shape, last)).shape[1] >= _SHORTEST_LINE:
+            yield turn, tuple(shape[axis] for axis in last)
+
+
+def _split(source: Tensor, views: list[tuple[str, Turn]]) -> Iterator[Piece]:
+    ends = torch.tensor([turn.shape[0] for _, turn in views]).cumsum(0)
+    blocks = torch.bucketize(source, ends, right=True).masked_fill(source < 0, -1)
+    for block in blocks[source >= 0].unique().tolist():
+        (name, turn), rows = views[block], (blocks == block).nonzero()[:, 0]
+        yield Piece(name, turn, source[rows] - ends[block] + turn.shape[0], rows)
+
+
+def joined(found: Mapping[str, Pieces], ours: Tensors, theirs: Tensors) -> Tensors:
+    """The tensors that the pieces make, still unread. Rows that the file lacks are zeros, as if pruned."""
+    users: dict[str, dict[int, Piece]] = defaultdict(dict)
+    for piece in (piece for each in found.values() for piece in each.parts):
+        users[piece.name][id(piece)] = piece
+
+    @cache  # or a tensor that stacks all the layers would be read once for each
+    def cut_up(name: str) -> dict[int, Tensor]:
+        values = theirs[name].values()
+        return {key: piece.of(values) for key, piece in users[name].items()}
+
+    def read(name: str) -> Tensor:
+        turn, parts = found[name]
+        cuts = [
+            cut_up(piece.name)[id(piece)]
+            if len(users[piece.name]) > 1
+            else piece.of(theirs[piece.name].values())
+            for piece in parts
+        ]
+        rows = cuts[0].new_zeros(turn.shape)
+        for piece, cut in zip(parts, cuts, strict=True):
+            rows[piece.rows] = cut.to(rows.dtype)
+        return turn.back(rows, ours[name].shape)
+
+    return {
+        n: Stored(ours[n].shape, theirs[each.parts[0].name].dtype, partial(read, n))
+        for n, each in found.items()
+    }
