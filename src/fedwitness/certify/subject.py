@@ -21,6 +21,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.groups import run_folders
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models.evaluation import BATCH_SIZE, evaluating
+from fedwitness.models.plain import load_state
 from fedwitness.tensors import State, norm, pick_device
 
 Runs = str | Path | Sequence[str | Path]
@@ -104,7 +105,7 @@ class Subject:
         """The run's latest model, in which exactly the trained tensors require gradients."""
         model = run.architecture.build() if self.architecture is None else copy.deepcopy(self.architecture)
         try:
-            model.load_state_dict(self.weights(run))
+            load_state(model, self.weights(run))
         except RuntimeError as error:
             raise InputError(f"The model does not fit the weights of {run.folder}: {error!s:.500}") from error
         for name, parameter in model.named_parameters():

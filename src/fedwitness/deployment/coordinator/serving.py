@@ -30,6 +30,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.groups import group_counts, group_runs
 from fedwitness.files import is_disk_full
+from fedwitness.models.plain import load_state
 from fedwitness.models.secret_start import secret_weights
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
@@ -137,7 +138,7 @@ def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:
     if not (is_run(out) or settings.model.weights):
         model, public = copy.deepcopy(model), model.state_dict()
         secret = secret_weights(settings.model, task.input_shape, task.classes)
-        model.load_state_dict(secret)
+        load_state(model, secret)
         matrices = (name for name in trainable_names(model) if secret[name].ndim > 1)
         known = [name for name in matrices if secret[name].equal(public[name])]
         if known and settings.watermark.enabled:

@@ -14,6 +14,7 @@ from fedwitness.defences.recorded_rules import bounds_of, norm_votes
 from fedwitness.defences.standings import Standings
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Drop
+from fedwitness.models.plain import load_state
 from fedwitness.server.budget import expected_clients
 from fedwitness.server.issuer import Issuer
 from fedwitness.settings import Settings
@@ -159,7 +160,7 @@ class Coalition:
 
     def _holding(self, state: State) -> nn.Module:
         """In eval mode, since it is the global model's answers that count."""
-        self._model.load_state_dict(state)
+        load_state(self._model, state)
         for layer in self._model.eval().modules():
             if isinstance(layer, nn.RNNBase):
                 layer.train()  # cuDNN gives no gradient otherwise

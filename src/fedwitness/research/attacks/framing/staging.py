@@ -13,6 +13,7 @@ from fedwitness.client.site import Site
 from fedwitness.data import Dataset, partition
 from fedwitness.defences.clipping import clip
 from fedwitness.errors import InputError
+from fedwitness.models.plain import load_state
 from fedwitness.research.attacks.framing.arithmetic import averaged, minus, plus, scaled
 from fedwitness.research.attacks.framing.rehearsal import Rehearsal
 from fedwitness.research.attacks.framing.routes import Knowledge
@@ -111,7 +112,7 @@ def stage(
     before = STEERINGS[plot.steering](leaker, start) if plot.steering else start
     steers = plot.steering is not None and not plot.supplies_start
     first = copy.deepcopy(model).eval()
-    first.load_state_dict(start if steers else before)
+    load_state(first, start if steers else before)
     rounds = steers + 1 + plot.waits + 1
     settings = settings.model_copy(update={"rounds": rounds})
     issuer = open_run(
