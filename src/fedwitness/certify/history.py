@@ -99,6 +99,8 @@ def not_convex_sgd(run: Evidence, head: LinearHead | None) -> list[str]:
         obstacles.append("The clients ran their own code, so the ledger does not say how they trained.")
     elif training.optimizer != "sgd" or training.momentum:
         obstacles.append('Local training must be plain SGD: training.optimizer = "sgd" and momentum = 0.')
+    if any(part.epsilon for checkpoint in run.checkpoints for part in checkpoint.contributions):
+        obstacles.append("A site trained under its own privacy budget, with secret batches and noise.")
     if not marks_are_fixed(run, head):
         obstacles.append("The marks depend on the weights, so they differ between the twin runs.")
     elif run.settings.watermark.enabled and not run.settings.aggregation.rebase:

@@ -79,6 +79,8 @@ class Federation:
         """
         round, secure = self.engine.begin_training(number), self.engine.secure
         for client, content in self._replies(round):
+            if epsilon := self._epsilon_of(client):
+                round.epsilons[client] = epsilon
             with self.engine.screening(client):
                 if secure:
                     secure.offer(client, text_in(content))
@@ -112,6 +114,10 @@ class Federation:
                 round.settle(client)
                 round.scores[client] = {"accuracy": score, EXAMPLES: examples}
         self.engine.finish_evaluation()
+
+    def _epsilon_of(self, client: str) -> float | None:
+        """Give the budget under which the client made its latest reply, if any."""
+        return self.settings.site_privacy.epsilon if self.settings.site_privacy else None
 
     def _require_quorum(self, round: Round) -> None:
         """Raise if too few of the round's clients are left. In a simulation, one will do."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from fedwitness.defences.clipping import clip
 from fedwitness.defences.notices import margin_notice, notices_of
+from fedwitness.defences.private_sites import may_follow_sites, noise_to_trace
 from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Contribution, Disclosure
@@ -60,10 +62,11 @@ class TrainingRound(Round):
         self.on_update: Callable[[Update], Update] = lambda update: update  # gives what the rule is to get
         self.piecemeal = False  # some updates were clipped and weighed before others had arrived
         self.covered = self._bounds.covers and issuer.marks(number, "train")
-        self._flushed, self._widest = False, 0.0
+        self._flushed, self._widest, self._least_noise = False, 0.0, 0.0
         self._is_classifier, self._facts = holds_class_scores(self._run), dict[str, JsonValue]()
         self._softmax: list[bool] = []  # each update's sign of class scores, while that is unknown
         self.accepted: dict[str, Contribution] = {}
+        self.epsilons: dict[str, float] = {}  # of the sites that say they train under a budget of their own
         self._limits = Limits(self._run, number, issuer.standings.before())
         self._backlog = Backlog(self._run.folder)
         self.changes = Changes(issuer, may_differ)
@@ -81,7 +84,7 @@ class TrainingRound(Round):
         sensitivity = self.issuer.sensitivity(is_classifier)
         if not self._bounds.noise_calibrated:
             return self._bounds.noise, self._bounds.noise * sensitivity
-        sigma = calibrated_noise(self._run, sensitivity, is_classifier, self._gain)
+        sigma = max(calibrated_noise(self._run, sensitivity, is_classifier, self._gain), self._least_noise)
         return sigma, sigma * sensitivity * self._gain
 
     def _set_level_again(self, bits: int) -> None:
@@ -103,6 +106,21 @@ class TrainingRound(Round):
         if self._observes_outputs:
             self._is_classifier = self._facts[FACT] = 2 * sum(self._softmax) > len(self._softmax)
             self._set_level_again(bits=1)
+
+    def _suit_private_sites(self, step: Step, applied: Applied) -> None:
+        """Raise the noise as far as private sites' copies need, by rounded norms whose bits are paid."""
+        if not (self.noise and may_follow_sites(self._run, self.number)):
+            return
+        influences = []
+        for client, share in step.shares.items():
+            self.noise.charge(client, 1)  # whether it says that it is private
+            if client in self.epsilons:
+                length, clip = self.accepted[client].norm, applied.clips.get(client, applied.update_clip)
+                rounded = math.inf if length is None else self._bounds.vote(length)  # a sum shows only clips
+                influences.append(share * min(rounded, clip or rounded))
+        untouched = expected_score(self._run, defaultdict(float))
+        self._least_noise = noise_to_trace(influences, self._bounds.parameters, untouched)
+        self.noise.sigma, self.noise.effect = self._level()
 
     def accept(
         self, client: str, reply: Mapping[str, Tensor], examples: object, counted: bool = True
@@ -216,6 +234,7 @@ class TrainingRound(Round):
             if step is None:
                 return None
             self._charge_private_round(step)
+            self._suit_private_sites(step, applied)
             state, model_norm = self._take(step, applied.model_clip, sigma)
             if not all(state[name].isfinite().all() for name in step.parameters):
                 logger.warning(
@@ -233,7 +252,10 @@ class TrainingRound(Round):
             self.metrics | self.costs.summary(),
             round=self.number,
             rule=self.rule.name,
-            contributions=[self._completed(part, step, applied) for part in self.accepted.values()],
+            contributions=[
+                self._completed(part, step, applied).model_copy(update={"epsilon": self.epsilons.get(client)})
+                for client, part in self.accepted.items()
+            ],
             update_clip=applied.update_clip,
             model_clip=applied.model_clip,
             noise=self.noise.sigma if self.noise else sigma,

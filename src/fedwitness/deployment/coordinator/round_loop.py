@@ -1,5 +1,6 @@
 """The built-in round loop, among sites that come and go."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -41,6 +42,7 @@ class Coordinator(Federation):
             issuer, settings, grid, sites.admitted, task.test_data, timeout, EVERYONE, sleep=sleep
         )
         self._outline, self.encodings = task.outline, dict[str, str]()
+        self._epsilons: dict[str, object] = {}  # as each site's latest reply has it
         self.delivered: set[str] = set()
         sites.check_count()
 
@@ -63,8 +65,13 @@ class Coordinator(Federation):
         chosen = self._sample(round.number)
         self._sites.doing = f"round {round.number}: {round.stage}", round.outstanding
         for client, reply in self._send(round, chosen):
-            self._compare_classes(client, reply.pop("site", None))
+            self._compare_classes(client, about := reply.pop("site", None))
+            self._epsilons[client] = about.get("epsilon") if isinstance(about, ConfigRecord) else None
             yield client, reply
+
+    def _epsilon_of(self, client: str) -> float | None:
+        claim = self._epsilons[client]
+        return claim if isinstance(claim, float) and 0 < claim < math.inf else None
 
     def _require_quorum(self, round: Round) -> None:
         require_quorum(round, len(round.addressed), self._sites, self.settings.clients.per_round)
