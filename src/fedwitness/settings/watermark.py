@@ -6,8 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from fedwitness.settings.section import LocalPath, Section
 
-# It costs a small language model under 1% of its perplexity, and shows in a few thousand tokens.
-FOR_TEXT = 0.12
+USUAL_BUDGET = 0.03
 
 
 class WatermarkSettings(Section):
@@ -18,12 +17,12 @@ class WatermarkSettings(Section):
     start_round: PositiveInt = 1
     """Copies of earlier rounds carry no mark and cannot be traced, so a later start gives a warning. Released
     copies are marked all the same."""
-    budget: float = Field(0.03, gt=0, le=1)
+    budget: float = Field(USUAL_BUDGET, gt=0, le=1)
     """The code's effect on the outputs, relative to their spread. The automatic noise grows with it."""
     release_budget: float | None = Field(None, gt=0, le=1)
-    """The same for released copies, which nobody trains on. By default `budget`, but at least 0.12 for a
-    Hugging Face language model, so that its text can be traced. At half of it, the mark costs a quarter of
-    the perplexity, and a trace from text takes four times the tokens."""
+    """The same for released copies, which nobody trains on. By default it is `budget`. But if that is left as
+    it is too, a Hugging Face language model's releases are marked at 0.008 nats a token, measured on the
+    model's own text, so that text can be traced. That costs under 1% of perplexity."""
     solver: Literal["closed-form", "paper"] = "closed-form"
     """How triggers are taught: in closed form, or by the DUW paper's gradient steps."""
     code: bool | None = None
@@ -71,7 +70,12 @@ class WatermarkSettings(Section):
 
     def release_gain(self, writes_text: bool) -> float:
         """How many times stronger the code is in a released copy than in a training copy."""
-        return (self.release_budget or max(self.budget, FOR_TEXT * writes_text)) / self.budget
+        return (self.release_budget or self.budget) / self.budget
+
+    @property
+    def suits_itself_to_text(self) -> bool:
+        """Whether the strength of a language model's releases is left to be measured."""
+        return self.has_code and self.release_budget is None and self.budget == USUAL_BUDGET
 
     @model_validator(mode="after")
     def _range_is_ordered(self) -> Self:
