@@ -105,6 +105,12 @@ def config_of(model: Any) -> bytes | None:
     return _as_file(model.peft_config[name].to_dict() | {"inference_mode": True}) if name else None
 
 
+def invocation_of(model: Any) -> list[int]:
+    """The tokens after which activated LoRA's adapters act. Empty for any other model."""
+    name = _active_name(model)
+    return list(name and getattr(model.peft_config[name], "alora_invocation_tokens", None) or ())
+
+
 def self_contained(config: bytes, base: Callable[[], State]) -> tuple[bytes, State]:
     """The configuration for a folder, and the tensors of the `base` without which it would load wrongly."""
     settings = json.loads(config)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwitness.errors import InputError
+from fedwitness.models.adapters import invocation_of
 from fedwitness.models.dataflow import Dataflow
 from fedwitness.models.interface import FORM, PLACE, Batch, Input, Interface, taken_apart
 from fedwitness.models.layers import Matrix, matrices_of, weights_of
@@ -119,6 +120,11 @@ def _discover(model: nn.Module, interface: Interface, example: list[Tensor], is_
     rows = 5 if len(example[0]) == 3 else 3
     matrices, batch = matrices_of(model), [tensor[torch.arange(rows) % len(tensor)] for tensor in example]
     resizable = len({len(tensor) for tensor in example}) == 1 and FORM not in str(interface)
+    if tokens := invocation_of(model):
+        resizable = False  # made-up rows would lack them, and hide the mark's effect
+        runs = (t.unfold(-1, len(tokens), 1) for t in example if t.shape[-1] >= len(tokens))
+        if not any((each == torch.tensor(tokens)).all(-1).any() for each in runs):
+            raise refusal("its adapters never act on the example. Put their alora_invocation_tokens in it")
     with WritesUndone(model.state_dict()) as writes:
         try:
             output, flow, fed = _watch(model, matrices, interface, batch if resizable else example)

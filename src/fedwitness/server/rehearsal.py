@@ -28,6 +28,7 @@ from fedwitness.verification.statistics.scoring import LayerReading, Reading, vi
 from fedwitness.verification.whitebox.adapters import AdapterReader
 from fedwitness.verification.whitebox.matrices import Matrices, plain_state
 from fedwitness.verification.whitebox.reader import READERS, WeightReader
+from fedwitness.verification.whitebox.templates import own_adapters
 from fedwitness.watermark.code.calibration import LEAST_SCORE_SPREAD, centred, rms
 
 GLANCE = 4096  # values of a layer to read first. They score over 50, so the rest is seldom needed.
@@ -62,7 +63,7 @@ def _check_trace(issuer: Issuer, entry: Copy, saved: Path) -> None:
     whole = run.interface.whole(issuer.reference, issuer.model.state_dict())
     needed, best = threshold(views_of(len(layout.carriers)), DEFAULT_ERROR_BOUND), 0.0
     try:
-        suspect = load_suspect(saved, plain_state(layout, whole))
+        suspect = load_suspect(saved, plain_state(layout, whole), own_adapters(layout, whole))
         label = next(iter(suspect.states))
         for reading in filter(None, _readings(issuer, suspect.states[label], suspect.adapters[label])):
             if (best := max(best, float(view_scores(run.keys, [entry], reading).max()))) >= needed:
