@@ -87,8 +87,9 @@ def test_private_sites_train_trace_and_report_only_what_is_covered(tmp_path, cli
         (c.client, c.examples) for each in Evidence.open(box.run).checkpoints for c in each.contributions
     }
     assert claims == {("a", a.terms.account.read().examples), ("b", 300)} != {("a", 300), ("b", 300)}
+    assert "1 of 2 sites say that they protect each example" in cli("status", box.run).out
     shown = cli("receipts", tmp_path / "a", "--ledger", box.run).out
-    assert (shown.count("ran, epsilon 1"), shown.count("refused evaluate")) == (2, 2)
+    assert (shown.count("ran privately"), shown.count("refused evaluate")) == (2, 2)
 
 
 def test_a_reply_holds_no_loss_time_or_true_count(recorded, site):

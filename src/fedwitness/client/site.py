@@ -9,6 +9,7 @@ from torch import nn
 from fedwitness.client.training import BatchTransform, train_locally
 from fedwitness.data import Dataset
 from fedwitness.models import loss_and_accuracy
+from fedwitness.models.plain import load_state
 from fedwitness.settings.task import TrainingSettings
 from fedwitness.tensors import State, state_of
 
@@ -82,5 +83,5 @@ class Site:
         return int.from_bytes(hashlib.sha256(f"{self.seed}/{server_round}/{self.name}".encode()).digest()[:7])
 
     def _holding(self, state: State) -> nn.Module:
-        self.model.to(self.device).load_state_dict(state)
+        load_state(self.model.to(self.device), state)
         return self.model

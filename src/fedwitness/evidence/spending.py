@@ -1,5 +1,6 @@
 """What a run's ledger says of its privacy, in words."""
 
+import math
 from decimal import ROUND_CEILING, Context
 
 from fedwitness.evidence.entries import Spend
@@ -18,8 +19,25 @@ def changed_from_outside(run: RunRecord) -> bool:
 
 def privacy_statement(run: RunRecord) -> str:
     """Say what privacy the run guarantees so far."""
+    statements = filter(None, (_of_the_server(run), _of_the_sites(run)))
+    return " ".join(statements) or "Privacy: no guarantee. The run has no [privacy] table."
+
+
+def _of_the_sites(run: RunRecord) -> str | None:
+    loosest = dict[str, float]()  # infinite for a site that ever trained without a budget
+    for part in (part for checkpoint in run.checkpoints for part in checkpoint.contributions):
+        loosest[part.client] = max(loosest.get(part.client, 0), part.epsilon or math.inf)
+    if not (epsilons := [each for each in loosest.values() if each < math.inf]):
+        return None
+    return (
+        f"Privacy: {len(epsilons)} of {len(loosest)} sites say that they protect each example with a budget "
+        f"of their own, of epsilon {rounded_up(max(epsilons))} at most."
+    )
+
+
+def _of_the_server(run: RunRecord) -> str | None:
     if run.settings.privacy is None:
-        return "Privacy: no guarantee. The run has no [privacy] table."
+        return None
     spends = run.of_kind(Spend)
     if not spends:
         return "Privacy: nothing is spent yet."

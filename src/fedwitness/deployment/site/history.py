@@ -6,7 +6,7 @@ from fedwitness.deployment.site.receipt_book import Errand, Page
 from fedwitness.deployment.site.work import CHANGING, Work, differences, without
 
 COLUMNS = ["time (UTC)", "run", "round", "stage", "line", "digest", "code", "settings", "outcome"]
-SHOWN = 12  # digits of the code's and the settings' digests; JSON has them all
+SHOWN = 16  # digits of each digest; JSON has them all
 
 
 def in_order(lines: Iterable[Errand]) -> list[Errand]:
@@ -19,12 +19,12 @@ def row_of(line: Errand) -> list[str]:
     work = line.work
     if isinstance(line, Page):
         copy = line.head.delivery
-        sent = [copy.run[:16], str(copy.round), copy.stage, str(copy.entry + 1), copy.digest]
+        sent = [copy.run[:16], str(copy.round), copy.stage, str(copy.entry + 1), copy.digest[:SHOWN]]
     else:
         sent = ["", "", work.type if work else "", "", "no model"]
     if work is None:
         return [_time(line), *sent, "", "", ""]
-    outcome = "refused" if work.refused else f"ran, epsilon {work.epsilon:g}" if work.epsilon else "ran"
+    outcome = "refused" if work.refused else "ran privately" if work.epsilon else "ran"
     return [_time(line), *sent, (work.digests.code or "")[:SHOWN], work.digests.settings[:SHOWN], outcome]
 
 

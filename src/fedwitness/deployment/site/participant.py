@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
@@ -64,7 +66,8 @@ class Participant(Recipient):
         self._app = make_client_app(lambda _: self.site)
 
     def prepare(self) -> None:
-        rehearse(self.site)
+        # The step has no noise, and a model may keep more of it than the server's weights overwrite.
+        rehearse(replace(self.site, model=deepcopy(self.site.model)) if self.terms.budget else self.site)
 
     def _answer(self, message: Message, context: Context) -> Message:
         try:
