@@ -9,7 +9,15 @@ if TYPE_CHECKING:
 
 PURPOSES = {"train": "for training in round {}", "evaluate": "for evaluation in round {}"}
 LARGE_NUMBERS = {3: "a thousand", 6: "a million", 9: "a billion", 12: "a trillion"}
-
+WHAT_A_MODEL_SHOWS = (
+    "This shows which copy the suspect was made from. It does not show who passed it on: the copy may have "
+    "been stolen, and the operator can make any copy again."
+)
+WHAT_TEXT_SHOWS = (
+    "This shows which copy the text came from, directly or not. It does not show that the service holds that "
+    "copy, or even that the copy left its holder: whoever can query a copy can relay, replay or learn from "
+    "its text. And the operator can make any copy again."
+)
 
 BASES = {
     "proved": (
@@ -39,7 +47,9 @@ def headline(verdict: Verdict) -> str:
     if verdict.verdict == "traced":
         *others, last = verdict.accused
         whose = f"copies given to {', '.join(others)} and {last}" if others else f"copy given to {last}"
-        return f"TRACED: the suspect carries the mark of the {whose}."
+        return f"TRACED: the {'text' if verdict.is_of_text else 'suspect'} carries the mark of the {whose}."
+    if verdict.is_of_text:
+        return "INCONCLUSIVE: the text shows nobody's mark clearly enough to name them."
     if verdict.verdict == "inconclusive":
         return "INCONCLUSIVE: the suspect resembles this run's model, but nobody can be named."
     return "NO MATCH: the suspect carries nobody's mark, and does not resemble this run's model."
@@ -72,8 +82,7 @@ def reasons(verdict: Verdict) -> list[str]:
         scale,
         " ".join(scores),
         *bases_of(verdict),
-        "This shows which copy the suspect was made from. It does not show who passed it on: the copy may "
-        "have been stolen, and the operator can make any copy again.",
+        WHAT_TEXT_SHOWS if verdict.is_of_text else WHAT_A_MODEL_SHOWS,
     ]
 
 

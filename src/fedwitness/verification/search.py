@@ -1,8 +1,8 @@
 """The one search of a run's copies, whatever the suspect is.
 
-Weights, adapters, answers and a bundle's patches are each a `Source` of vectors. A source is told only which
-unmarked model to read against, and is given no code. The search compares its vectors with the codes, takes
-off what others could have learnt of them, and decides how far to go.
+Weights, adapters, answers, text and a bundle's patches are each a `Source` of vectors. A source is told only
+which unmarked model to read against, and is given no code. The search compares its vectors with the codes,
+takes off what others could have learnt of them, and decides how far to go.
 """
 
 import math
@@ -41,6 +41,7 @@ class Source:
     exact: Collection[int] = ()  # the ledger indices of the copies that the suspect is, bit for bit
     routine: Routine | None = None  # without one, every model is read
     label: str | None = None  # takes the layer's place in a score
+    whole: bool = False  # whether to test all layers together only, and none alone
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ class Search:
         scores: list[Score] = []
         for group, regions in self._exposure.groups(copies, source.nearest, source.exact):
             for reading in source.read(number, regions):
-                self._tests_left -= len(group) * views_of(len(reading))
+                self._tests_left -= len(group) * (1 if source.whole else views_of(len(reading)))
                 if self._tests_left < 0:
                     raise RuntimeError("The search makes more tests than its threshold pays for.")
-                scores += self._exposure.score(group, reading, source.nearest, source.exact)
+                scores += self._exposure.score(group, reading, source.nearest, source.exact, source.whole)
         return [replace(score, view=source.label) for score in scores] if source.label else scores

@@ -1,6 +1,6 @@
 """Who leaked this checkpoint?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -55,16 +55,15 @@ class Verifier:
         if model is not None and not fitting:
             raise InputError("The model that you gave does not have the tensors of the run's model.")
         trusted = not public_key or trust_model_code
+        self._own_model, self._is_trusted, self._device = model, trusted, device
+        self._language_models: dict[str, nn.Module] = {}
         # The groups of one run share a model.
-        models: dict[object, tuple[nn.Module | None, str]] = {}
+        models: dict[str, tuple[nn.Module | None, str]] = {}
         self._readers = []
         for evidence in self.runs:
-            key = evidence.settings.model, *evidence.start.tensors, evidence.start.files.get(paths.BASE)
-            if str(key) not in models:
-                models[str(key)] = _architecture(
-                    evidence, model if evidence in fitting else None, trusted, device
-                )
-            self._readers.append(WeightReader(evidence, models[str(key)][0], self.runs))
+            if (key := _model_key(evidence)) not in models:
+                models[key] = _architecture(evidence, model if evidence in fitting else None, trusted, device)
+            self._readers.append(WeightReader(evidence, models[key][0], self.runs))
         self.model = next(iter(models.values()))[0]
         self._notes = [f"WSR was not measured: {why}" for _, why in models.values() if why]
 
@@ -124,20 +123,44 @@ class Verifier:
             ).items()
         }
 
+    def language_model(self, evidence: Evidence, config: Callable[[], bytes | None]) -> nn.Module:
+        """A run's model, ready to read text. `config` finds a configuration where the run records none."""
+        if (key := _model_key(evidence)) in self._language_models:
+            return self._language_models[key]
+        architecture = evidence.architecture
+        if self._own_model is not None and architecture.matches(self._own_model):
+            model = architecture.fitted(self._own_model)
+        elif paths.MODEL_CONFIG in evidence.start.files:
+            model = architecture.language_model(evidence.fixed_file(paths.MODEL_CONFIG))
+        elif evidence.settings.model.factory and self._is_trusted:
+            model = architecture.build()
+        elif found := config():
+            model = architecture.language_model(found)
+        else:
+            raise InputError(
+                "Tracing text needs the run's model to run here. Give --model, a --tokenizer whose folder "
+                "has the model's config.json, or --trust-model-code for the code that came with an export."
+            )
+        return self._language_models.setdefault(key, model.to(pick_device(self._device)))
+
     def _load(self, suspect: SuspectLike) -> tuple[list[tuple[WeightReader, Suspect]], list[str]]:
         """The suspect as each run reads it, and notes on the runs whose model it does not hold."""
         loaded, errors = [], {}
         for reader in self._readers:
             try:
                 if isinstance(suspect, Mapping):
-                    loaded.append((reader, suspect_from_tensors(suspect, reader.template)))
+                    loaded.append((reader, suspect_from_tensors(suspect, reader.template, reader.adapters)))
                 else:
-                    loaded.append((reader, load_suspect(Path(suspect), reader.template)))
+                    loaded.append((reader, load_suspect(Path(suspect), reader.template, reader.adapters)))
             except InputError as error:
                 errors[reader.evidence.folder] = error
         if not loaded:
             raise next(iter(errors.values()))
         return loaded, [f"{folder} was not searched: {error}".rstrip(".") for folder, error in errors.items()]
+
+
+def _model_key(evidence: Evidence) -> str:
+    return str((evidence.settings.model, *evidence.start.tensors, evidence.start.files.get(paths.BASE)))
 
 
 def _as_list(given: Paths) -> list[Path]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.reading import Evidence
@@ -15,6 +15,10 @@ LOOSEST_ERROR_BOUND = 0.05
 WITHHELD = (
     "the suspect holds a trace of a copy that accuses nobody, since other clients may have learnt that much "
     "of it from training; a worn leak and a forgery both look like this"
+)
+CLIPPED_BY_SITES = (
+    "this run used secure sums, in which each site clips its own update; the error bound assumes that the "
+    "accused site's fedwitness did so, as it does unless it is altered"
 )
 
 
@@ -84,6 +88,7 @@ class Verdict:
     suspect: SuspectInfo
     ledger_heads: list[str]
     notes: list[str]
+    is_of_text: ClassVar[bool] = False
 
     def to_json(self) -> dict[str, Any]:
         """The fields, as `trace --json` prints them."""
@@ -135,6 +140,9 @@ def decide(
     named = {client.name for client in accused}
     if any(s.unguarded >= needed and s.copy.client not in named for each in findings for s in each.scores):
         notes = [*notes, WITHHELD]
+    summed = {str(each.evidence.folder) for each in findings if each.evidence.settings.aggregation.secure}
+    if any(client.run in summed and client.stage != "release" for client in accused):
+        notes = [*notes, CLIPPED_BY_SITES]
     return Verdict(
         verdict="traced" if accused else "inconclusive" if related else "no-match",
         accused=[client.name for client in accused],

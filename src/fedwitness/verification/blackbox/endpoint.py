@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,10 +15,11 @@ from fedwitness.errors import InputError
 from fedwitness.verification.blackbox import wire
 from fedwitness.verification.blackbox.answers import Predict
 from fedwitness.verification.blackbox.negotiation import Form, Images, Negotiator
-from fedwitness.verification.blackbox.transport import Refusal, Transport
+from fedwitness.verification.blackbox.transport import Refusal, Transport, address
 
 logger = logging.getLogger(__name__)
 
+_FORM = "https://HOST/v2/models/NAME"
 _MODEL_PATH = re.compile(r"(.*/v2/models/[^/]+(?:/versions/[^/]+)?)(?:/infer)?/?")
 _VERSIONED = re.compile(r"(.*/v2/models/[^/]+)/versions/([^/]+)")
 _WHOLE_TYPES = {"UINT8", "UINT16", "UINT32", "UINT64", "INT16", "INT32", "INT64"}
@@ -38,6 +39,8 @@ class Endpoint:
         timeout: Seconds for one request.
         retries: Further attempts after one fails.
         token_env: The environment variable that holds a bearer token.
+        token_header: The header that takes the token as it is, such as `api-key`, in place of a bearer's.
+        headers: Further headers for every request.
         ca_file: Certificates to trust, in place of the system's.
         input_range: Black and white to an endpoint that takes floats, such as `(0, 255)`, if not the run's.
         output: The output to read, where there are several.
@@ -50,13 +53,17 @@ class Endpoint:
         timeout: float = 30.0,
         retries: int = 3,
         token_env: str | None = None,
+        token_header: str | None = None,
+        headers: Mapping[str, str] | None = None,
         ca_file: str | Path | None = None,
         input_range: tuple[float, float] | None = None,
         output: str | None = None,
     ) -> None:
         if input_range and not -math.inf < input_range[0] < input_range[1] < math.inf:
             raise InputError("The input range must be black and then white, with black the lower.")
-        self._transport = Transport(_model_address(url), timeout, retries, token_env, ca_file)
+        self._transport = Transport(
+            _model_address(url), timeout, retries, token_env, ca_file, token_header, headers
+        )
         self._input_range, self._output = input_range, output
         self._dropped_version: str | None = None
 
@@ -145,17 +152,10 @@ class Endpoint:
 
 
 def _model_address(text: str) -> httpx.URL:
-    """Check and normalise the address. No message repeats it, since it may hold a password."""
-    try:
-        url = httpx.URL(text.strip())
-    except (httpx.InvalidURL, UnicodeError):
-        url = httpx.URL()
-    if url.userinfo or url.query:
-        raise InputError("The address may hold no password and no query. Give a token with --token-env.")
-    path = _MODEL_PATH.fullmatch(url.raw_path.decode())
-    if url.scheme not in ("http", "https") or not url.host or not path or (url.port or 0) > 65535:
-        raise InputError("An endpoint's address looks like https://HOST/v2/models/NAME.")
-    return url.copy_with(raw_path=path[1].encode(), fragment=None)
+    url = address(text, _FORM)
+    if not (path := _MODEL_PATH.fullmatch(url.raw_path.decode())):
+        raise InputError(f"An endpoint's address looks like {_FORM}. For a language model, add --text.")
+    return url.copy_with(raw_path=path[1].encode())
 
 
 def _layout(declared: list[int], shape: tuple[int, ...]) -> tuple[bool, bool, list[int]]:

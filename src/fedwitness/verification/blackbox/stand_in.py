@@ -9,6 +9,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
+from fedwitness.models.plain import load_state
 from fedwitness.tensors import State
 from fedwitness.verification.blackbox.answers import are_labels
 from fedwitness.verification.blackbox.queries import batch_size_for
@@ -38,7 +39,7 @@ class StandIn:
         self._scheme, self._spread, self._effect = scheme, spread, effect
         self.steps = 0
         self._model = copy.deepcopy(model).eval().requires_grad_(False)
-        self._model.to(memory_format=torch.contiguous_format).load_state_dict(reference)  # as L-BFGS needs
+        load_state(self._model.to(memory_format=torch.contiguous_format), reference)  # as L-BFGS needs
         self._free = {
             name: p.requires_grad_() for name, p in self._model.named_parameters() if name in trainable
         }

@@ -5,6 +5,7 @@ import os
 import re
 import ssl
 import threading
+from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
 from time import monotonic, sleep, time
@@ -19,6 +20,8 @@ MAX_REPLY_BYTES = 16 << 20
 MAX_RETRIES = 10
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0
 PASSING_TROUBLE = {408, 429, 500, 502, 503, 504}
+# These would change where a request goes, or how it and its reply are framed.
+OWN_HEADERS = {"host", "accept-encoding", "connection", "content-length", "content-type", "transfer-encoding"}
 
 
 class Refusal(InputError):
@@ -33,7 +36,14 @@ class Transport:
     """Sends requests to the address that the user named, through no redirect and no proxy."""
 
     def __init__(
-        self, url: httpx.URL, timeout: float, retries: int, token_env: str | None, ca_file: str | Path | None
+        self,
+        url: httpx.URL,
+        timeout: float,
+        retries: int,
+        token_env: str | None,
+        ca_file: str | Path | None,
+        token_header: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         if not 0 < timeout <= 86_400 or not 0 <= retries <= MAX_RETRIES:
             raise InputError(
@@ -41,6 +51,7 @@ class Transport:
             )
         self.url, self._timeout, self._retries = str(url), timeout, retries
         self._token = None if token_env is None else _token(token_env, url)
+        self._headers = _headers(headers or {}, self._token, token_header)
         try:
             self._tls = (
                 ssl.create_default_context(cafile=ca_file) if url.scheme == "https" or ca_file else None
@@ -61,20 +72,23 @@ class Transport:
             raise InputError(f"No answer from {self.url} (attempts: {attempts}): {reason}") from None
 
     def quote(self, text: str) -> str:
-        """The server's words, made safe to show. It may have repeated the token."""
+        """The server's words, made safe to show."""
+        return "".join(c if c.isprintable() else " " for c in self.without_token(text)[:300])
+
+    def without_token(self, text: str) -> str:
+        """The server's words, in which it may have repeated the token."""
         if self._token:
             for form in (self._token, self._token.replace("/", "\\/")):  # JSON may escape a slash
                 text = text.replace(form, "[token]")
-        return "".join(c if c.isprintable() else " " for c in text[:300])
+        return text
 
     def _attempt(self, url: str, body: Message | None) -> Message:
-        headers = {"Accept-Encoding": "identity"}  # a compressed reply could be of any size
-        if self._token:
-            headers["Authorization"] = f"Bearer {self._token}"
         # An empty context trusts nobody, and saves loading the system's certificates for plain HTTP.
         tls = self._tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         deadline = monotonic() + self._timeout
-        with httpx.Client(headers=headers, timeout=self._timeout, verify=tls, trust_env=False) as client:
+        with httpx.Client(
+            headers=self._headers, timeout=self._timeout, verify=tls, trust_env=False
+        ) as client:
             # httpx times each read alone, so a server that trickles bytes could hold us for ever.
             watchdog = threading.Timer(self._timeout, client.close)
             watchdog.start()
@@ -102,7 +116,7 @@ class Transport:
             if len(content) > MAX_REPLY_BYTES:
                 raise InputError(
                     f"The reply from {self.url} is larger than {MAX_REPLY_BYTES >> 20} MiB. "
-                    "Try a smaller batch size, or name one output."
+                    "Try a smaller batch size or shorter replies, or name one output."
                 )
         return content
 
@@ -115,6 +129,36 @@ class Transport:
         elif status in (401, 403) and not self._token:
             words += " If it needs a token, name the variable that holds it with --token-env."
         return Refusal(self.url, status, words, _asked_pause(response.headers))
+
+
+def address(text: str, form: str) -> httpx.URL:
+    """Check an address, which should look like `form`. No message repeats it: it may hold a password."""
+    try:
+        url = httpx.URL(text.strip())
+    except (httpx.InvalidURL, UnicodeError):
+        url = httpx.URL()
+    if url.userinfo or url.query:
+        raise InputError("The address may hold no password and no query. Give a token with --token-env.")
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+        raise InputError(f"An endpoint's address looks like {form}.")
+    return url.copy_with(fragment=None)
+
+
+def _headers(given: Mapping[str, str], token: str | None, token_header: str | None) -> dict[str, str]:
+    """The headers of every request. No message repeats a value, or a name that may be one."""
+    if token_header is not None and token is None:
+        raise InputError("--token-header needs --token-env, the variable that holds the token.")
+    headers = {name.lower(): value.strip() for name, value in given.items()}
+    if "authorization" in headers:
+        raise InputError("Give a token with --token-env, which keeps it off the command line.")
+    if token:
+        headers[(token_header or "authorization").lower()] = token if token_header else f"Bearer {token}"
+    for name, value in headers.items():
+        if not (re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) and re.fullmatch(r"[ -~]+", value)):
+            raise InputError('A header looks like "X-Project: audit", in plain ASCII and on one line.')
+        if name in OWN_HEADERS:
+            raise InputError(f"The header {name} cannot be changed.")
+    return headers | {"accept-encoding": "identity"}  # a compressed reply could be of any size
 
 
 def _may_pass(error: BaseException) -> bool:

@@ -46,12 +46,17 @@ class Exposure:
         self._whole = lru_cache(None)(self.accounts.whole)
 
     def score(
-        self, copies: Sequence[Copy], reading: Reading, nearest: int | None, exact: Collection[int] = ()
+        self,
+        copies: Sequence[Copy],
+        reading: Reading,
+        nearest: int | None,
+        exact: Collection[int] = (),
+        whole: bool = False,
     ) -> list[Score]:
         """The best view of each of `copies`, which are all of one model, less what others could have learnt.
 
         `nearest` is the model most like the suspect. The suspect is, bit for bit, the copies at the ledger
-        indices in `exact`.
+        indices in `exact`. With `whole`, the only view is that of all layers together.
         """
         scores, shapes = [], self._evidence.carrier_shapes
         for group, regions in self.groups(copies, nearest, exact):
@@ -61,6 +66,8 @@ class Exposure:
                 else reading
             )
             z, views = view_scores(self._codes, group, part), [*part, ALL_LAYERS]
+            if whole:
+                z[:, :-1] = -math.inf
             measured = [at for at, copy in enumerate(group) if self._is_measured(copy)]
             scores += self._measured([group[at] for at in measured], part, z[measured], nearest, exact)
             for copy, row in zip(group, z, strict=True):
