@@ -108,7 +108,7 @@ def config_of(model: Any) -> bytes | None:
 def invocation_of(model: Any) -> list[int]:
     """The tokens after which activated LoRA's adapters act. Empty for any other model."""
     name = _active_name(model)
-    return list(name and getattr(model.peft_config[name], "alora_invocation_tokens", None) or ())
+    return list((name and getattr(model.peft_config[name], "alora_invocation_tokens", None)) or ())
 
 
 def self_contained(config: bytes, base: Callable[[], State]) -> tuple[bytes, State]:

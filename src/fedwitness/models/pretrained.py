@@ -34,6 +34,11 @@ def config_of(model: Any) -> bytes | None:
     return json.dumps(config, indent=2).encode()
 
 
+def context_of(model: Any) -> int | None:
+    """The most tokens that the model reads at once, if it has a Hugging Face configuration that says so."""
+    return getattr(getattr(model, "config", None), "max_position_embeddings", None)
+
+
 def build(config: bytes, adapter_config: bytes | None, state: Mapping[str, Tensor]) -> nn.Module:
     """The causal language model whose whole state_dict is `state`. It shares those tensors."""
     transformers = library("transformers")

@@ -44,16 +44,13 @@ class Marker:
         paper_solver: PaperSolver | None = None,
         calibration: Calibration | None = None,
         against_distillation: tuple[Tensor, float] | None = None,
-        release_gain: float = 1.0,
     ) -> None:
         """`previous` is the model of the round before. With it, triggers disturb real inputs less.
 
         `against_distillation` has the ordinary inputs and the strength for that code, in released copies.
-        `release_gain` multiplies the amplitudes in released copies.
         """
         self._scheme, self._model, self._reference = scheme, model.eval(), reference
         self._paper_solver, self._against_distillation = paper_solver, against_distillation
-        self._release_gain = release_gain
         self._weights = {name: widened(tensor.to(device_of(model))) for name, tensor in reference.items()}
         self.amplitudes: dict[str, float] = {}
         if paper_solver and not code:
@@ -70,10 +67,10 @@ class Marker:
         return self._calibration.sensitivity(is_classifier)
 
     @torch.no_grad()
-    def mark(self, copy: CopyId, index: int, clients: int) -> State:
-        """The copy for the client with decoder row `index`, of `clients` so far."""
+    def mark(self, copy: CopyId, index: int, clients: int, gain: float = 1.0) -> State:
+        """The copy for the client with decoder row `index`, of `clients` so far. `gain` scales its code."""
         scheme = self._scheme
-        changed = {scheme.layout.coded(layer): self._coded(copy, layer) for layer in self.amplitudes}
+        changed = {scheme.layout.coded(layer): self._coded(copy, layer, gain) for layer in self.amplitudes}
         if scheme.layout.feature_layer is not None:
             weights, rows = self._weights | changed, scheme.decoder(clients)
             if self._paper_solver:
@@ -117,14 +114,14 @@ class Marker:
             )
         return code
 
-    def _coded(self, copy: CopyId, layer: str) -> Tensor:
+    def _coded(self, copy: CopyId, layer: str, gain: float) -> Tensor:
         layout, metric = self._scheme.layout, self._calibration.metrics[layer]
         weight, code = layout.carrier(layer, self._weights), self._scheme.keys.code(copy, layer)
         coded, width = _blank_like(weight), weight[0].numel()
         amplitude = self.amplitudes[layer]
-        if copy.stage == "release" and self._release_gain != 1:
+        if gain != 1:
             ceiling = self._scheme.recipe.code.most_amplitude * coded_size(layout, layer, self._weights)
-            amplitude = min(self._release_gain * amplitude, max(amplitude, ceiling))
+            amplitude = min(gain * amplitude, max(amplitude, ceiling))
         step = max(LEAST_ROWS, CHUNK // width) if weight.is_cpu else len(weight)
         for first in range(0, len(weight), step):
             rows = weight[first : first + step].flatten(1)
