@@ -129,7 +129,9 @@ def test_no_seed_fixes_the_noise_the_batches_or_dropout(rate, noise, middle):
         (mlp().bfloat16(), r"model.float\(\)"),
     ],
 )
-def test_a_model_that_cannot_train_privately_is_refused_with_the_fix(model, words):
+@pytest.mark.parametrize("held", [1, 2])
+def test_a_model_that_cannot_train_privately_is_refused_with_the_fix(model, words, held, monkeypatch):
+    monkeypatch.setattr(private_training, "MOST_HELD", held)
     with pytest.raises(UnfitModel, match=words):
         check_private_model(model, (6,))
 

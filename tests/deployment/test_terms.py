@@ -3,6 +3,7 @@
 import json
 import os
 import py_compile
+import re
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 from deployment.federations import Sandbox, coordinate
 from flwr.app import ConfigRecord, Context, Message, RecordDict
+from manual import blocks
 
 from fedwitness.client import private_site
 from fedwitness.deployment.common.task import Task
@@ -165,7 +167,7 @@ def test_deleting_every_copy_of_the_account_stops_the_site(recorded, site, tmp_p
     assert spent(site()) == pytest.approx(0.5)
     for path in private.terms.account.paths:
         path.unlink()
-    assert "cannot read its own" in ask(private, recorded.train, server_round=2).error.reason
+    assert "cannot use its own" in ask(private, recorded.train, server_round=2).error.reason
     for terms in ({}, {"epsilon": 4}):
         with pytest.raises(InputError, match="account is lost"):
             site(**terms)
@@ -275,7 +277,8 @@ def test_pinned_settings_are_held_until_the_file_is_edited(recorded, site, tmp_p
     assert ask(site(pin=pins), recorded.train).has_content()
     pinned = site("another")  # the flag is left off
     assert "lr is 0.5, not 0.03" in ask(pinned, recorded.train, training={"lr": 0.5}).error.reason
-    assert "config.proximal-mu is 9.0, not unset" in ask(pinned, recorded.train, proximal_mu=9.0).error.reason
+    assert "proximal_mu is 9.0, not 0.0" in ask(pinned, recorded.train, proximal_mu=9.0).error.reason
+    assert "config.extra is 1, not unset" in ask(pinned, recorded.train, extra=1).error.reason
     assert all(page.work.refused for page in find_pages(tmp_path / "another"))
     text = pins.read_text().replace("lr = 0.03", "lr = 0.5").replace('"config.seed"', "config.seed")
     pins.write_text(text.replace("\n", "\r\n"), "utf-8-sig")
@@ -286,6 +289,18 @@ def test_pinned_settings_are_held_until_the_file_is_edited(recorded, site, tmp_p
     assert ask(pinned, recorded.train, training={"lr": 0.5}).has_error()
     with pytest.raises(InputError, match=r"belongs under \[settings\]"):
         site()
+
+
+def test_the_manuals_pins_work_from_a_file_that_the_site_cannot_write(recorded, site, tmp_path, monkeypatch):
+    def read_only(*_):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("fedwitness.deployment.site.pins.write_atomically", read_only)
+    text = dict(blocks("docs/how-to/site-terms.md"))["toml"]
+    (pins := tmp_path / "pins.toml").write_text(re.sub("[0-9a-f]{64}", site().outline.code, text))
+    pinned, usual = site(pin=pins), {"steps": None, "batch_size": 32, "lr": 0.01}
+    assert "lr is 0.03, not 0.01" in ask(pinned, recorded.train).error.reason
+    assert ask(pinned, recorded.train, training=usual).has_content()
 
 
 PROJECT = """

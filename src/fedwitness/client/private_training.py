@@ -158,7 +158,8 @@ def check_private_model(model: nn.Module, input_shape: tuple[int, ...]) -> None:
         raise UnfitModel(
             f"The model cannot take each example alone, as private training needs: {error!r:.200}",
             "The operator can change its forward pass so that it neither updates a buffer, as BatchNorm "
-            "does, nor calls .item(), nor branches on a value.",
+            "does, nor calls .item(), nor branches on a value. Use opacus.layers.DPRNN in place of nn.RNN, "
+            "and no sparse or max_norm in an Embedding.",
         ) from error
     finally:
         gradients.close()

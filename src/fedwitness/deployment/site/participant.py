@@ -27,7 +27,7 @@ from fedwitness.tensors import State, pick_device, state_of
 
 ONE_STEP = TrainingSettings.model_validate({"steps": 1})  # the real settings come with each message
 # The keys of a message that are recorded in another form, or say nothing of how to train.
-ENVELOPE = ("head", "receipts-wanted", "outline", "training", "rounds-left")
+ENVELOPE = ("head", "receipts-wanted", "outline", "training", "proximal-mu", "rounds-left")
 
 logger = logging.getLogger(__name__)
 
@@ -74,9 +74,9 @@ class Participant(Recipient):
             config = message.content.config_records["config"]
             head = SignedHead.model_validate_json(str(config["head"]))
             self.site.training = TrainingSettings.model_validate_json(str(config["training"]))
-            training = self.site.training.model_dump(mode="json")
             self.site.seed, wanted = int(str(config["seed"])), config["receipts-wanted"]
             self._round = instruct(self.site, config)
+            training = self.site.training.model_dump(mode="json")  # as it will run, with any FedProx term
             self._check_outline(config)
         except (KeyError, ValueError) as error:
             raise BadMessage(FOREIGN) from error

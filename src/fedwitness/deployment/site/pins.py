@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +68,11 @@ class Pins:
 
     def hold_code(self, code: Code) -> None:
         """Raise InputError if other code is pinned, and otherwise pin this."""
-        if not self.check_code(code) or self._read().files != code.files:
+        if not self.check_code(code):
             self._add({"code": code.digest, "files": code.files}, f"the code {code.digest[:16]}")
+        elif self._read().files != code.files:
+            with suppress(InputError):  # the site's staff may keep the file read-only
+                self._add({"files": code.files}, "each file of the approved code")
 
     def hold(self, work: Work, has_model: bool) -> None:
         """Raise Refusal if the work differs from what is pinned, and otherwise pin what is new in it."""
@@ -105,7 +109,13 @@ class Pins:
         with reading(self.path):
             document = tomlkit.parse(self.path.read_text("utf-8-sig"))
         document.update(members)
-        write_atomically(self.path, tomlkit.dumps(document).encode())
+        try:
+            write_atomically(self.path, tomlkit.dumps(document).encode())
+        except OSError as error:
+            raise InputError(
+                f"Cannot pin {what} in {self.path}: {error.strerror}. To approve that, have the file say:\n"
+                + tomlkit.dumps(members)
+            ) from error
         logger.warning("Pinned %s in %s.", what, self.path)
 
 

@@ -97,7 +97,7 @@ class Recipient(ABC):
             work.refused = str(refusal)
         except InputError as error:
             logger.error("%s", error)
-            work.refused = "the site cannot read its own pins or privacy account"
+            work.refused = "the site cannot use its own pins or privacy account"
         if head:
             self._keep_copy(state, head, work)
         else:
