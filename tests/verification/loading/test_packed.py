@@ -82,6 +82,23 @@ def test_float8_in_blocks_of_which_the_last_is_short(rows):
     torch.testing.assert_close(read, weight.float() * torch.kron(scales, torch.ones(128, 128))[:rows, :200])
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("fc.weight", "fc.weight_scale", "fc.weight_zero_point"),
+        ("fc.weight", "fc.scales", "fc.zp"),
+        ("fc.weight._data", "fc.weight._scale", "fc.weight._zero_point"),
+        ("fc._weight_qdata", "fc._weight_scale", "fc._weight_zero_point"),
+    ],
+)
+def test_integers_beside_their_scales(names):
+    codes, scales, zeros = torch.randint(256, (4, 32)).byte(), torch.rand(4, 1), torch.randint(256, (4, 1))
+    read = unpacked(dict(zip(names, (codes, scales, zeros), strict=True))).tensors
+    torch.testing.assert_close(
+        {name: t.read() for name, t in read.items()}, {"fc.weight": (codes - zeros) * scales}
+    )
+
+
 def test_an_unknown_packing_is_named_and_a_decoy_replaces_nothing():
     decoy, odd = torch.zeros(32, 128), {"odd.qweight": torch.zeros(3, 5, dtype=torch.int32)}
     contents = unpacked(parts_of("awq") | odd | {"fc.weight": decoy})

@@ -1,10 +1,11 @@
-"""Decode weights that are packed several to a word, as MLX, compressed-tensors, GPTQ and AWQ keep them.
+"""Find a file's quantised weights, and decode those that are packed several to a word.
 
 The tensors alone tell each layout and width. A leak may lack its config.json, or have a false one.
 """
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from statistics import median
 from typing import NamedTuple
@@ -15,17 +16,16 @@ from torch.nn.functional import pad
 
 from fedwitness.phrases import listed
 from fedwitness.tensors import as_real
+from fedwitness.verification.loading.arrays import checked_shape
 from fedwitness.verification.loading.limits import Budget
-from fedwitness.verification.loading.quantised import dequantise, dequantised
+from fedwitness.verification.loading.quantised import Decoded, beside_scale, dequantise, eight_bits, four_bits
 from fedwitness.verification.loading.stored import Stored, Tensors
 from fedwitness.verification.loading.tree import Contents
 
-_Decoded = (
-    tuple[tuple[int, ...], Callable[[], Tensor]] | None
-)  # a weight's shape and reader, if the parts fit
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in a word, of eight outputs in their order
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # the sizes of a four-bit float, whose top bit is its sign
 _VOTERS = 9  # layers that tell GPTQ's version: at 8 bits, up to a fifth of a real model's mislead
+_PACKED_NAME = re.compile(r"(qweight|weight_packed|weight\._data|_weight_qdata)$")
 _MLX_GROUPS = (32, 64, 128)
 
 
@@ -60,10 +60,10 @@ class _Gptq:
     def __init__(self) -> None:
         self._unpackers: list[tuple[int, Callable[[], tuple[Tensor, Tensor]]]] = []
 
-    def __call__(self, words: Stored, scales: Stored, zeros: Stored, group_of: Stored | None) -> _Decoded:
-        outputs = words.shape[1]
-        bits = _bits(zeros) // outputs if zeros.ndim == words.ndim == 2 else 0
-        if bits not in (2, 3, 4, 8) or scales.shape != (zeros.shape[0], outputs):
+    def __call__(self, words: Stored, scales: Stored, zeros: Stored, group_of: Stored | None) -> Decoded:
+        if not words.ndim == zeros.ndim == 2 or scales.shape != (zeros.shape[0], outputs := words.shape[1]):
+            return None
+        if (bits := _bits(zeros) // outputs) not in (2, 3, 4, 8):
             return None
 
         def unpacked() -> tuple[Tensor, Tensor]:
@@ -90,7 +90,7 @@ class _Gptq:
         return int(median(votes) > 0.5)
 
 
-def _awq(words: Stored, scales: Stored, zeros: Stored) -> _Decoded:
+def _awq(words: Stored, scales: Stored, zeros: Stored) -> Decoded:
     """The GEMM layout: weights and zeros alike are packed along the outputs, eight to a word."""
     if not words.ndim == scales.ndim == zeros.ndim == 2 or {_bits(words), _bits(zeros)} != {
         4 * scales.shape[1]
@@ -109,7 +109,7 @@ def _awq(words: Stored, scales: Stored, zeros: Stored) -> _Decoded:
 
 def _compressed_tensors(
     words: Stored, scales: Stored, size: Stored, zeros: Stored | None, group_of: Stored | None
-) -> _Decoded:
+) -> Decoded:
     """Signed codes, raised by half their range. The zeros are packed down their columns."""
     if size.shape != (words.ndim,) or (columns := int(size.read()[-1])) < 1:
         return None
@@ -127,13 +127,17 @@ def _compressed_tensors(
     return (*words.shape[:-1], columns), read
 
 
-def _mlx(words: Stored, scales: Stored, biases: Stored) -> _Decoded:
+def _mlx(words: Stored, scales: Stored, biases: Stored) -> Decoded:
     """Each value is its code times a scale, plus a bias.
 
     Four bits in groups of 64 have the shapes of eight in groups of 32. But a bias is one end of its group's
     range, which is about 2^(bits - 1) steps from zero.
     """
-    if words.dtype != torch.uint32 or not words.shape[:-1] == scales.shape[:-1] == biases.shape[:-1]:
+    if (
+        words.dtype != torch.uint32
+        or not scales.size
+        or not words.shape[:-1] == scales.shape[:-1] == biases.shape[:-1]
+    ):
         return None
     if not (
         widths := [bits for bits in range(1, 9) if _bits(words) / bits / scales.shape[-1] in _MLX_GROUPS]
@@ -152,12 +156,12 @@ def _mlx(words: Stored, scales: Stored, biases: Stored) -> _Decoded:
 
 def _small_floats(
     words: Stored, scales: Stored, factor: Stored | None = None, divisor: Stored | None = None
-) -> _Decoded:
+) -> Decoded:
     """NVFP4, with a float8 scale for 16 values; MXFP4 and MXFP8, with a power of two for 32."""
     rows = scales.shape[:-1]
-    block = words.size * words.dtype.itemsize / scales.size  # in bytes
+    block = words.size * words.dtype.itemsize / max(scales.size, 1)  # in bytes
     is_packed = words.dtype in (torch.uint8, torch.uint32) and words.shape[: len(rows)] == rows
-    if not is_packed or scales.dtype.itemsize > 1 or block not in (8, 16, 32):
+    if not (rows and is_packed) or scales.dtype.itemsize > 1 or block not in (8, 16, 32):
         return None
 
     def read() -> Tensor:
@@ -175,60 +179,52 @@ def _small_floats(
 
 class _Layout(NamedTuple):
     label: str
-    decode: Callable[..., _Decoded]
-    leaves: tuple[str, ...]  # the ends of the names of the packed words, and of what they need
+    decode: Callable[..., Decoded]
+    leaves: tuple[str, ...]  # the ends of the names of the values, and of what they need
     optional: tuple[str, ...] = ()
 
 
-_GLOBAL_SCALES = (
-    "weight_scale_2",
-    "weight_global_scale",
-)  # of NVIDIA's Model Optimizer, and compressed-tensors
-_LAYOUTS = (
-    _Layout("AWQ", _awq, ("qweight", "scales", "qzeros")),
-    _Layout("MLX", _mlx, ("weight", "scales", "biases")),
-    _Layout("MLX", _small_floats, ("weight", "scales")),
-    _Layout("MXFP4", _small_floats, ("blocks", "scales")),
-    _Layout("NVFP4", _small_floats, ("weight", "weight_scale"), _GLOBAL_SCALES),
-    _Layout("compressed-tensors", _small_floats, ("weight_packed", "weight_scale"), _GLOBAL_SCALES),
-    _Layout(
-        "compressed-tensors",
-        _compressed_tensors,
-        ("weight_packed", "weight_scale", "weight_shape"),
-        ("weight_zero_point", "weight_g_idx"),
-    ),
-)
+def _layouts() -> Iterator[_Layout]:
+    """Every layout, for one file. The first that fits a tensor is taken."""
+    yield _Layout("GPTQ", _Gptq(), ("qweight", "scales", "qzeros"), ("g_idx",))
+    yield _Layout("AWQ", _awq, ("qweight", "scales", "qzeros"))
+    yield _Layout("MLX", _mlx, ("weight", "scales", "biases"))
+    for values, scale in (("weight", "scales"), ("blocks", "scales"), ("", "_scale"), ("_packed", "_scale")):
+        yield _Layout("FP4 or MXFP8", _small_floats, (values, scale), ("_scale_2", "_global_scale"))
+    yield _Layout(
+        "compressed-tensors", _compressed_tensors, ("_packed", "_scale", "_shape"), ("_zero_point", "_g_idx")
+    )
+    yield _Layout("bitsandbytes 8-bit", eight_bits, ("weight", "SCB"), ("weight_format",))
+    for kind in ("nf4", "fp4"):
+        leaves = "", f".quant_state.bitsandbytes__{kind}", ".quant_map", ".absmax"
+        yield _Layout("bitsandbytes 4-bit", four_bits, leaves, (".nested_quant_map", ".nested_absmax"))
+    # The last two are Quanto's and torchao's.
+    for values, joint in (("", "_"), ("", "."), ("", "._"), ("weight", ""), ("_data", "_"), ("qdata", "")):
+        zero_points = tuple(joint + end for end in ("zero_point", "zero_points", "zp"))
+        for scale in ("scale", "scales", "scale_inv"):
+            yield _Layout("integer or float8", beside_scale, (values, joint + scale), zero_points)
 
 
 def unpack(contents: Contents, budget: Budget) -> None:
     """Replace each packed, quantised or complex weight by a real tensor, decoded when it is read."""
-    _unpack_words(contents, budget)
-    plain = dequantised(contents.tensors, contents.notes)
-    contents.tensors = {name: _as_pairs(t) if t.dtype.is_complex else t for name, t in plain.items()}
+    tensors, layouts, used = contents.tensors, list(_layouts()), set[str]()
+    real: Tensors = {}
+    for name, tensor in tensors.items():
+        for label, decode, leaves, optional in layouts if tensor.size else ():
+            stem = name.removesuffix(leaves[0])
+            if not name.endswith(leaves[0]) or any(stem + leaf not in tensors for leaf in leaves[1:]):
+                continue
+            if decoded := decode(*(tensors.get(stem + leaf) for leaf in leaves + optional)):
+                tensor = Stored(checked_shape(decoded[0], budget), torch.float32, decoded[1])
+                used.update(stem + leaf for leaf in leaves[1:] + optional)
+                contents.notes.append(f"dequantised {label} weights")
+                name = name if (usual := _PACKED_NAME.sub("weight", name)) in tensors else usual
+                break
+        real[name] = _as_pairs(tensor) if tensor.dtype.is_complex else tensor
+    contents.tensors = {name: tensor for name, tensor in real.items() if name not in used}
+    if unknown := [n for n, t in real.items() if _PACKED_NAME.search(n) and not t.dtype.is_floating_point]:
+        contents.notes.append(f"left out weights that are packed in an unknown way: {listed(unknown, 4)}")
 
 
 def _as_pairs(tensor: Stored) -> Stored:
     return Stored((*tensor.shape, 2), tensor.dtype.to_real(), lambda: as_real(tensor.read()))
-
-
-def _unpack_words(contents: Contents, budget: Budget) -> None:
-    tensors, weights, used = contents.tensors, dict[str, tuple[str, Stored]](), set[str]()
-    layouts = (_Layout("GPTQ", _Gptq(), ("qweight", "scales", "qzeros"), ("g_idx",)), *_LAYOUTS)
-    for name, words in tensors.items():
-        for layout in layouts if words.ndim > 1 and not words.dtype.is_floating_point else ():
-            stem = name.removesuffix(layout.leaves[0])
-            names = [stem + leaf for leaf in (*layout.leaves, *layout.optional)]
-            parts = [part if (part := tensors.get(each)) and part.size else None for each in names]
-            if names[0] == name and all(parts[: len(layout.leaves)]) and (decoded := layout.decode(*parts)):
-                budget.pay_for(decoded[0])
-                own = name if f"{stem}weight" in tensors else f"{stem}weight"
-                weights[name] = own, Stored(decoded[0], torch.float32, decoded[1])
-                used.update(names)
-                contents.notes.append(f"unpacked {layout.label} weights")
-                break
-    kept: Tensors = {name: tensor for name, tensor in tensors.items() if name in weights or name not in used}
-    contents.tensors = dict(weights.get(name, (name, tensor)) for name, tensor in kept.items())
-    if unknown := [
-        name for name in kept if name.endswith(("qweight", "weight_packed")) and name not in weights
-    ]:
-        contents.notes.append(f"left out weights that are packed in an unknown way: {listed(unknown, 4)}")

@@ -2,18 +2,15 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from fedwitness.errors import InputError
-from fedwitness.verification.loading.limits import MAX_DIMENSIONS
-from fedwitness.verification.loading.stored import Stored, Tensors
+from fedwitness.verification.loading.stored import Stored
 
-_SCALES = ("{name}_scale", "{name}.scale", "{name}._scale", "{name}_scales", "{name}_scale_inv")
-_LAYER_SCALES = ("{layer}scale", "{layer}scales")
-_FOUR_BIT_STATE = ".quant_state.bitsandbytes__"
+Decoded = tuple[Sequence[int], Callable[[], Tensor]] | None  # a weight's shape and reader, if its parts fit
 _MAX_STATE_BYTES = 4096  # bitsandbytes describes a tensor in about 200 bytes of JSON
 _MISFIT = "a quantised tensor does not fit its scale or zero point."
 _INT8_MAX = 127  # bitsandbytes maps each row's largest magnitude to this
@@ -78,86 +75,39 @@ def _block(size: int, blocks: int, is_float8: bool) -> int:
     return size // blocks
 
 
-def dequantised(tensors: Tensors, notes: list[str]) -> Tensors:
-    """The tensors with each quantised weight decoded in its place, and its scales taken out."""
-    result = dict(tensors)
-    for name in tensors:
-        if _FOUR_BIT_STATE in name:
-            _decode_four_bits(name, result)
-            notes.append("dequantised bitsandbytes 4-bit weights")
-        elif name.rpartition(".")[2] == "SCB" and _decode_eight_bits(name.removesuffix("SCB"), result):
-            notes.append("dequantised bitsandbytes 8-bit weights")
-    for name, tensor in list(result.items()):
-        if _decode_beside_scale(name, tensor, result):
-            is_float = tensor.dtype.is_floating_point
-            notes.append("applied float8 scales" if is_float else "dequantised integer weights")
-    return result
+def beside_scale(values: Stored, scale: Stored, *zero_points: Stored | None) -> Decoded:
+    """Integers or float8, one for each weight. The zero point may have any of several names."""
+    is_narrow = values.dtype.itemsize == 1 or values.dtype in (torch.int16, torch.int32)
+    if not is_narrow or values.dtype == torch.bool:
+        return None
+    return values.shape, dequantised_later(values, scale, next(filter(None, zero_points), None)).read
 
 
-def _first_present(names: Iterable[str], tensors: Tensors) -> str | None:
-    return next((name for name in names if name in tensors), None)
+def eight_bits(values: Stored, largest: Stored, _layout: Stored | None) -> Decoded:
+    """bitsandbytes's int8, with each row's largest magnitude."""
+    if values.dtype != torch.int8 or values.ndim != 2:
+        return None
+    return values.shape, lambda: dequantise(values.read(), largest.values() / _INT8_MAX, None, 0)
 
 
-def _decode_beside_scale(name: str, tensor: Stored, tensors: Tensors) -> bool:
-    narrow = tensor.dtype.itemsize == 1 or tensor.dtype in (torch.int16, torch.int32)
-    if not narrow or tensor.dtype == torch.bool or name.endswith(("zero_point", "zero_points", "_mask")):
-        return False
-    layer, dot, leaf = name.rpartition(".")
-    base = name.removesuffix("._data").removesuffix("_qdata")  # as Quanto and torchao name their integers
-    patterns = _SCALES + _LAYER_SCALES if leaf == "weight" else _SCALES
-    scale = _first_present((pattern.format(name=base, layer=layer + dot) for pattern in patterns), tensors)
-    if scale is None:
-        return False
-    stem = scale[: scale.rindex("scale")]
-    zero_point = _first_present((stem + end for end in ("zero_point", "zero_points", "zp")), tensors)
-    tensors[name] = dequantised_later(
-        tensor, tensors.pop(scale), tensors.pop(zero_point) if zero_point else None
-    )
-    return True
-
-
-def _decode_eight_bits(layer: str, tensors: Tensors) -> bool:
-    weight = tensors.get(f"{layer}weight")
-    if weight is None or weight.dtype != torch.int8 or weight.ndim != 2:
-        return False
-    scale = tensors.pop(f"{layer}SCB").mapped(lambda largest: largest / _INT8_MAX)
-    tensors.pop(f"{layer}weight_format", None)
-    tensors[f"{layer}weight"] = dequantised_later(weight, scale, None, 0)
-    return True
-
-
-def _decode_four_bits(state_name: str, tensors: Tensors) -> None:
-    """Decode an nf4 or fp4 weight: each half byte picks one of 16 levels, and each block has a scale."""
-    name, description = state_name.partition(_FOUR_BIT_STATE)[0], tensors.pop(state_name)
-    if description.size > _MAX_STATE_BYTES:
-        raise ValueError("a bitsandbytes state is too long")
-    state = json.loads(bytes(description.read().tolist()))
-    packed, levels, scales = tensors[name], tensors.pop(f"{name}.quant_map"), tensors.pop(f"{name}.absmax")
-    if f"{name}.nested_absmax" in tensors:  # double quantisation: the scales are themselves 8-bit codes
-        codes, table = scales, tensors.pop(f"{name}.nested_quant_map")
-        outer = tensors.pop(f"{name}.nested_absmax")
-        scales = codes.mapped(
-            lambda picks: (
-                _by_blocks(table.values()[picks.long()], outer.values(), state["nested_blocksize"])
-                + float(state["nested_offset"])
-            )
-        )
+def four_bits(
+    packed: Stored, about: Stored, levels: Stored, scales: Stored, table: Stored | None, outer: Stored | None
+) -> Decoded:
+    """bitsandbytes's nf4 or fp4: each half byte picks one of 16 levels, and each block has a scale."""
+    if about.size > _MAX_STATE_BYTES or levels.shape != (2**4,):
+        return None
+    state = json.loads(bytes(about.read().tolist()))
 
     def read() -> Tensor:
+        steps, level = scales.values(), levels.values()
+        if table and outer:  # double quantisation: the scales are themselves 8-bit codes
+            steps = _by_blocks(table.values()[steps.long()], outer.values(), state["nested_blocksize"])
+            steps += float(state["nested_offset"])
         pairs = packed.read().contiguous().view(torch.uint8).flatten().int()
-        level = levels.values()
-        values = torch.cartesian_prod(level, level)[pairs].flatten()[: weight.size]  # high half first
-        return _by_blocks(values, scales.values(), state["blocksize"]).reshape(weight.shape)
+        values = torch.cartesian_prod(level, level)[pairs].flatten()  # high half first
+        return _by_blocks(values[: math.prod(state["shape"])], steps, state["blocksize"]).view(state["shape"])
 
-    weight = Stored(tuple(state["shape"]), torch.float32, read)
-    if (
-        weight.ndim > MAX_DIMENSIONS
-        or not all(isinstance(n, int) and n > 0 for n in weight.shape)
-        or levels.shape != (2**4,)
-        or weight.size > 2 * packed.size * packed.dtype.itemsize
-    ):
-        raise InputError(f"{name} does not fit its bitsandbytes state.")
-    tensors[name] = weight
+    return state["shape"], read
 
 
 def _by_blocks(values: Tensor, scales: Tensor, block: int) -> Tensor:
