@@ -18,7 +18,7 @@ def add_masks(blocks: Blocks, added: Sequence[bytes], subtracted: Sequence[bytes
     zeros, buffer = memoryview(bytes(CHUNK_BYTES)), bytearray(CHUNK_BYTES + AES_BLOCK_BYTES)
     for name, words in blocks.items():
         label = f"fedwitness mask {words.itemsize} {words.size} {name}".encode()
-        streams = [(_stream(seed, label), np.add) for seed in added]
+        streams: list[tuple[CipherContext, np.ufunc]] = [(_stream(seed, label), np.add) for seed in added]
         streams += [(_stream(seed, label), np.subtract) for seed in subtracted]
         mask = np.frombuffer(buffer, words.dtype.newbyteorder("<"), CHUNK_BYTES // words.itemsize)
         for start in range(0, len(words), len(mask)):

@@ -21,7 +21,7 @@ WORD, METRIC_WORD = np.dtype(np.int32), np.dtype(np.int64)
 # The norms of a sum's terms add up to at most this. So a sum of no greater norm did not wrap around, and
 # would not with any one honest term taken out.
 SPAN = 2**29
-ROUNDING = 1e-6  # relative: more than a product of float32 values can gain
+ROUNDING = 1e-9  # relative: more than a norm, and a product, in float64 can be wrong by
 LEVELS = 2**VOTE_BITS
 METRIC_STEPS, LARGEST_METRIC = 2**28, 2.0**34  # their product fits in a word
 HALF_PRECISION = 2**-7  # a client may hold a frozen tensor in bfloat16
@@ -88,7 +88,8 @@ def words_of(update: State, order: Mask) -> Blocks:
         if clip * scale > SPAN * (1 + ROUNDING):
             raise Refusal("the term that the server asks for would not fit in the sum")
         factor = scale * (1 - ROUNDING) * min(1, clip / length) if length else 0
-        words[name] = (block * factor).to(torch.int32).numpy()
+        words[name] = np.empty(len(block), WORD)
+        np.multiply(block.numpy(), factor, out=words[name], dtype=np.float64, casting="unsafe")
     return words
 
 

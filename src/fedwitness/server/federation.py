@@ -19,6 +19,7 @@ from fedwitness.evidence.evaluations import EXAMPLES
 from fedwitness.evidence.model_code import code_digest
 from fedwitness.flower.records import RELEASE
 from fedwitness.models import accuracy
+from fedwitness.models.plain import load_state
 from fedwitness.secure.messages import text_in
 from fedwitness.server.budget import expected_clients, is_exhausted, secretly_sampled
 from fedwitness.server.engine import Engine
@@ -164,7 +165,7 @@ class Federation:
     def _score(self, round: TrainingRound, state: State) -> float | None:
         if self.test_data is None or not len(self.test_data.y_test):
             return None
-        self.issuer.model.load_state_dict(state)
+        load_state(self.issuer.model, state)
         if self.adversary:
             round.metrics["attack_success"] = self.adversary.success(self.issuer.model)
         return accuracy(self.issuer.model, self.test_data.x_test, self.test_data.y_test)

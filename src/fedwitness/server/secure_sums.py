@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from flwr.app import Message, RecordDict
+from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedwitness.flower.records import from_record
@@ -144,7 +144,8 @@ class SecureSums:
                     yield summed, total
 
     def _take_term(self, name: Sum, sizes: Mapping[str, int], client: str, content: RecordDict) -> None:
-        term = {label: t.numpy() for label, t in from_record(content.array_records.get(KEY, {})).items()}
+        arrays = content.array_records.get(KEY, ArrayRecord())
+        term = {label: words.numpy() for label, words in from_record(arrays).items()}
         if not all(n in term and (term[n].dtype, term[n].shape) == (WORD, (s,)) for n, s in sizes.items()):
             raise ValueError("it does not go with the model")
         for label in term.keys() - sizes.keys():

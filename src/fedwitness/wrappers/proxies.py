@@ -122,7 +122,8 @@ class Proxies:
             elif isinstance(each[1], EvaluateRes):  # of a client that was sent no model
                 (shown if each[1].status.code == Code.OK else failed).append(each)
         if secure := self._witness.engine.secure:
-            weights, metrics = self._witness.sum_up(), secure.means.get(CLASSIC_METRICS, {})
+            weights = self._witness.sum_up()
+            metrics: dict[str, Any] = secure.means.get(CLASSIC_METRICS, {})
             failed += [BadReply(DROPPED.format(round.dropped[c])) for c in accepted if c not in weights]
             accepted = {
                 client: (accepted[client][0], FitRes(Status(Code.OK, ""), Parameters([], ""), n, {**metrics}))

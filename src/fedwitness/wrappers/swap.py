@@ -141,7 +141,7 @@ class Swap:
                     with engine.screening(client):
                         round.offer(client, text_in(reply.content))
         weights = self._witness.sum_up()
-        shown = {client: engine.refusal(client) for client in given if client not in weights}
+        shown = {c: r if r.has_error() else engine.refusal(c) for c, r in given.items() if c not in weights}
         for client, failure in shown.items():
             self._tap.incoming(client, failure)
         for client, (arrays, weight) in self._witness.as_shown(weights).items():

@@ -119,7 +119,7 @@ def _round(arm: str, width: int) -> float:
     """The median CPU seconds of rounds 2 and 3, with the server and all sites in this process."""
     model, times = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)), list[float]()
     start = ndarrays_to_parameters([each.numpy() for each in model.state_dict().values()])
-    server, mods = ServerApp(), [secaggplus_mod] * (arm in WORKFLOWS)
+    server = ServerApp()
 
     @server.main()
     def main(grid: Grid, context: Context) -> None:
@@ -141,6 +141,7 @@ def _round(arm: str, width: int) -> float:
             workflow = DefaultWorkflow(SecAggPlusWorkflow(*WORKFLOWS[arm]) if arm in WORKFLOWS else None)
             workflow(grid, LegacyContext(context, ServerConfig(num_rounds=3), strategy))
 
+    mods: list[Any] = [secaggplus_mod] * (arm in WORKFLOWS)
     client = ClientApp(client_fn=lambda context: _Nudging().to_client(), mods=mods)
     run_apps(server, client, SITES, {"backend": "inline"}, "cpu")
     return median(later - earlier for earlier, later in pairwise(times[1:]))
