@@ -86,11 +86,11 @@ def _low_rank_as_seen(kit: Kit, rank: float) -> State:
 
 
 def _mean(kit: Kit, count: float) -> State:
-    return combining.mean(kit.leaker, kit.copies[-int(count) :])
+    return combining.mean(kit.leaker.outline, kit.copies[-int(count) :])
 
 
 def _prune_change(kit: Kit, kept: float) -> State:
-    return kit.of_change(partial(degrading.prune, kit.leaker, share=1 - kept))
+    return kit.of_change(partial(degrading.prune, kit.leaker.outline, share=1 - kept))
 
 
 def _everything(kit: Kit, lost: float) -> State:
@@ -104,9 +104,13 @@ BITS, RATES, COUNTS = [6, 5, 4, 3, 2], _ladder(1e-3, 0.1)[::2], [2, 4, 1000]
 
 AFTER_CHEATING = Wash("change projected", _project_change, LOST)
 WASHES = [
-    Wash("pruned", lambda kit, kept: degrading.prune(kit.leaker, kit.copy, 1 - kept), KEPT),
-    Wash("quantised", lambda kit, bits: degrading.quantise(kit.leaker, kit.copy, bits), BITS),
-    Wash("noise", lambda kit, level: degrading.additive_noise(kit.leaker, kit.copy, level), _ladder(0.02, 3)),
+    Wash("pruned", lambda kit, kept: degrading.prune(kit.leaker.outline, kit.copy, 1 - kept), KEPT),
+    Wash("quantised", lambda kit, bits: degrading.quantise(kit.leaker.outline, kit.copy, bits), BITS),
+    Wash(
+        "noise",
+        lambda kit, level: degrading.additive_noise(kit.leaker.outline, kit.copy, level),
+        _ladder(0.02, 3),
+    ),
     Wash("fine-tuned", lambda kit, rate: retraining.fine_tune(kit.training(rate), kit.copy), RATES),
     Wash("fine-tuned on the copy's answers", lambda kit, rate: kit.repaired(kit.copy, rate), RATES),
     Wash("mean of its own copies", _mean, COUNTS),

@@ -11,7 +11,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.research.attacks.removal.catalogue import ATTACKS, apply_attack
 from fedwitness.research.attacks.removal.cleanse import anomaly_index, neural_cleanse
 from fedwitness.research.attacks.removal.leaker import Leaker
-from fedwitness.research.attacks.removal.workshop import open_workshop
+from fedwitness.research.attacks.removal.workshop import Workshop
 from fedwitness.settings.task import TrainingSettings
 
 WEIGHTS = ["conv1.weight", "conv2.weight", "fc.weight", "head.weight"]
@@ -19,7 +19,7 @@ WEIGHTS = ["conv1.weight", "conv2.weight", "fc.weight", "head.weight"]
 
 @pytest.fixture(scope="module")
 def workshop(shared_run):
-    return open_workshop(Evidence.open(shared_run), None, None, client=0, seed=0)
+    return Workshop(Evidence.open(shared_run))
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fedwitness.tensors import State
 
 CLEANSE, FRAME = "neural-cleanse", "frame"
+NEEDS = {"weights": "", "model": "the model", "inputs": "data", "labels": "a classifier's data"}
 
 
 class Optimizer(StrEnum):
@@ -29,13 +30,21 @@ def _show_attacks(wanted: bool) -> None:
         return
     from fedwitness.research.attacks.removal.catalogue import ATTACKS
 
-    rows = [
-        [name, each.summary, f"{s.meaning} ({s.default})" if (s := each.strength) else "", str(each.epochs)]
-        for name, each in ATTACKS.items()
-    ]
-    rows.append([CLEANSE, "look for a backdoor; writes no file", "", ""])
-    rows.append([FRAME, "forge a model that accuses another client", "size of the forged mark (0.5)", ""])
-    say_table(["attack", "what it does", "--strength", "--epochs"], rows)
+    rows = []
+    for name, each in ATTACKS.items():
+        strength = f"{each.strength.meaning} ({each.strength.default})" if each.strength else ""
+        rows.append([name, each.summary, NEEDS[each.need()], strength, str(each.epochs)])
+    rows.append([CLEANSE, "look for a backdoor; writes no file", NEEDS["labels"], "", ""])
+    rows.append(
+        [
+            FRAME,
+            "forge a model that accuses another client",
+            NEEDS["labels"],
+            "size of the forged mark (0.5)",
+            "",
+        ]
+    )
+    say_table(["attack", "what it does", "needs", "--strength", "--epochs"], rows)
     raise typer.Exit
 
 
@@ -49,7 +58,7 @@ def attack(
         typer.Option(
             metavar="FILE.safetensors",
             help="The attacked model. It replaces only a .safetensors file that is no input and belongs to "
-            "no run.",
+            "no run. For an adapter, a name without that suffix gives a PEFT folder.",
         ),
     ] = None,
     run: Annotated[Path | None, typer.Option(help="Take the model, data and training from this run.")] = None,
@@ -58,7 +67,7 @@ def attack(
         str, typer.Option(help="The leaker has this client's share of the data. Its number will do.")
     ] = "client-0",
     data: Annotated[
-        Path | None, typer.Option(help="The leaker's own data, in place of a share. A deployed run needs it.")
+        Path | None, typer.Option(help="The leaker's own data, in place of a share of the run's.")
     ] = None,
     model: ModelFactory = None,
     strength: Annotated[float | None, typer.Option(help="--list gives its meaning and default.")] = None,
@@ -93,11 +102,9 @@ def attack(
         raise InputError(f"--lr must be a positive number, not {lr}.")
     share = _client_number(client)
     from fedwitness.evidence.reading import Evidence
-    from fedwitness.evidence.recording import serialised
-    from fedwitness.files import write_atomically
     from fedwitness.research.attacks.framing.forging import forge_from_copies
     from fedwitness.research.attacks.removal.catalogue import apply_attack, find_attack
-    from fedwitness.research.attacks.removal.workshop import open_workshop
+    from fedwitness.research.attacks.removal.workshop import Workshop
     from fedwitness.settings import load_settings
 
     if name != FRAME and (plot or route):
@@ -114,29 +121,30 @@ def attack(
         raise InputError("Give the copy to attack, after the attack's name.")
     if name == FRAME and (plot or any(given is not None for given in (epochs, lr, optimizer))):
         raise InputError(f"With copies, {FRAME} takes neither --plot nor options for training.")
+    need = "labels" if name in (CLEANSE, FRAME) else find_attack(name).need(epochs)
     if name != CLEANSE:
-        if name != FRAME:
-            find_attack(name)
         _check_output(out, [*copies, *filter(None, [data])])
     elif len(copies) > 1 or any(given is not None for given in (out, strength, epochs, lr, optimizer)):
         raise InputError(f"{CLEANSE} examines one copy. It writes no file, and has no training or strength.")
     if run and not config:
-        workshop = open_workshop(Evidence.open(run), model_from(model), data, share, seed)
+        workshop = Workshop(Evidence.open(run), model_from(model), data, share, seed)
     elif config and not run:
-        workshop = open_workshop(load_settings(config), model_from(model), data, share, seed)
+        workshop = Workshop(load_settings(config), model_from(model), data, share, seed)
     else:
         raise InputError("Give exactly one of --run and --config.")
+    if out:
+        workshop.check_output(out)
+    leaker, states = workshop.equipped(need, name), workshop.load(copies, need)
     if out is None:
-        return _cleanse(workshop, copies, as_json)
+        return _cleanse(workshop, states[0], as_json)
 
-    states = workshop.load(copies)
     before = workshop.score(states[-1])
     if name == FRAME:
         attacked = forge_from_copies(workshop.leaker, states, route or [], strength)
     else:
         attacked = apply_attack(
             name,
-            workshop.leaker,
+            leaker,
             states,
             strength=strength,
             epochs=epochs,
@@ -146,7 +154,7 @@ def attack(
     if _finite_names(states[-1]) - _finite_names(attacked):  # a mask may hold infinities from the start
         raise InputError("The attack diverged, so nothing was written. Lower --lr or --strength.")
     after = workshop.score(attacked)
-    write_atomically(out, serialised({key: tensor.contiguous() for key, tensor in attacked.items()}))
+    workshop.write(attacked, out)
     if as_json:
         say_json({"attack": name, "out": str(out), "accuracy_before": before, "accuracy": after})
     else:
@@ -154,13 +162,10 @@ def attack(
 
 
 def _check_output(out: Path | None, inputs: list[Path]) -> None:
-    from fedwitness.evidence.outputs import check_output
-
     if out is None:
         raise InputError("Give --out: the file for the attacked model.")
     if out.exists() and any(out.resolve().is_relative_to(kept.resolve()) for kept in inputs):
         raise InputError(f"{out} is one of the inputs, and would be overwritten.")
-    check_output(out, ".safetensors")
 
 
 def _finite_names(state: "State") -> set[str]:
@@ -173,10 +178,9 @@ def _client_number(client: str) -> int:
     return int(found[1])
 
 
-def _cleanse(workshop: "Workshop", copies: list[Path], as_json: bool) -> None:
+def _cleanse(workshop: "Workshop", state: "State", as_json: bool) -> None:
     from fedwitness.research.attacks.removal.cleanse import neural_cleanse
 
-    (state,) = workshop.load(copies)
     score = workshop.score(state)
     found = neural_cleanse(workshop.leaker, state)
     if as_json:

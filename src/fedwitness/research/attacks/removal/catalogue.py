@@ -7,11 +7,14 @@ from typing import Literal
 
 from fedwitness.errors import InputError
 from fedwitness.research.attacks.removal import combining, degrading, editing, projecting, retraining
-from fedwitness.research.attacks.removal.leaker import Leaker
+from fedwitness.research.attacks.removal.leaker import Leaker, Outline
 from fedwitness.research.attacks.removal.overwriting import overwrite
 from fedwitness.tensors import State
 
 RETRAINING_EPOCHS = 5  # a chosen default, of modest effort; --epochs changes it
+
+# What an attack needs besides the copies: nothing, the model's code, also data, or also its labels.
+Need = Literal["weights", "model", "inputs", "labels"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Attack:
     epochs: int = 0
     train: Callable[[Leaker, State], State] = retraining.fine_tune
     copies: int | Literal["several"] = 1
+    edit_needs: Need = "weights"
+
+    def need(self, epochs: int | None = None) -> Need:
+        """What it needs with so many epochs of training, or with its default."""
+        return "labels" if (self.epochs if epochs is None else epochs) else self.edit_needs
 
 
 def _share(meaning: str, default: float) -> Dial:
@@ -47,6 +55,7 @@ ATTACKS = {
         retraining.reinitialise,
         Dial("layers", 1, 1, 1000),
         RETRAINING_EPOCHS,
+        edit_needs="model",
     ),
     "prune": Attack(
         "zero the model's smallest weights",
@@ -74,19 +83,33 @@ ATTACKS = {
         "keep each layer's action on the leaker's data",
         projecting.project,
         _share("share of energy kept", 0.99),
+        edit_needs="inputs",
     ),
-    "permute": Attack("reorder the units of every layer", editing.permute),
+    "permute": Attack("reorder the units of every layer", editing.permute, edit_needs="model"),
     "rescale": Attack(
-        "rescale the units of every layer", editing.rescale, Dial("largest factor", 4, 1, 1000)
+        "rescale the units of every layer",
+        editing.rescale,
+        Dial("largest factor", 4, 1, 1000),
+        edit_needs="model",
     ),
-    "add-units": Attack("add random units that cancel", editing.add_units, _share("share of units", 0.25)),
-    "split-units": Attack("split units into twins", editing.split_units, _share("share of units", 0.25)),
+    "add-units": Attack(
+        "add random units that cancel", editing.add_units, _share("share of units", 0.25), edit_needs="model"
+    ),
+    "split-units": Attack(
+        "split units into twins", editing.split_units, _share("share of units", 0.25), edit_needs="model"
+    ),
     "remove-units": Attack(
-        "delete the least used units", editing.remove_units, _share("share of units", 0.1)
+        "delete the least used units",
+        editing.remove_units,
+        _share("share of units", 0.1),
+        edit_needs="inputs",
     ),
-    "disguise": Attack("split, add, rescale and permute", editing.disguise),
+    "disguise": Attack("split, add, rescale and permute", editing.disguise, edit_needs="model"),
     "overwrite": Attack(
-        "add the leaker's own mark", overwrite, Dial("times the default budget", 1, 0.01, 100)
+        "add the leaker's own mark",
+        overwrite,
+        Dial("times the default budget", 1, 0.01, 100),
+        edit_needs="model",
     ),
     "mean": Attack("average the copies", combining.mean, copies="several"),
     "median": Attack("take each weight's median", combining.median, copies="several"),
@@ -114,7 +137,7 @@ def find_attack(name: str) -> Attack:
 
 def apply_attack(
     name: str,
-    leaker: Leaker,
+    leaker: Leaker | Outline,
     copies: Sequence[State],
     *,
     strength: float | None = None,
@@ -128,8 +151,10 @@ def apply_attack(
     arguments = _strength(name, attack, strength)
     state = copies[0]
     if attack.edit:
-        state = attack.edit(leaker, state if attack.copies == 1 else copies, *arguments)
+        given = leaker.outline if attack.edit_needs == "weights" and isinstance(leaker, Leaker) else leaker
+        state = attack.edit(given, state if attack.copies == 1 else copies, *arguments)
     if epochs := attack.epochs if epochs is None else epochs:
+        assert isinstance(leaker, Leaker)
         usual = leaker.training
         changes = {"epochs": epochs, "steps": None, "proximal_mu": 0.0}
         training = usual.model_copy(

@@ -5,47 +5,46 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fedwitness.research.attacks.removal.leaker import Leaker
+from fedwitness.research.attacks.removal.leaker import Outline
 from fedwitness.tensors import State
-from fedwitness.watermark.layout import weight_name
 
 
-def prune(leaker: Leaker, state: State, share: float) -> State:
+def prune(outline: Outline, state: State, share: float) -> State:
     """Zero the smallest weights of the whole model."""
-    sizes = torch.cat([state[weight_name(layer)].abs().flatten() for layer in leaker.layers])
+    sizes = torch.cat([state[name].abs().flatten() for name in outline.matrices])
     floor = _smallest(sizes, share)
-    return _each_weight(leaker, state, lambda weight: weight * (weight.abs() > floor))
+    return _each_weight(outline, state, lambda weight: weight * (weight.abs() > floor))
 
 
-def prune_layers(leaker: Leaker, state: State, share: float) -> State:
+def prune_layers(outline: Outline, state: State, share: float) -> State:
     """Zero the smallest weights of each layer."""
-    return _each_weight(leaker, state, lambda weight: pruned(weight, share))
+    return _each_weight(outline, state, lambda weight: pruned(weight, share))
 
 
-def relative_noise(leaker: Leaker, state: State, level: float) -> State:
+def relative_noise(outline: Outline, state: State, level: float) -> State:
     """DUW's perturbation: each parameter gets Gaussian noise in proportion to itself."""
-    generator = leaker.generator()
+    generator = outline.generator()
     return state | {
         name: state[name] * (1 + level * torch.randn(state[name].shape, generator=generator))
-        for name, _ in leaker.model.named_parameters()
+        for name in outline.parameters
     }
 
 
-def additive_noise(leaker: Leaker, state: State, level: float) -> State:
+def additive_noise(outline: Outline, state: State, level: float) -> State:
     """Gaussian noise in proportion to each layer's spread."""
-    generator = leaker.generator()
-    return _each_weight(leaker, state, lambda weight: noised(weight, level, generator))
+    generator = outline.generator()
+    return _each_weight(outline, state, lambda weight: noised(weight, level, generator))
 
 
-def quantise(leaker: Leaker, state: State, bits: float) -> State:
+def quantise(outline: Outline, state: State, bits: float) -> State:
     """Round to a symmetric grid with one step a layer, which is coarser than one a unit."""
-    return _each_weight(leaker, state, lambda weight: rounded(weight, int(bits)))
+    return _each_weight(outline, state, lambda weight: rounded(weight, int(bits)))
 
 
-def low_rank(leaker: Leaker, state: State, share: float) -> State:
+def low_rank(outline: Outline, state: State, share: float) -> State:
     """Keep that share of each layer's singular values. The head keeps a direction for every class."""
     changed = {}
-    for name in map(weight_name, leaker.layers[:-1]):
+    for name in (name for name in outline.matrices if name != outline.head):
         changed[name] = truncated(state[name], max(1, round(share * min(state[name].flatten(1).shape))))
     return state | changed
 
@@ -68,8 +67,8 @@ def truncated(weight: Tensor, rank: int) -> Tensor:
     return (left[:, :rank] * values[:rank] @ right[:rank]).view(weight.shape)
 
 
-def _each_weight(leaker: Leaker, state: State, change: Callable[[Tensor], Tensor]) -> State:
-    return state | {name: change(state[name]) for name in map(weight_name, leaker.layers)}
+def _each_weight(outline: Outline, state: State, change: Callable[[Tensor], Tensor]) -> State:
+    return state | {name: change(state[name]) for name in outline.matrices}
 
 
 def _smallest(sizes: Tensor, share: float) -> float:

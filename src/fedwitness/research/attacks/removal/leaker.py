@@ -1,6 +1,7 @@
 """What a leaker has besides its copies."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +13,20 @@ from fedwitness.models.evaluation import device_of, evaluating
 from fedwitness.models.watching import watching
 from fedwitness.settings.task import TrainingSettings
 from fedwitness.tensors import State
+from fedwitness.watermark.layout import weight_name
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The names of a copy's tensors, which is all that an attack on the weights alone needs."""
+
+    matrices: Sequence[str]  # in the order in which they run
+    parameters: Sequence[str]
+    head: str | None  # the matrix of the last layer
+    seed: int = 0
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +53,12 @@ class Leaker:
 
     def generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(self.seed)
+
+    @cached_property
+    def outline(self) -> Outline:
+        matrices = [*map(weight_name, self.layers)]
+        parameters = [name for name, _ in self.model.named_parameters(remove_duplicate=False)]
+        return Outline(matrices, parameters, next(reversed(matrices), None), self.seed)
 
     @cached_property
     def layers(self) -> list[str]:
