@@ -19,6 +19,15 @@ ModelFactory = Annotated[
         help="Builds the run's model, where the run cannot. MODULE is in the current folder, or a FILE.py.",
     ),
 ]
+Changes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a setting as if the file said so, such as training.lr=0.1. The value is TOML, or else "
+        "text. Without one, the key is left out. It can be given several times.",
+    ),
+]
 PublicKey = Annotated[
     Path | None,
     typer.Option(

@@ -8,6 +8,8 @@ from fedwitness.reports.terminal import progress
 def show_round(checkpoint: Checkpoint, rounds: int | None, group: int | None = None) -> None:
     """Print a finished round's line of progress."""
     accuracy = "" if checkpoint.accuracy is None else f"accuracy {checkpoint.accuracy:.1%}, "
+    if isinstance(success := checkpoint.facts.get("attack_success"), float):
+        accuracy += f"attack success {success:.1%}, "
     if isinstance(epsilon := checkpoint.facts.get("epsilon"), float):
         accuracy += f"epsilon {rounded_up(epsilon)}, "
     updates = len(checkpoint.contributions)

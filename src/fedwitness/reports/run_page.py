@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from fedwitness.reports import plots
 from fedwitness.reports.page import write_page
-from fedwitness.reports.run_summary import ACTIVITIES, RunSummary
+from fedwitness.reports.run_summary import ACCURACY, ACTIVITIES, ATTACK_SUCCESS, RunSummary
 
 MAX_NAMED_CLIENTS = 24  # more named bars would not be legible
 MAX_METRIC_PLOTS = 12  # the table has all
@@ -89,7 +89,7 @@ def _metrics(runs: Sequence[RunSummary]) -> list[str]:
 
 
 def _is_in_accuracy_plot(runs: Sequence[RunSummary], name: str) -> bool:
-    if name == "central/accuracy":
+    if name in (ACCURACY, ATTACK_SUCCESS):
         return any(run.accuracy is not None for run in runs)
     return name == "sites/accuracy" and any(run.own_data_accuracy for run in runs)
 

@@ -19,6 +19,7 @@ from fedwitness.evidence.run_folder import RunFolder
 
 ACTIVITIES = ("marking", "training", "aggregating", "evaluating", "waiting")
 TRAFFIC = ("bytes_sent", "bytes_received")
+ACCURACY, ATTACK_SUCCESS = "central/accuracy", "central/attack_success"
 
 
 class RoundMetrics(BaseModel):
@@ -55,6 +56,11 @@ class RunSummary:
         return self.rounds[-1].accuracy
 
     @property
+    def attack_success(self) -> float | None:
+        """How often the last round's model obeys a simulated attack's trigger, if there is one."""
+        return self.rounds[-1].attack_success
+
+    @property
     def own_data_accuracy(self) -> dict[int, float]:
         """The clients' mean accuracy on their own data, by round."""
         return {
@@ -79,6 +85,7 @@ class RunSummary:
             "run": self.name,
             "rounds": len(self.rounds),
             "accuracy": self.accuracy,
+            "attack_success": self.attack_success,
             "seconds": round(self.seconds, 3),
             "dropped": len(self.drops),
             "warnings": self.warnings,
@@ -105,12 +112,13 @@ def summarise(folder: Path) -> RunSummary:
     for each in rounds:
         for name, costs in each.clients.items():
             parts[name].append(costs)
+    success = {each.round: each.attack_success for each in rounds if each.attack_success is not None}
     return RunSummary(
         name=str(folder),
         settings=dict(_flat(run.start.settings)),
         rounds=rounds,
         site_means={number: mean_scores(run, each) for number, each in of_sites.items()},
-        curves=curves_of(run, evaluations),
+        curves=curves_of(run, evaluations) | ({ATTACK_SUCCESS: success} if success else {}),
         last_evaluation=of_sites[max(of_sites)] if of_sites else None,
         server=_total([each.server for each in rounds if each.server]),
         clients={name: _total(costs) for name, costs in parts.items()},

@@ -9,10 +9,10 @@ from torch import nn
 from fedwitness.defences.recorded_rules import bounds_of, is_convex
 from fedwitness.encoding import ENCODING
 from fedwitness.errors import InputError
-from fedwitness.evidence import paths
 from fedwitness.evidence.entries import FORMAT, RecordedBounds, Upgrade
 from fedwitness.evidence.model_code import model_code, same_program
 from fedwitness.evidence.recording import Recorder
+from fedwitness.evidence.run_folder import RunFolder
 from fedwitness.models.rebuilding import builds_the_same
 from fedwitness.server.starting import KnownData, WrappedApp
 from fedwitness.settings import Settings
@@ -40,6 +40,13 @@ def resume_run(
         run.record(Upgrade(bounds=RecordedBounds(**asdict(bounds)), wrapped=bool(app)))
 
 
+def check_unchanged(run: RunFolder, settings: Settings, training_digest: str | None) -> None:
+    """Refuse a simulation whose settings, code or data differ from the run's. It needs no model."""
+    _check_settings(run, settings, None)
+    _check_kept(run, _edited(run, model_code(settings.model)))
+    _check_data(run, KnownData(training_digest))
+
+
 def _check_starter(run: Recorder, wrapped: bool) -> None:
     # Format 1 does not say that a run is wrapped, but its sites' keys say when it is not.
     ours = not run.wrapped and (run.start.format > 1 or any(c.public_key for c in run.clients.values()))
@@ -48,7 +55,7 @@ def _check_starter(run: Recorder, wrapped: bool) -> None:
         raise InputError(f"{run.folder} was started by {starter}, and can go on only in that way.")
 
 
-def _check_settings(run: Recorder, settings: Settings, applied: dict[str, Any] | None) -> None:
+def _check_settings(run: RunFolder, settings: Settings, applied: dict[str, Any] | None) -> None:
     before, now = (
         _flat(each.model_dump(include=applied, exclude=FREE_TO_CHANGE)) for each in (run.settings, settings)
     )
@@ -75,19 +82,27 @@ def _check_model(run: Recorder, model: nn.Module, input_shape: tuple[int, ...]) 
 
 
 def _check_code(run: Recorder, settings: Settings, model: nn.Module, app: WrappedApp | None) -> None:
-    for name, source in model_code(settings.model).items():
-        if name in run.start.files and not same_program(run.fixed_file(name), source):
-            # A wrapped app's module may hold its training too, which can change if the model stays the same.
-            if app and app.found and builds_the_same(run.architecture.build, model, app.found):
-                return
-            raise InputError(
-                f"{run.folder} was started with another {name.removeprefix(f'{paths.MODEL_CODE}/')}, and its "
-                f"ledger must stay true. Put back the code that it keeps in {paths.MODEL_CODE}/, or start a "
-                "new run."
-            )
+    edited = _edited(run, model_code(settings.model))
+    # A wrapped app's module may hold its training too, which can change if the model stays the same.
+    if not (edited and app and app.found and builds_the_same(run.architecture.build, model, app.found)):
+        _check_kept(run, edited)
 
 
-def _check_data(run: Recorder, data: KnownData) -> None:
+def _edited(run: RunFolder, code: dict[str, bytes]) -> list[str]:
+    kept = (name for name in code if name in run.start.files)
+    return [name for name in kept if not same_program(run.fixed_file(name), code[name])]
+
+
+def _check_kept(run: RunFolder, edited: list[str]) -> None:
+    if edited:
+        home, _, name = edited[0].partition("/")
+        raise InputError(
+            f"{run.folder} was started with another {name}, and its ledger must stay true. Put back the code "
+            f"that it keeps in {home}/, or start a new run."
+        )
+
+
+def _check_data(run: RunFolder, data: KnownData) -> None:
     if data.encoding and run.encoding.digest not in (None, data.encoding.digest):
         raise InputError(f"{run.folder} was started with other classes or columns: see its {ENCODING}.")
     if run.training_digest != data.training_digest:

@@ -107,14 +107,47 @@ class Settings(Section):
         return self
 
 
-def load_settings(path: str | Path) -> Settings:
+def load_settings(path: str | Path, changes: Mapping[str, Any] | None = None) -> Settings:
     """Read the TOML configuration at `path`, for `simulate` or a wrapper.
 
     Paths in it are relative to its folder. The result is validated and frozen. Otherwise one InputError
     lists the mistakes, unknown keys included.
+
+    `changes` gives values by dotted key, such as `{"training.lr": 0.1}`, as if the file had them. A table is
+    merged into the file's, and None leaves the key out.
     """
     path = Path(path)
-    return parse_settings(read_toml(path), folder=path.resolve().parent, source=str(path))
+    table = read_toml(path)
+    for key, value in (changes or {}).items():
+        table = _merged(table, _nested(key, value))
+    source = f"{path}, as changed," if changes else str(path)
+    return parse_settings(table, folder=path.resolve().parent, source=source)
+
+
+def _nested(key: str, value: Any) -> dict[str, Any]:
+    """The tables that TOML makes of `key = value`."""
+    try:
+        if TOO_DEEP.search(key) or not key.isprintable():
+            raise ValueError
+        tables = innermost = tomllib.loads(f"{key} = 0")
+        while (inner := next(iter(innermost.values()))) != 0:
+            innermost = inner
+    except (ValueError, StopIteration, AttributeError):
+        raise InputError(f"{key!r:.60} is no key. Write one as TABLE.KEY, such as training.lr.") from None
+    innermost[next(iter(innermost))] = value
+    return tables
+
+
+def _merged(table: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(table)
+    for key, value in changes.items():
+        if isinstance(value, Mapping):
+            before = merged.get(key)
+            inner = _merged(before if isinstance(before, Mapping) else {}, value)
+            # Leaving out a key of [attack] must not create that table, and with it an attack.
+            value = inner if inner or before is not None or not value else None
+        merged[key] = value
+    return {key: value for key, value in merged.items() if value is not None}
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from fedwitness.cli.options import Changes
 from fedwitness.reports.terminal import progress, say
 
 
@@ -15,11 +16,13 @@ def simulate(
         bool,
         typer.Option("--resume", help="Go on from the last finished round, or start if there is no run yet."),
     ] = False,
+    changes: Changes = None,
 ) -> None:
     """Train a federation on this machine, with a marked copy for every client."""
     from fedwitness.settings import load_settings
+    from fedwitness.settings.changes import parse_changes
 
-    settings = load_settings(config)
+    settings = load_settings(config, parse_changes(changes or []))
 
     from fedwitness.evidence.groups import run_folders
     from fedwitness.evidence.reading import Evidence
