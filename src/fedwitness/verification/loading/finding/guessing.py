@@ -16,7 +16,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from fedwitness.verification.loading.finding.names import Names
-from fedwitness.verification.loading.finding.views import Turn, readable, spread, turns
+from fedwitness.verification.loading.finding.views import MOST_TURNED_AXES, Turn, readable, spread, turns
 from fedwitness.verification.loading.finding.whole import Alike
 from fedwitness.verification.loading.stored import Stored, Tensors
 
@@ -85,20 +85,28 @@ def guesses(
     for (name, matrix), (other, tensor) in itertools.product(ours.items(), theirs.items()):
         turn, is_named = fitting(matrix, tensor, usual), names.get(name) == other
         if turn and (turn.shape == matrix.shape or may_be_resized or is_named):
-            resizing = sum(abs(math.log(a / b)) for a, b in zip(turn.shape, matrix.shape, strict=True))
             hints = 2 * is_named + sum(order.get(name) == other for order in orders) / 2
             gap = float(gaps(spread_of(matrix), spread_of(tensor)))
-            cost = math.log(gap + NEGLIGIBLE) + _RESIZING * resizing - HINT * hints
+            cost = math.log(gap + NEGLIGIBLE) + _RESIZING * _resizing(turn, matrix) - HINT * hints
             costs[name][other] = cost - _CERTAINTY * (other in alike[name])
     return cheapest(costs)
 
 
 def fitting(matrix: Stored, tensor: Stored, usual: Axes) -> Turn | None:
-    """The turn that gives the tensor the matrix's shape or, failing that, its kernel's."""
+    """The turn that gives the tensor the matrix's shape or, failing that, the nearest with its kernel."""
     plain = tuple(range(tensor.ndim))
-    common = max((axes for axes in usual if len(axes) == tensor.ndim), key=usual.__getitem__, default=plain)
-    shape = tuple(tensor.shape[axis] for axis in common)
-    if shape != matrix.shape and tensor.size == matrix.size:
-        for turn in turns(tensor.shape, matrix.shape[1:]):
-            return turn._replace(shape=matrix.shape)
-    return Turn(common, shape) if len(shape) == matrix.ndim and shape[2:] == matrix.shape[2:] else None
+    orders = [axes for axes, _ in usual.most_common() if len(axes) == tensor.ndim][:1]
+    if not orders and tensor.ndim <= MOST_TURNED_AXES and any(list(axes) != sorted(axes) for axes in usual):
+        # A file that has its filters' outputs last, as Keras does, has those of its dense layers last too.
+        orders = sorted(itertools.permutations(plain), reverse=any(axes[0] for axes in usual))
+    options = [Turn(axes, tuple(tensor.shape[axis] for axis in axes)) for axes in orders or [plain]]
+    if tensor.size == matrix.size:
+        options += [turn._replace(shape=matrix.shape) for turn in turns(tensor.shape, matrix.shape[1:])[:1]]
+    options = [
+        turn for turn in options if len(turn.shape) == matrix.ndim and turn.shape[2:] == matrix.shape[2:]
+    ]
+    return min(options, key=lambda turn: round(_resizing(turn, matrix), 6), default=None)
+
+
+def _resizing(turn: Turn, matrix: Stored) -> float:
+    return sum(abs(math.log(theirs / ours)) for theirs, ours in zip(turn.shape, matrix.shape, strict=True))

@@ -78,7 +78,7 @@ def match_lines(ours: Tensor, pool: Tensor, sizes: Tensor, effort: Effort) -> tu
                 settled |= cosines > max(bar, 0.9)
         offer(probes[hits], lines[places[hits]])
         waiting, count = waiting.index_fill(0, probes, False) & (cosines < bar), 2 * count
-        holders = _holders(source, cosines, known, blocks, sizes)
+        holders = _holders(blocks[source[held := known & (source >= 0)]], cosines[held], len(sizes), length)
         if len(lines) == len(pool) and sizes[holders].sum() >= len(ours):  # the others need no further look
             lines = holders[blocks].nonzero()[:, 0]
             searched = pool[lines]
@@ -106,12 +106,13 @@ def _beyond_chance(trials: int) -> float:
     return 2 * math.log(_ODDS * trials)
 
 
-def _holders(source: Tensor, cosines: Tensor, known: Tensor, blocks: Tensor, sizes: Tensor) -> Tensor:
-    """Which blocks really hold rows, unlike those that an offset only runs on into."""
-    held = known & (source >= 0)
-    of_rows = blocks[source[held]]
-    means = of_rows.bincount(cosines[held], len(sizes)) / of_rows.bincount(minlength=len(sizes)).clamp(min=1)
-    return means > means.max() / 2
+def _holders(blocks: Tensor, cosines: Tensor, count: int, length: float) -> Tensor:
+    """Which of so many blocks really hold the rows that were put there, and were not just run on into."""
+    rows = blocks.bincount(minlength=count)
+    means = blocks.bincount(cosines, count) / rows.clamp(min=1)
+    return (means > means.max() / 2) & (
+        (means.square() * rows * length > _beyond_chance(1)) | (means == means.max())
+    )
 
 
 def _orders(

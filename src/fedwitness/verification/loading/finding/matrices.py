@@ -16,7 +16,7 @@ from fedwitness.verification.loading.finding.lines import Effort
 from fedwitness.verification.loading.finding.names import Names
 from fedwitness.verification.loading.finding.pieces import Pieces, PieceSearch, joined
 from fedwitness.verification.loading.finding.template import Template, is_matrix, known_values
-from fedwitness.verification.loading.finding.views import Turn
+from fedwitness.verification.loading.finding.views import Turn, paired_axes, with_last
 from fedwitness.verification.loading.finding.whole import Alike
 from fedwitness.verification.loading.stored import Tensors
 
@@ -33,6 +33,7 @@ class Matrices:
         self._alike = {name: {o: each for o, each in alike[name].items() if o in free} for name in alike}
         self.whole: dict[str, tuple[str, Turn]] = {}
         self.pieces: dict[str, Pieces] = {}
+        self._is_shuffled = False  # whether a leaker is known to have moved units
         self._find_whole()
         self._find_pieces(effort)
         self.by_values = {*self.whole, *self.pieces}
@@ -92,11 +93,15 @@ class Matrices:
             within = other if other in theirs and theirs[other].size == matrix.size else None
             if found := search.find(matrix, within):
                 self.pieces[name] = found
+                if found.parts[0].turn.shape[1] != found.turn.shape[1]:  # its lines have another length
+                    whole, self._is_shuffled = self._as_whole(name), True
+                    self.whole |= {name: whole} if whole else {}
+                    del self.pieces[name]
 
     def _guess(self) -> None:
         ours, theirs = self._left()
-        found = [*self.whole.values(), *filter(None, map(self._as_whole, self.pieces))]
-        usual: Axes = Counter(turn.axes for other, turn in found if 1 not in self._free[other].shape)
+        found = [*self.whole.items(), *((name, w) for name in self.pieces if (w := self._as_whole(name)))]
+        usual: Axes = Counter(filter(None, (self._axes(name, *whole) for name, whole in found)))
         placed: Names = {}
         if len(self._names) >= NEARLY_ALL * len(self._template.floats):  # so the names are no coincidence
             named = ((name, other) for name in ours if (other := self._names.get(name)) in theirs)
@@ -106,23 +111,36 @@ class Matrices:
         }
         spare = {name: t for name, t in theirs.items() if is_matrix(t) and name not in placed.values()}
         if len(spare) <= _GUESSED_PER_TENSOR * len(self._template.tensors) + _GUESSED_BESIDES:
-            may_be_resized = not self.by_values or any(each.has_moved for each in self.pieces.values())
+            may_be_resized = (
+                self._is_shuffled
+                or not self.by_values
+                or any(each.has_moved for each in self.pieces.values())
+            )
             placed |= guesses(rest, spare, self._names, self._alike, usual, may_be_resized)
         # The layers that fit in only one way come first, and show how a square one is turned.
         for name in sorted(placed, key=lambda name: len(set(ours[name].shape)) < ours[name].ndim):
             likeness = self._alike[name].get(placed[name])
             if turn := likeness.turn if likeness else fitting(ours[name], theirs[placed[name]], usual):
                 self.whole[name] = placed[name], turn
-                usual[turn.axes] += 1
+                usual.update(filter(None, [self._axes(name, placed[name], turn)]))
+
+    def _axes(self, name: str, other: str, turn: Turn) -> tuple[int, ...] | None:
+        """The file's axis for each of the matrix's, if the turn shows that beyond doubt."""
+        shape, theirs = self._ours[name].shape, self._free[other].shape
+        return paired_axes(with_last(shape, ()), shape, turn, theirs) if shape.count(1) < 2 else None
 
     def _as_whole(self, name: str) -> tuple[str, Turn] | None:
         """If the pieces are of one tensor: that, and the turn that gives it our axes but moves no unit."""
         (own, (piece, *others)), shape = self.pieces[name], self._ours[name].shape
-        if others or self._free[piece.name].ndim != len(shape) or piece.turn.mirrored or piece.turn.crop:
-            return None
-        axes = tuple(piece.turn.axes[own.axes.index(axis)] for axis in range(len(shape)))
-        turned = tuple(self._free[piece.name].shape[axis] for axis in axes)
-        return (piece.name, Turn(axes, turned)) if turned[2:] == shape[2:] else None
+        theirs = self._free[piece.name].shape
+        axes = (
+            None
+            if others or piece.turn.mirrored or piece.turn.crop
+            else paired_axes(own, shape, piece.turn, theirs)
+        )
+        if axes and (turned := tuple(theirs[axis] for axis in axes))[2:] == shape[2:]:
+            return piece.name, Turn(axes, turned)
+        return None
 
     def _leave_units(self) -> None:
         """Leave units where a leaker put them, and undo only what a converter did.
@@ -134,7 +152,9 @@ class Matrices:
             name: whole for name in self.pieces if (whole := self._as_whole(name)) and users[whole[0]] == 1
         }
         guessed = (known_values(self._ours[name]) is not None for name in self.whole.keys() - self.by_values)
-        is_shuffled = alone and (not all(self.pieces[name].is_regular for name in alone) or any(guessed))
+        is_shuffled = alone and (
+            self._is_shuffled or not all(self.pieces[name].is_regular for name in alone) or any(guessed)
+        )
         for name, whole in alone.items():
             found = self.pieces[name]
             if found.is_in_place or (is_shuffled and not found.is_strided):

@@ -93,33 +93,38 @@ class PieceSearch:
         return found and self._noted(found)
 
     def _candidates(self, matrix: Stored, within: str | None) -> Iterator[tuple[float, Pieces]]:
-        for views_of, (turn, line) in product([turns] if within else [turns, crops], _ways(matrix.shape)):
-            if self._effort.left < 0 or not any(views_of(shape, line) for shape in self._shapes):
-                continue
-            if (values := known_values(matrix)) is None:
-                return
-            known = (rows := turn.of(values)).any(0).nonzero()
-            columns = range(int(known[0]), int(known[-1]) + 1)
-            views, pool = (self._lines_of if within else self._pool)(within, views_of, line, columns)
-            places, sizes = _places(columns), torch.tensor([each.shape[0] for _, each in views])
+        for views_of, (turn, own) in product([turns] if within else [turns, crops], _ways(matrix.shape)):
             # A layer whose inputs were shuffled has no whole lines, but the layer before shows their order.
-            shuffles, run = [] if within else self._orders[line[0]][::-1], rows.shape[1] // line[0]
-            moved = (order[places // run] * run + places % run for order in shuffles[:_ORDERS_TRIED])
-            for ours in (places, *moved) if views else ():
-                match = match_lines(levelled_lines(rows[:, ours]), pool, sizes, self._effort)
-                found = Pieces(turn, list(_split(match[0], views)) if match else [])
-                # Layers that lie side by side are in one tensor. Two models from one seed share loose ends.
-                if match and (views_of is turns or (match[1] > _CLEAR and len(found.parts) == 1)):
-                    yield match[1], found
+            orders = [] if within or views_of is crops else self._orders[own[0]][::-1][:_ORDERS_TRIED]
+            for order in (torch.arange(own[0]), *orders):
+                line, run = (len(order), *own[1:]), turn.shape[1] // own[0]
+                if self._effort.left < 0 or not any(views_of(shape, line) for shape in self._shapes):
+                    continue
+                if (values := known_values(matrix)) is None:
+                    return
+                columns = (order[:, None] * run + torch.arange(run)).flatten()
+                known = (rows := turn.of(values)).any(0)[columns].nonzero()
+                span = range(int(known[0]), int(known[-1]) + 1) if len(known) else range(1)
+                views, pool = (self._lines_of if within else self._pool)(within, views_of, line, span)
+                ours, sizes = (
+                    levelled_lines(rows[:, columns[_places(span)]]),
+                    [each.shape[0] for _, each in views],
+                )
+                if views and (match := match_lines(ours, pool, torch.tensor(sizes), self._effort)):
+                    found = Pieces(turn, _split(match[0], views))
+                    # Layers side by side are whole. Two models from one seed share only loose ends.
+                    if views_of is turns or (match[1] > _CLEAR and len(found.parts[0].rows) == len(rows)):
+                        yield match[1], found
 
     def _noted(self, found: Pieces) -> Pieces:
-        _, turn, lines, rows = found.parts[0]
-        if not found.is_regular and len(found.parts) == 1:
-            count = found.turn.shape[0]
-            if turn.shape[0] % count == 0 and int(lines.min()) // count == int(lines.max()) // count:
-                order = torch.arange(count).index_put((lines % count,), rows)
-                if not any((order == each).float().mean() > 0.5 for each in self._orders[count]):
-                    self._orders[count].append(order)
+        """Keep the order of a layer's units, if a leaker changed it, as our unit for each of the file's."""
+        (_, turn, lines, rows), count = found.parts[0], found.turn.shape[0]
+        is_fused = turn.shape[0] % count == 0 and int(lines.min()) // count == int(lines.max()) // count
+        if found.has_moved and not (is_fused and found.is_regular):
+            width = count if is_fused else turn.shape[0]
+            order = (torch.arange(width) % count).index_put((lines % width,), rows)
+            if not any(len(e) == width and (order == e).float().mean() > 0.5 for e in self._orders[count]):
+                self._orders[count].append(order)
         return found
 
     def _lines_of(
@@ -150,12 +155,15 @@ def _ways(shape: tuple[int, ...]) -> Iterator[tuple[Turn, tuple[int, ...]]]:
             yield turn, tuple(shape[axis] for axis in last)
 
 
-def _split(source: Tensor, views: list[tuple[str, Turn]]) -> Iterator[Piece]:
+def _split(source: Tensor, views: list[tuple[str, Turn]]) -> list[Piece]:
+    """The pieces, with each tensor seen in one way only: a symmetric filter also fits when it is turned."""
     ends = torch.tensor([turn.shape[0] for _, turn in views]).cumsum(0)
     blocks = torch.bucketize(source, ends, right=True).masked_fill(source < 0, -1)
+    pieces = []
     for block in blocks[source >= 0].unique().tolist():
         (name, turn), rows = views[block], (blocks == block).nonzero()[:, 0]
-        yield Piece(name, turn, source[rows] - ends[block] + turn.shape[0], rows)
+        pieces.append(Piece(name, turn, source[rows] - ends[block] + turn.shape[0], rows))
+    return list({piece.name: piece for piece in sorted(pieces, key=lambda piece: len(piece.rows))}.values())
 
 
 def joined(found: Mapping[str, Pieces], ours: Tensors, theirs: Tensors) -> Tensors:

@@ -16,7 +16,7 @@ from fedwitness.errors import InputError
 from fedwitness.verification.loading.state import explained
 from fedwitness.verification.loading.stored import Stored
 
-_MOST_TURNED_AXES = 5  # a Conv3d weight's, which have 120 orders
+MOST_TURNED_AXES = 5  # a Conv3d weight's, which have 120 orders
 _LARGEST_KERNEL = 32  # along one axis; mirroring a longer one is no convention
 _GOLDEN = (5**0.5 - 1) / 2
 _TINY = 1e-30
@@ -74,7 +74,7 @@ def turns(shape: tuple[int, ...], line: tuple[int, ...]) -> list[Turn]:
     found = []
     for count in range(1, len(long) + 1):
         orders = (
-            itertools.permutations(long, count) if len(long) <= _MOST_TURNED_AXES else [tuple(long[-count:])]
+            itertools.permutations(long, count) if len(long) <= MOST_TURNED_AXES else [tuple(long[-count:])]
         )
         for last in orders:
             sizes = tuple(shape[axis] for axis in last)
@@ -84,6 +84,15 @@ def turns(shape: tuple[int, ...], line: tuple[int, ...]) -> list[Turn]:
                 if sizes[-len(kernel) :] == kernel and max(kernel) <= _LARGEST_KERNEL:
                     found.append(found[-1]._replace(mirrored=len(kernel)))
     return sorted(found, key=lambda turn: turn.moves(shape))
+
+
+def paired_axes(own: Turn, shape: Sequence[int], turn: Turn, theirs: Sequence[int]) -> tuple[int, ...] | None:
+    """Where two turns make our matrix and a tensor alike: the tensor's axis for each of the matrix's."""
+    if len(shape) != len(theirs) or shape.count(1) != theirs.count(1):
+        return None
+    ours = sorted(own.axes, key=lambda axis: shape[axis] == 1)
+    pairs = dict(zip(ours, sorted(turn.axes, key=lambda axis: theirs[axis] == 1), strict=True))
+    return tuple(pairs[axis] for axis in range(len(shape)))
 
 
 def crops(shape: tuple[int, ...], line: tuple[int, ...]) -> list[Turn]:
