@@ -16,7 +16,7 @@ from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.entries import Drop
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.run_folder import RunFolder
-from fedwitness.models.adapters import saved_name
+from fedwitness.models.adapters import as_saved, saved_name
 from fedwitness.models.outputs import predictions_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -120,12 +120,7 @@ def test_a_release_loads_in_peft_and_leaks_trace(tmp_path, name):
     def shared(model):
         return {key: t for key, t in peft.get_peft_model_state_dict(model).items() if case.shares in key}
 
-    model, settings = (
-        make(),
-        {"watermark": {"release_budget": 0.03}},
-    )  # or a language model's is raised for text
-    load = peft.set_peft_model_state_dict
-    received, own = federate(model, example, run, shared, load, make=make, settings=settings)
+    received, own = federate(model := make(), example, run, shared, peft.set_peft_model_state_dict, make=make)
     evidence = Evidence.open(run)
     assert not evidence.of_kind(Drop)
     check_everything(RunFolder.open(run))
@@ -137,7 +132,15 @@ def test_a_release_loads_in_peft_and_leaks_trace(tmp_path, name):
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), folder)
     model.load_state_dict(evidence.weights(2), strict=False)
     plain, marked = predicted(model, example), predicted(loaded, example)
-    assert (marked - plain).norm() < 0.1 * plain.norm()
+    assert (marked - plain).norm() < 0.2 * plain.norm()  # a language model's release is marked more, for text
+    held, coded = as_saved(loaded.state_dict()), map(evidence.layout.coded, evidence.layout.carriers)
+    unmarked = evidence.interface.with_aliases(evidence.adapter_rest() | evidence.weights(2))
+    changed = {key for key, tensor in as_saved(unmarked).items() if not tensor.equal(held[key].to(tensor))}
+    assert changed >= as_saved(dict.fromkeys(coded)).keys() and all(held[key].ndim > 1 for key in changed)
+    assert (
+        "tied" in name
+        or not changed & as_saved({each.down: 0 for each in evidence.layout.adapters.values()}).keys()
+    )
     assert traced(folder, run) == ["client-1"]
 
     own[2].save_pretrained(tmp_path / "checkpoint")

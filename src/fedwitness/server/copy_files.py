@@ -7,13 +7,14 @@ import torch
 from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.outputs import check_output
-from fedwitness.evidence.recording import Recorder, write_tensors
+from fedwitness.evidence.recording import write_tensors
+from fedwitness.evidence.run_files import RunFiles
 from fedwitness.files import write_atomically
 from fedwitness.models import adapters
 from fedwitness.tensors import State
 
 
-def check_destination(run: Recorder, out: Path) -> None:
+def check_destination(run: RunFiles, out: Path) -> None:
     """Raise InputError unless a copy of the run can be written to `out`, and would replace nothing else."""
     if not _is_folder(run, out):
         check_output(out, ".safetensors")
@@ -23,7 +24,7 @@ def check_destination(run: Recorder, out: Path) -> None:
         raise InputError(f"{out} holds something other than a released adapter, so it is left as it is.")
 
 
-def write_copy(run: Recorder, copy: State, out: Path) -> Path:
+def write_copy(run: RunFiles, copy: State, out: Path) -> Path:
     """Save the copy in the model's own dtypes, and return its path."""
     copy = copy | {name: copy[name].to(getattr(torch, dtype)) for name, dtype in run.interface.narrow.items()}
     # safetensors has no complex128.
@@ -41,5 +42,5 @@ def write_copy(run: Recorder, copy: State, out: Path) -> Path:
     return out
 
 
-def _is_folder(run: Recorder, out: Path) -> bool:
+def _is_folder(run: RunFiles, out: Path) -> bool:
     return paths.ADAPTER_CONFIG in run.start.files and out.suffix != ".safetensors"

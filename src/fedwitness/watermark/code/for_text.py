@@ -29,7 +29,7 @@ def gain_for_text(scheme: Scheme, model: Any, unmarked: State, copy: State) -> f
     It is measured on text that the model writes, since the anchors are mostly random tokens.
     """
     stream, length = scheme.keys.stream("text"), min(LENGTH, context_of(model) or LENGTH) - 1
-    starts = torch.tensor(stream.below(model.get_input_embeddings().num_embeddings, TEXTS))[:, None]
+    starts = torch.tensor(stream.below(len(model.get_input_embeddings().weight), TEXTS))[:, None]
     lengths = {"min_new_tokens": length, "max_new_tokens": length, "pad_token_id": 0}
     with probing(model):
         torch.default_generator.manual_seed(stream.below(1 << 32, 1)[0])
