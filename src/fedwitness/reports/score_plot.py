@@ -1,6 +1,7 @@
 """Every client's score against the threshold, for two clients or for thousands."""
 
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 from markupsafe import Markup
@@ -9,6 +10,7 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator
 
 from fedwitness.reports import plots
+from fedwitness.verification.text.trace import TextVerdict
 from fedwitness.verification.verdict import Verdict
 
 MAX_BARS = 20  # more would not be legible, so they become dots
@@ -22,6 +24,25 @@ def score_plot(verdict: Verdict) -> Markup:
     if len(verdict.clients) <= MAX_BARS:
         return plots.plot(partial(_bars, verdict), DESCRIPTION, 1.0 + 0.24 * len(verdict.clients))
     return plots.plot(partial(_dots, verdict), DESCRIPTION, 3.2)
+
+
+def curve_plot(verdict: Verdict) -> Markup | None:
+    """Plot the strongest clients' scores against the tokens read, for a verdict on text."""
+    if not isinstance(verdict, TextVerdict) or not verdict.curve[-1]["scores"]:
+        return None
+    return plots.plot(partial(_curves, verdict), "The strongest clients' scores, against the tokens read")
+
+
+def _curves(verdict: TextVerdict, axes: Axes) -> None:
+    axes.axhline(verdict.threshold, label=f"threshold, {verdict.threshold:.1f}", **THRESHOLD_STYLE)
+    others = cycle([plots.BLUE, plots.GREY, plots.GREEN])
+    for name in verdict.curve[-1]["scores"]:
+        points = [(0, 0), *((each["tokens"], each["scores"][name]) for each in verdict.curve)]
+        colour = plots.RED if name in verdict.accused else next(others)
+        label = f" {plots.label(name)}"  # a legend leaves out a label that starts with an underscore
+        axes.plot(*zip(*points, strict=True), "o-", color=colour, markersize=3, label=label, clip_on=False)
+    axes.set(xlabel="tokens read", ylabel="score", xlim=(0, None), ylim=(0, None))
+    plots.legend(axes, 4)
 
 
 def is_compressed(verdict: Verdict) -> bool:

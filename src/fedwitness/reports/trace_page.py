@@ -16,7 +16,7 @@ from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.timestamps import Roots
 from fedwitness.reports.delivery import paper_trail
 from fedwitness.reports.page import write_page
-from fedwitness.reports.score_plot import is_compressed, score_plot
+from fedwitness.reports.score_plot import curve_plot, is_compressed, score_plot
 from fedwitness.verification.explanation import bases_of, grounds, headline, odds, purpose
 from fedwitness.verification.verdict import Verdict
 
@@ -86,6 +86,7 @@ def _case(verdict: Verdict, runs: Sequence[Evidence], show_triggers: bool, roots
         "bases": bases_of(verdict),
         "runners_up": verdict.clients[count : count + RUNNERS_UP],
         "plot": score_plot(verdict),
+        "curve": curve_plot(verdict),
         "compressed": is_compressed(verdict),
     }
 

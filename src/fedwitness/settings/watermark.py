@@ -68,10 +68,6 @@ class WatermarkSettings(Section):
     def has_code(self) -> bool:
         return self.solver == "closed-form" if self.code is None else self.code
 
-    def release_gain(self, writes_text: bool) -> float:
-        """How many times stronger the code is in a released copy than in a training copy."""
-        return (self.release_budget or self.budget) / self.budget
-
     @property
     def suits_itself_to_text(self) -> bool:
         """Whether the strength of a language model's releases is left to be measured."""

@@ -22,6 +22,7 @@ FOR_OUTPUT_ONLY = (
     "case",
     "found_where",
     "found_when",
+    "headers",  # and one may be a secret all the same
 )
 
 
@@ -33,7 +34,9 @@ def trace(
     context: typer.Context,
     suspects: Annotated[
         list[str],
-        typer.Argument(metavar="SUSPECT...", help="Checkpoint files or folders, or http(s) model endpoints."),
+        typer.Argument(
+            metavar="SUSPECT...", help="Checkpoint files or folders, http(s) model endpoints, or transcripts."
+        ),
     ],
     run: Annotated[
         list[Path],
@@ -109,9 +112,19 @@ def trace(
     timeout: querying.Timeout = 30.0,
     retries: querying.Retries = 3,
     token_env: querying.TokenEnv = None,
+    token_header: querying.TokenHeader = None,
+    headers: querying.Headers = None,
     ca_file: querying.CaFile = None,
     input_range: querying.InputRange = None,
     output_name: querying.OutputName = None,
+    text: querying.Text = False,
+    served_model: querying.ServedModel = None,
+    prompts: querying.Prompts = None,
+    transcript: querying.Transcript = None,
+    tokenizer: querying.Tokenizer = None,
+    tokens: querying.Tokens = None,
+    reply_tokens: querying.ReplyTokens = 128,
+    logprobs: querying.Logprobs = False,
 ) -> None:
     """Tell whose copy a leaked model was made from. Exits 0 if traced, 3 if nobody is."""
     from fedwitness.certify.unlabelled import read_unlabelled
@@ -119,27 +132,39 @@ def trace(
     from fedwitness.evidence.timestamps import load_roots
     from fedwitness.verification.blackbox.endpoint import Endpoint
     from fedwitness.verification.blackbox.trace import trace_endpoint
+    from fedwitness.verification.text.server import TextEndpoint
+    from fedwitness.verification.text.trace import trace_text
     from fedwitness.verification.trace import Verifier
 
-    endpoints = {
-        suspect: Endpoint(
-            suspect,
-            timeout=timeout,
-            retries=retries,
-            token_env=token_env,
-            ca_file=ca_file,
-            input_range=querying.black_and_white(input_range),
-            output=output_name,
-        )
-        for suspect in suspects
-        if suspect.lower().startswith(("http://", "https://"))
-    }
+    urls = [suspect for suspect in suspects if suspect.lower().startswith(("http://", "https://"))]
     black_box = black_box or inputs is not None
+    for_server = any((served_model, prompts, transcript, logprobs))
+    text = text or for_server or tokenizer is not None or tokens is not None
+    _check_text(text, for_server, bool(urls), bool(served_model and prompts), black_box)
+    link: dict[str, Any] = {
+        "timeout": timeout,
+        "retries": retries,
+        "ca_file": ca_file,
+        "token_env": token_env,
+    }
+    link |= {"token_header": token_header, "headers": querying.headers_in(headers)}
+    endpoints = {
+        url: Endpoint(url, input_range=querying.black_and_white(input_range), output=output_name, **link)
+        for url in urls
+        if not text
+    }
+    interviews = {
+        url: TextEndpoint(url, served_model, reply_tokens=reply_tokens, logprobs=logprobs, **link).ask(
+            prompts, transcript
+        )
+        for url in urls
+        if served_model and prompts
+    }
     stated = examiner, case, found_where, found_when
     if any(stated) and not report:
         raise InputError("--examiner, --case, --found-where and --found-when go on the page: add --report.")
     if bundle:
-        _check_bundle(bundle, run, len(suspects), by_queries=bool(endpoints) or black_box)
+        _check_bundle(bundle, run, len(suspects), by_queries=bool(urls) or black_box or text)
     roots = load_roots(timestamp_ca)
     verifier = Verifier(
         run, public_key, model=model_from(model), trust_model_code=trust_model_code, error_bound=error_bound
@@ -148,6 +173,20 @@ def trace(
     given = read_unlabelled(inputs, first.start.input_shape, first.encoding)[0] if inputs else None
 
     def verdict_on(suspect: str) -> "Verdict":
+        if text:
+            if interview := interviews.get(suspect):
+                progress(f"Asking {interview.endpoint.url}. Every exchange goes into {interview.transcript}.")
+            return trace_text(
+                interview or Path(suspect),
+                verifier,
+                tokenizer=tokenizer,
+                tokens=tokens,
+                all_rounds=all_rounds,
+                suspects=len(suspects),
+                say=progress,
+            )
+        if suspect.lower().endswith(".jsonl"):
+            raise InputError(f"To trace the transcript {suspect}, add --text.")
         if suspect not in endpoints and not black_box:
             return verifier.trace(suspect, all_rounds=all_rounds, suspects=len(suspects))
         progress(f"Putting up to {queries:,} queries to {suspect}")
@@ -205,13 +244,23 @@ def trace(
         raise typer.Exit(EXIT_NOBODY_TRACED)
 
 
+def _check_text(text: bool, for_server: bool, has_url: bool, can_ask: bool, black_box: bool) -> None:
+    if text and black_box:
+        raise InputError("--black-box and --inputs are for classifiers, and do not go with --text.")
+    if text and has_url and not can_ask:
+        raise InputError("To trace a server's text, give --served-model NAME and --prompts FILE.")
+    if for_server and not has_url:
+        raise InputError("--served-model, --prompts, --transcript and --logprobs go with a server's address.")
+
+
 def _check_bundle(out: Path, runs: list[Path], suspects: int, by_queries: bool) -> None:
     from fedwitness.evidence.outputs import check_new_folder
 
     if by_queries:
         raise InputError(
-            "A verdict from queries cannot be bundled: a checker would need the whole unmarked model, and "
-            "the operator's word for the answers. Trace the model's file, or give an auditor an export."
+            "A verdict from queries or text cannot be bundled: a checker would need the whole unmarked "
+            "model, and the operator's word for the answers. Trace the model's file, or give an auditor an "
+            "export."
         )
     if suspects > 1:
         raise InputError("A bundle is for one verdict. Give one suspect.")

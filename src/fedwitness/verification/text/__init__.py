@@ -1,0 +1,1 @@
+"""Tracing a language model from the text that it writes."""
