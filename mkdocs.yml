@@ -62,6 +62,7 @@ nav:
           - how-to/inconclusive.md
           - how-to/black-box.md
           - how-to/endpoints.md
+          - how-to/text.md
           - how-to/bundles.md
           - how-to/certify.md
           - how-to/attack.md

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from fedwitness.verification.blackbox.endpoint import Endpoint
     from fedwitness.verification.blackbox.trace import trace_endpoint
     from fedwitness.verification.bundles.checking import check_verdict
+    from fedwitness.verification.text.server import TextEndpoint
+    from fedwitness.verification.text.trace import trace_text
     from fedwitness.verification.trace import Verifier, trace
     from fedwitness.verification.verdict import Verdict
     from fedwitness.wrappers.classic import ClassicWitnessStrategy
@@ -33,6 +35,7 @@ _HOMES = {
     "Endpoint": "verification.blackbox.endpoint",
     "Sampling": "certify.request",
     "SecureMod": "secure.mod",
+    "TextEndpoint": "verification.text.server",
     "Threat": "certify.request",
     "Verdict": "verification.verdict",
     "Verifier": "verification.trace",
@@ -48,6 +51,7 @@ _HOMES = {
     "simulate": "simulation.simulate",
     "trace": "verification.trace",
     "trace_endpoint": "verification.blackbox.trace",
+    "trace_text": "verification.text.trace",
 }
 
 __all__ = [
@@ -58,6 +62,7 @@ __all__ = [
     "InputError",
     "Sampling",
     "SecureMod",
+    "TextEndpoint",
     "Threat",
     "Verdict",
     "Verifier",
@@ -73,6 +78,7 @@ __all__ = [
     "simulate",
     "trace",
     "trace_endpoint",
+    "trace_text",
 ]
 
 
