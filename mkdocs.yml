@@ -72,6 +72,7 @@ nav:
       - reference/api.md
       - reference/data-and-models.md
       - reference/suspect-files.md
+      - reference/architectures.md
       - reference/run-folder.md
       - reference/reports.md
       - reference/benchmarks.md
