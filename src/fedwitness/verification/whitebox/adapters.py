@@ -163,9 +163,16 @@ def _differences(merged: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
 
     An adapter that is as large as the weights, as OLoRA's is, would itself be taken for a scaling.
     """
-    base = base * (merged != 0)  # a zero was pruned
-    energy, plain = base.square(), merged - base
-    for axis in (1, 0, 1):
-        slopes = (merged * base).sum(axis, keepdim=True) / energy.sum(axis, keepdim=True)
-        merged = merged / torch.where(slopes.abs() > LEAST_SLOPE, slopes, 1)
-    return merged - base, plain
+    # A new tensor of this size costs more than the arithmetic on it, so one is used for all the steps.
+    kept = base if merged.all() else base * (merged != 0)  # a zero was pruned
+    work = kept.square()
+    of_rows, of_columns = work.sum(1), work.sum(0)
+    torch.mul(merged, kept, out=work)
+
+    def undoing(slopes: Tensor) -> Tensor:
+        return 1 / torch.where(slopes.abs() > LEAST_SLOPE, slopes, 1)
+
+    rows = undoing(work.sum(1) / of_rows)
+    columns = undoing(rows @ work / of_columns)
+    rows = rows * undoing(rows * (work @ columns) / of_rows)
+    return torch.mul(merged, rows[:, None], out=work).mul_(columns).sub_(kept), merged - kept
