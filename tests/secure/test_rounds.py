@@ -260,6 +260,7 @@ def test_a_trained_checkpoint_names_its_site_and_the_global_model_nobody(tmp_pat
     for number in (1, 3):
         verdict = fedwitness.trace(held["client-2", number], run)
         assert (verdict.accused, verdict.clients[0].basis) == (["client-2"], "proved")
+        assert any("secure sums" in note for note in verdict.notes)
     assert not fedwitness.trace(run / "global.safetensors", run).accused
     (certificate,) = (
         each for each in fedwitness.certify_run(run).certificates if each.kind == "clipped-update"
