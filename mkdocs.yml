@@ -50,6 +50,8 @@ nav:
           - how-to/flower-apps.md
           - how-to/any-model.md
           - how-to/simulation.md
+          - how-to/sweeps.md
+          - how-to/research.md
           - how-to/synthesis.md
       - Operate:
           - how-to/deployment.md
@@ -86,5 +88,6 @@ nav:
       - explanation/distillation.md
       - explanation/aggregation.md
       - explanation/certificates.md
+      - explanation/secure-sums.md
       - explanation/privacy.md
       - explanation/architecture.md
