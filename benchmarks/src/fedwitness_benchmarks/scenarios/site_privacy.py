@@ -42,26 +42,27 @@ HOSPITALS: tasks.Table = {
     "clients": {"count": 5},
     "training": {"batch_size": 128, "lr": 0.2},  # the best of 0.025 to 0.4, without marks
 }
+SIDES: dict[str, tasks.Table] = {"plain": {}, "ours": {}, "unnoised": {"aggregation": {"noise": "off"}}}
 SMOKE: tasks.Table = {"model": {"name": "softmax"}, "data": {"partition": "iid"}}
 
 
 def run(bench: Bench) -> None:
     task = tasks.merged(tasks.fashion(bench), SMOKE if bench.size == "smoke" else HOSPITALS)
-    epsilons = EPSILONS[:1] if bench.size == "smoke" else EPSILONS
+    epsilons, sides = (EPSILONS[:1], [*SIDES][:2]) if bench.size == "smoke" else (EPSILONS, [*SIDES])
     results = bench.measure_all(
         {
             f"{name}-{epsilon}-{seed}": partial(
-                measure, tasks.settings_of(seed, task, {"site_privacy": {"epsilon": epsilon}})
+                _plain if name == "plain" else _ours,
+                tasks.settings_of(seed, task, SIDES[name], {"site_privacy": {"epsilon": epsilon}}),
             )
-            for seed, epsilon in product(bench.seeds, epsilons)
-            for name, measure in (("ours", _ours), ("plain", _plain))
+            for seed, epsilon, name in product(bench.seeds, epsilons, sides)
         }
     )
     rows = []
-    for epsilon, name in product(epsilons, ("plain", "ours")):
+    for epsilon, name in product(epsilons, sides):
         runs = [results[f"{name}-{epsilon}-{seed}"] for seed in bench.seeds]
         means = [fmean(each[key] for each in runs) for key in ("accuracy", "noise", "seconds")]
-        rows.append([epsilon, name, *means, *(_tracing(runs) if name == "ours" else [None] * 5)])
+        rows.append([epsilon, name, *means, *(_tracing(runs) if name != "plain" else [None] * 5)])
     header = ["epsilon", "by", "accuracy", "noise multiplier", "CPU seconds", "of releases"]
     bench.table("site-privacy", [*header, "sent", "trained", "released", "innocents accused"], rows)
 
@@ -73,7 +74,7 @@ def _tracing(runs: list[dict[str, Any]]) -> list[Any]:
 
 
 def _ours(settings: Settings) -> dict[str, Any]:
-    """With every default of the server's. Each copy is traced as it was sent, and as its site trained it."""
+    """Each copy is traced as it was sent, and as its site trained it."""
     data, leaks = load_dataset(data_settings(settings)), defaultdict[str, list[tuple[str, State]]](list)
     with TemporaryDirectory() as temporary:
         folder = Path(temporary, "run")
