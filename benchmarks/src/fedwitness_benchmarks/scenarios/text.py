@@ -170,7 +170,6 @@ def _leak(run: Federation, way: str, client: int) -> Figures:
     return _traced(run, _of_copy(run, serving, client), budget, client)
 
 
-@torch.no_grad()
 def _cost_of_mark(run: Federation) -> Figures:
     """On held-out text. A code and its opposite are equally likely, and their mean varies far less."""
     model, plain = run.holding(run.unmarked).float(), run.unmarked
