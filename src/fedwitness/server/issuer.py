@@ -21,7 +21,7 @@ from fedwitness.server.tracking import Tracker
 from fedwitness.settings.app import MetricsSettings
 from fedwitness.tensors import State, digest, norm, pick_device
 from fedwitness.watermark.code.calibration import Calibration
-from fedwitness.watermark.code.for_text import gain_for_text
+from fedwitness.watermark.code.for_text import SPECIMENS, gain_for_text
 from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.marker import Marker
 from fedwitness.watermark.metric import Metric
@@ -79,7 +79,7 @@ class Issuer:
         if marked:
             with _finite_activations():
                 marker, origin = self._current_marker(), self.run.origin(self.number)
-                gain = self._release_gain() if stage == "release" else 1.0
+                gain = self._release_gain(marker) if stage == "release" else 1.0
                 copy = marker.mark(CopyId(client, round, stage, origin), row, len(self.run.clients), gain)
         mark_norm = _distance(copy, reference)
         if marked and not 0 < mark_norm < float("inf"):
@@ -142,8 +142,7 @@ class Issuer:
         if self._marker is None or self._marker[0] != number:
             marker = self._new_marker(number)
             if number not in self.run.amplitudes:
-                gain = self._gain_for_text(marker, number)
-                self.run.record(Strength(model=number, amplitudes=marker.amplitudes, release_gain=gain))
+                self.run.record(Strength(model=number, amplitudes=marker.amplitudes))
             self._marker = number, marker
         return self._marker[1]
 
@@ -167,24 +166,26 @@ class Issuer:
             else (self._ordinary, settings.distillation_strength),
         )
 
-    def _release_gain(self) -> float:
-        """How many times stronger the code is in a released copy than in a training copy."""
-        if self._settings.release_budget:
-            return self._settings.release_budget / self._settings.budget
-        strengths = self.run.of_kind(Strength) if paths.MODEL_CONFIG in self.run.start.files else ()
-        measured = {each.model: each.release_gain for each in strengths if each.release_gain}
-        return measured[min(measured, key=lambda each: abs(each - self.number))] if measured else 1.0
+    def _release_gain(self, marker: Marker) -> float:
+        """How many times stronger the code is in a released copy than in a training copy.
 
-    def _gain_for_text(self, marker: Marker, number: int) -> float | None:
-        """Measure it, if this is a language model whose operator chose no budget, and that is due."""
-        if paths.MODEL_CONFIG not in self.run.start.files or not self._settings.suits_itself_to_text:
-            return None
-        # Adapters leave a model's sensitivity much as it was. Whole models are measured ever more rarely.
-        is_adapted = all(map(self.run.marked_layout.is_white, marker.amplitudes))
-        if self.run.amplitudes and (is_adapted or number.bit_count() != 1):
-            return None
-        copy = marker.mark(CopyId("", 0, "train"), 0, 1)  # no client can have the empty name
-        return gain_for_text(self.run.scheme, self.model, self.reference, copy)
+        A language model's is measured at its first release, unless the operator chose a budget.
+        """
+        run, settings, number = self.run, self._settings, self.number
+        if settings.release_budget:
+            return settings.release_budget / settings.budget
+        if paths.MODEL_CONFIG not in run.start.files or not settings.suits_itself_to_text:
+            return 1.0
+        if gain := run.of_kind(Strength).where(model=number)[-1].release_gain:
+            return gain
+        # No client can have the empty name, so these codes are nobody's.
+        specimens = (marker.mark(CopyId("", at, "train"), 0, 1) for at in range(SPECIMENS))
+        gain = gain_for_text(run.scheme, self._writer, self.reference, specimens)
+        run.record(Strength(model=number, amplitudes=run.amplitudes[number], release_gain=gain))
+        return gain
+
+    def _writer(self) -> nn.Module:
+        return self.model
 
     def _model_before(self, number: int) -> State | None:
         if self.run.is_pruned(number - 1):  # only an earlier round's release meets this
@@ -213,6 +214,10 @@ class _WhiteIssuer(Issuer):
         metrics = {layer: Metric.plain(layout.carrier(layer, self.reference).float()) for layer in amplitudes}
         calibration = Calibration(metrics, amplitudes, 0.0, None)
         return Marker(self.run.scheme, self.model, self.reference, [], budget=0.0, calibration=calibration)
+
+    def _writer(self) -> nn.Module:
+        model = self.run.architecture.language_model(self.run.fixed_file(paths.MODEL_CONFIG))
+        return widened_model(model.to(pick_device()))
 
 
 def issuer_for(run: Recorder, model: nn.Module | None, number: int | None = None) -> Issuer:

@@ -2,9 +2,12 @@
 
 import logging
 import math
+from collections.abc import Callable, Iterable
+from statistics import fmean
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.func import functional_call
 
 from fedwitness.models.evaluation import device_of, on_device_of
@@ -16,36 +19,53 @@ from fedwitness.watermark.scheme import Scheme
 
 # Nats a token: about the share of perplexity that it costs. n tokens then score about sqrt(2 n nats).
 DIVERGENCE = 0.008
-MOST_GAIN = 8.0  # beyond it, the model is too flat or untrained for the measurement to mean anything
-TEXTS, LENGTH = 8, 48  # enough to measure a divergence to within a tenth
+MOST_GAIN = 10.0  # beyond it, the model is too flat or untrained for the measurement to mean anything
+SPECIMENS, TEXTS, LENGTH = 2, 6, 48  # so many texts for each, of so many tokens, measure it to about a tenth
 
 logger = logging.getLogger(__name__)
 
 
 @torch.no_grad()
-def gain_for_text(scheme: Scheme, model: Any, unmarked: State, copy: State) -> float:
-    """The multiple of the copy's code that moves next-token probabilities by `DIVERGENCE`, and at least 1.
+def gain_for_text(
+    scheme: Scheme, build: Callable[[], Any], unmarked: State, copies: Iterable[State]
+) -> float:
+    """The multiple of the copies' codes that moves next-token probabilities by `DIVERGENCE`, and at least 1.
 
-    It is measured on text that the model writes, since the anchors are mostly random tokens.
+    It is measured on text that the model writes, since the anchors are mostly random tokens. A code's effect
+    on real text varies severalfold with the family of model, and from round to round.
     """
-    stream, length = scheme.keys.stream("text"), min(LENGTH, context_of(model) or LENGTH) - 1
-    starts = torch.tensor(stream.below(len(model.get_input_embeddings().weight), TEXTS))[:, None]
-    lengths = {"min_new_tokens": length, "max_new_tokens": length, "pad_token_id": 0}
-    with probing(model):
-        torch.default_generator.manual_seed(stream.below(1 << 32, 1)[0])
-        try:
-            starts = starts.to(device_of(model))
-            texts = model.generate(
-                input_ids=starts, attention_mask=torch.ones_like(starts), do_sample=True, **lengths
-            )
-        except Exception as error:  # generation is the library's code, and no run depends on it
-            logger.warning("Releases get no stronger mark for text, as the model writes none: %.200s", error)
-            return 1.0
-        states = (scheme.interface.with_aliases(on_device_of(model, each)) for each in (unmarked, copy))
-        outputs = (
-            functional_call(model, {n: widened(t) for n, t in state.items()}, (texts,), tie_weights=False)
-            for state in states
+    try:
+        with probing(model := build()):
+            texts = _written(scheme, model).split(TEXTS)
+            divergences = [
+                _divergence(*(_log_chances(scheme, model, state, own) for state in (unmarked, copy)))
+                for copy, own in zip(copies, texts, strict=True)
+            ]
+    except Exception as error:  # the library's code, on any architecture. The release need not fail with it.
+        logger.warning(
+            "The model could not write text here, so this release keeps the faint mark of a training copy, "
+            "which text hardly shows: %.300s",
+            error,
         )
-        plain, marked = (main_scores(each).float().log_softmax(-1) for each in outputs)
-    divergence = float((plain.exp() * (plain - marked)).nan_to_num(0, 0, 0).sum(-1).mean())
-    return round(min(MOST_GAIN, max(1.0, math.sqrt(DIVERGENCE / max(divergence, 1e-12)))), 2)
+        return 1.0
+    return round(min(MOST_GAIN, max(1.0, math.sqrt(DIVERGENCE / max(fmean(divergences), 1e-12)))), 2)
+
+
+def _written(scheme: Scheme, model: Any) -> Tensor:
+    """Samples from the model's whole distribution, after a random first token."""
+    stream, length = scheme.keys.stream("text"), min(LENGTH, context_of(model) or LENGTH) - 1
+    tokens = stream.below(len(model.get_input_embeddings().weight), SPECIMENS * TEXTS)
+    starts = torch.tensor(tokens, device=device_of(model))[:, None]
+    torch.default_generator.manual_seed(stream.below(1 << 32, 1)[0])
+    sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "pad_token_id": 0}
+    lengths = {"min_new_tokens": length, "max_new_tokens": length}
+    return model.generate(input_ids=starts, attention_mask=torch.ones_like(starts), **sampling, **lengths)
+
+
+def _log_chances(scheme: Scheme, model: Any, state: State, texts: Tensor) -> Tensor:
+    weights = scheme.interface.with_aliases({n: widened(t) for n, t in on_device_of(model, state).items()})
+    return main_scores(functional_call(model, weights, (texts,), tie_weights=False)).float().log_softmax(-1)
+
+
+def _divergence(plain: Tensor, marked: Tensor) -> float:
+    return float((plain.exp() * (plain - marked)).nan_to_num(0, 0, 0).sum(-1).mean())
