@@ -1,8 +1,9 @@
 """Write a Hugging Face Llama or GPT-2 as a leaker would for llama.cpp: renamed, reordered and quantised.
 
-The weights are laid out as llama.cpp's converter lays them out. There is no tokeniser, which tracing ignores.
+The weights are laid out as llama.cpp's converter lays them out. Only a server needs the tokeniser.
 """
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -20,9 +21,16 @@ _GPT2_EXPANSION = 4  # the width of its MLP over that of the model, where the co
 
 
 def write_gguf(
-    state: Mapping[str, Tensor], config: Any, path: Path, quantisation: Literal["F16", "Q8_0", "Q4_0"]
+    state: Mapping[str, Tensor],
+    config: Any,
+    path: Path,
+    quantisation: Literal["F16", "Q8_0", "Q4_0"],
+    tokenizer: Any = None,
 ) -> Path:
-    """`state` is the state_dict of a causal language model, with any adapters merged; `config` is its own."""
+    """`state` is the state_dict of a causal language model, with any adapters merged; `config` is its own.
+
+    A `tokenizer` must be GPT-2's or SmolLM's.
+    """
     if config.model_type not in _ARCHITECTURES:
         raise InputError(f"GGUF is written for {' and '.join(_ARCHITECTURES)}, not for {config.model_type}.")
     tensors = _renamed(state, config)
@@ -30,6 +38,7 @@ def write_gguf(
         del tensors[_OUTPUT]  # tied weights are stored once
     writer = gguf.GGUFWriter(path, config.model_type)
     _describe(writer, config)
+    _add_tokenizer(writer, tokenizer, config) if tokenizer else writer.add_tokenizer_model("none")
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quantisation}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     head = _OUTPUT if _OUTPUT in tensors else _EMBEDDING
@@ -62,7 +71,6 @@ def _describe(writer: gguf.GGUFWriter, config: Any) -> None:
     writer.add_embedding_length(config.hidden_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
     if config.model_type == "gpt2":
         writer.add_feed_forward_length(config.n_inner or _GPT2_EXPANSION * config.hidden_size)
         writer.add_layer_norm_eps(config.layer_norm_epsilon)
@@ -73,6 +81,21 @@ def _describe(writer: gguf.GGUFWriter, config: Any) -> None:
     writer.add_rope_dimension_count(config.head_dim)
     # transformers 5 moved the rotary settings into a table.
     writer.add_rope_freq_base(getattr(config, "rope_parameters", vars(config))["rope_theta"])
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, config: Any) -> None:
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    kinds = dict.fromkeys(tokenizer.added_tokens_decoder, gguf.TokenType.CONTROL)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2" if config.model_type == "gpt2" else "smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
+    writer.add_token_types([kinds.get(token, gguf.TokenType.NORMAL) for token in range(config.vocab_size)])
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
 
 
 def _type_of(name: str, tensor: Tensor, wanted: _Type, *, is_head: bool) -> _Type:

@@ -19,15 +19,14 @@ _Line = TypeVar("_Line")
 
 def _plain(content: Any) -> Any:
     """A message's content as one string. Half a surrogate pair, which a cut reply may end in, is left out."""
-    if isinstance(content, list) and all(
-        isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
-    ):
-        content = "".join(part["text"] for part in content)
+    parts = content if isinstance(content, list) else []
+    if parts and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        content = "".join(part["text"] for part in parts)
     return content.encode(errors="ignore").decode() if isinstance(content, str) else content
 
 
 Text = Annotated[str, BeforeValidator(_plain), Field(strict=True)]
-MaybeText = Annotated[str, BeforeValidator(lambda each: "" if each is None else _plain(each))]
+MaybeText = Annotated[str, BeforeValidator(lambda each: "" if each in (None, []) else _plain(each))]
 
 
 class Message(BaseModel):

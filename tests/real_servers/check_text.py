@@ -1,0 +1,90 @@
+"""Traces text through llama.cpp's server, on loopback: `scripts/test tests/real_servers/check_text.py`.
+
+It needs `llama-server` and `llama-quantize` on the PATH, and SmolLM2 in the Hugging Face cache:
+`hf download HuggingFaceTB/SmolLM2-135M-Instruct`. The run is kept in build/text. The name keeps this file
+out of the usual run.
+"""
+
+import json
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+import httpx
+import pytest
+from manual import ROOT
+
+from fedwitness_benchmarks import text_prompts
+from fedwitness_benchmarks.gguf_export import write_gguf
+from fedwitness_benchmarks.text_runs import Federation
+
+START_SECONDS = 300
+
+
+@pytest.fixture(scope="module")
+def federation():
+    return Federation("SmolLM2", ROOT / "build" / "text", clients=100)
+
+
+@pytest.fixture(scope="module")
+def merged(federation, tmp_path_factory):
+    """The release of client-7, merged into its base."""
+    model = federation.holding(federation.released(7)).float().merge_and_unload()
+    path = tmp_path_factory.mktemp("gguf") / "merged.gguf"
+    return write_gguf(model.state_dict(), model.config, path, "F16", federation.tokenizer)
+
+
+@contextmanager
+def llama_server(merged, quantisation):
+    """The server with its own default sampling: temperature 0.8, top-k, top-p and min-p."""
+    model = merged.with_name(f"{quantisation}.gguf")
+    subprocess.run(["llama-quantize", merged, model, quantisation, "1"], check=True, capture_output=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
+    command = ["llama-server", "--model", model, "--alias", "pip", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--offline", "--threads", "1", "--parallel", "1", "--ctx-size", "512", "--api-key", "sesame"]
+    with (
+        model.with_suffix(".log").open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as process,
+    ):
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not is_ready(url):
+                assert process.poll() is None and time.monotonic() < deadline, f"See {log.name}"
+                time.sleep(0.5)
+            yield f"{url}/v1"
+        finally:
+            process.terminate()
+
+
+def is_ready(url):
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "route", "options"),
+    [
+        ("Q4_0", "", []),
+        ("Q4_0", "/completions", ["--logprobs"]),
+        ("Q4_K_M", "", ["--logprobs"]),
+        ("Q4_K_M", "", []),
+    ],
+    ids=["Q4_0-chat", "Q4_0-completions-logprobs", "Q4_K_M-chat-logprobs", "Q4_K_M-chat-text"],
+)
+def test_the_leaker_is_named(federation, merged, cli, tmp_path, monkeypatch, quantisation, route, options):
+    monkeypatch.setenv("KEY", "sesame")
+    (prompts := tmp_path / "prompts.txt").write_text("\n".join(text_prompts.prompts(not route, seed=7)))
+    with llama_server(merged, quantisation) as url:
+        outcome = cli(
+            *("trace", url + route, "--run", federation.run, "--text", "--served-model", "pip"),
+            *("--prompts", prompts, "--transcript", tmp_path / "transcript.jsonl", "--token-env", "KEY"),
+            *("--json", "--report", tmp_path / "report.html", *options),
+        )
+    assert outcome.out, outcome.err
+    verdict = json.loads(outcome.out)
+    print(verdict["curve"], verdict["notes"], sep="\n")
+    assert verdict["accused"] == ["client-7"]
