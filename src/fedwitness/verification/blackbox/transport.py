@@ -75,9 +75,9 @@ class Transport:
         """The server's words, made safe to show."""
         return "".join(c if c.isprintable() else " " for c in self.without_token(text)[:300])
 
-    def without_token(self, text: str) -> str:
-        """The server's words, in which it may have repeated the token."""
-        if self._token:
+    def without_token(self, text: str, shortest: int = 0) -> str:
+        """The server's words, less the token if it repeated that, and the token has at least that length."""
+        if self._token and len(self._token) >= shortest:
             for form in (self._token, self._token.replace("/", "\\/")):  # JSON may escape a slash
                 text = text.replace(form, "[token]")
         return text

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -117,10 +118,8 @@ class Splitter:
         )
         for at, other, length in difflib.SequenceMatcher(None, ours, theirs).get_matching_blocks():
             for step in range(length):
-                top = [
-                    (self._ids.get(piece), p) for piece, p in given[other + step].top.items() if -1e3 < p <= 0
-                ]
-                rivals[at + step] = {token: p for token, p in top[:MOST_RIVALS] if token is not None}
+                top = islice(given[other + step].top.items(), MOST_RIVALS)
+                rivals[at + step] = {self._ids[piece]: p for piece, p in top if piece in self._ids}
         return rivals
 
     @cached_property

@@ -57,8 +57,7 @@ class TextReader:
     def __init__(self, evidence: Evidence, references: References, model: nn.Module) -> None:
         self._evidence, self._references, self._layout = evidence, references, evidence.marked_layout
         self._model = model if _is_fast(model) else widened_model(borrowed(model))
-        self._tokens_input = evidence.interface.inputs[0]
-        self.context = context_of(model) or self._tokens_input.shape[-1]
+        self.context = context_of(model) or evidence.interface.inputs[0].shape[-1]
         self.ranked: list[int] = []  # the run's models, the likeliest first
         self._repeats, self._energies = Repeats(), list[float]()
         self._picks: Picks | None = None

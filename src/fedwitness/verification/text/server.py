@@ -20,10 +20,10 @@ from fedwitness.verification.blackbox import wire
 from fedwitness.verification.blackbox.transport import Refusal, Transport, address
 from fedwitness.verification.text.transcript import (
     Exchange,
+    Logprobs,
     MaybeText,
     Message,
     Prompt,
-    Rivals,
     Text,
     as_prompt,
     read_prompts,
@@ -35,29 +35,9 @@ MOST_REPLY_TOKENS = 4096
 CHAT_RIVALS, COMPLETION_RIVALS = 20, 5  # the most that the API allows
 OF_THE_PROMPT = {400, 413, 422}  # as for one that is too long, or that a filter stops
 MOST_REFUSALS = 5  # in a row: then the fault is not the prompts'
+SHORTEST_SECRET = 8  # servers without keys are given a word as one, and replies may hold that by chance
 
 logger = logging.getLogger(__name__)
-
-
-class _Token(BaseModel):
-    token: Text
-    logprob: float | None = None
-    top_logprobs: list["_Token"] | None = Field(None, fail_fast=True)
-
-
-class _Logprobs(BaseModel):
-    """Chat's form, which llama.cpp gives for completions too, or else the older one."""
-
-    content: list[_Token] | None = Field(None, fail_fast=True)
-    tokens: list[Text] | None = Field(None, fail_fast=True)
-    top_logprobs: list[dict[Text, float | None] | None] | None = Field(None, fail_fast=True)
-
-    def rivals(self) -> list[Rivals]:
-        given = [(t.token, {r.token: r.logprob for r in t.top_logprobs or ()}) for t in self.content or ()]
-        return [
-            Rivals(token=token, top={t: p for t, p in (top or {}).items() if p is not None and -1e3 < p <= 0})
-            for token, top in given or zip(self.tokens or (), self.top_logprobs or (), strict=False)
-        ]
 
 
 class _Said(BaseModel):
@@ -68,7 +48,7 @@ class _Choice(BaseModel):
     message: _Said | None = None
     text: Text | None = None
     finish_reason: Text | None = None
-    logprobs: _Logprobs | None = None
+    logprobs: Logprobs = None
 
 
 class _Reply(BaseModel):
@@ -135,7 +115,7 @@ class TextEndpoint:
         return Interview(self, shaped, Path(transcript or f"transcript-{digest[:8]}.jsonl"))
 
     def exchange(self, prompt: Prompt) -> Exchange:
-        """Send one prompt. A reply that is refused by the model, or holds no text, is an empty one."""
+        """Send one prompt. A reply that holds no text, such as a refusal, is an empty one."""
         asked = {"prompt": prompt} if isinstance(prompt, str) else {"messages": list(map(dict, prompt))}
         body = wire.Message(json.dumps(self._options | asked).encode(), {"Content-Type": "application/json"})
         try:
@@ -146,11 +126,13 @@ class TextEndpoint:
                 raise
             self._options["max_completion_tokens"] = self._options.pop("max_tokens")
             return self.exchange(prompt)
-        choice = self._first_choice(self._transport.without_token(content.decode(errors="replace")))
+        choice = self._first_choice(
+            self._transport.without_token(content.decode(errors="replace"), SHORTEST_SECRET)
+        )
         return Exchange(
             prompt=prompt,
             reply=choice.message.content if choice.message else choice.text or "",
-            logprobs=choice.logprobs.rivals() or None if choice.logprobs else None,
+            logprobs=choice.logprobs,
             finish_reason=choice.finish_reason,
             url=self.url,
             model=self.model,

@@ -27,9 +27,7 @@ from fedwitness.verification.trace import Verifier
 from fedwitness.verification.verdict import ClientResult, Findings, SuspectInfo, Verdict
 
 USUAL_TOKENS = 20_000  # for a server: twice what a model at 4 bits needs
-SPARE = (
-    0.3  # above the threshold before querying stops, so that another machine's rounding repeats the verdict
-)
+SPARE = 0.3  # above the threshold before querying stops, so that the verdict repeats on other hardware
 MODELS_IN_A_LOOK = 3  # before the last look, which reads as many as the search usually does
 ON_THE_CURVE = 3  # clients: the strongest, and enough others to show what chance does
 CURVE_VALUES = 1 << 29  # that are kept of earlier readings, in half precision
@@ -204,7 +202,7 @@ def _checked(pairs: Iterable[Any]) -> Iterator[Exchange]:
 
 
 def _vocabulary(evidence: Evidence) -> int:
-    return evidence.interface.inputs[0].vocabulary or 0
+    return next((each.vocabulary for each in evidence.interface.inputs if each.vocabulary), 0)
 
 
 def _check_runs(runs: Sequence[Evidence]) -> None:

@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from fedwitness.errors import InputError
 from fedwitness.files import reading
@@ -39,11 +47,36 @@ class Message(BaseModel):
 Prompt = Text | Annotated[list[Message], Field(min_length=1, fail_fast=True)]
 
 
+def _as_top(given: Any) -> Any:
+    """Rivals by their text, less those to which a server gives no chance: as null, or as -9999."""
+    match given:
+        case [*rivals] if all(isinstance(r, dict) and isinstance(r.get("token"), str) for r in rivals):
+            given = {rival["token"]: rival.get("logprob") for rival in rivals}
+    if not isinstance(given, dict):
+        return given or {}
+    return {token: p for token, p in given.items() if isinstance(p, int | float) and -1e3 < p <= 0}
+
+
 class Rivals(BaseModel):
     """One token of a reply as the server split it, and the log-probabilities of the likeliest there."""
 
     token: Text
-    top: dict[Text, float]
+    top: Annotated[dict[Text, float], BeforeValidator(_as_top)] = Field(
+        {}, validation_alias=AliasChoices("top", "top_logprobs")
+    )
+
+
+def _by_token(given: Any) -> Any:
+    """One item for each token, from either of the forms that OpenAI's API has."""
+    match given:
+        case {"tokens": [*tokens], "top_logprobs": [*tops]}:
+            return [{"token": token, "top": top} for token, top in zip(tokens, tops, strict=False)] or None
+        case dict():
+            return given.get("content") or None
+    return given or None
+
+
+Logprobs = Annotated[Annotated[list[Rivals], Field(fail_fast=True)] | None, BeforeValidator(_by_token)]
 
 
 class Exchange(BaseModel):
@@ -51,7 +84,7 @@ class Exchange(BaseModel):
 
     prompt: Prompt
     reply: MaybeText
-    logprobs: list[Rivals] | None = Field(None, fail_fast=True)
+    logprobs: Logprobs = None
     finish_reason: Text | None = None
     url: Text | None = None
     model: Text | None = None
