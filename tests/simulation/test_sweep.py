@@ -117,7 +117,7 @@ def test_a_mistake_shows_before_any_training(sweep, tmp_path, options, cause):
 
 
 def test_no_value_names_a_folder_elsewhere_or_another_values():
-    values = ["../../x", "a/b", "a_b", "A_b", "é" * 300, "é" * 301, None, [1, 2], "."]
+    values = ["../../x", "a/b", "a_b", "A_b", "é" * 300, "é" * 301, None, [1, 2], ".", 1, "1"]
     names = [trial_folder({"key": value}, 0) for value in values]
     assert len({name.lower() for name in names}) == len(values)
     assert all(name.count("/") == 1 and name[0] != "." and len(name) < 130 for name in names)

@@ -13,7 +13,7 @@ from fedwitness.certify.certificate import Certificate
 from fedwitness.certify.copies import Copies, open_copies
 from fedwitness.certify.history import SAME_MODEL
 from fedwitness.certify.kinds import KINDS
-from fedwitness.certify.recorded_attack import resolve_threat
+from fedwitness.certify.recorded_attack import resolve_threat, unknown_code
 from fedwitness.certify.request import Sampling, Threat
 from fedwitness.certify.subject import Runs, Subject, open_runs
 from fedwitness.certify.workload import default_examples
@@ -141,7 +141,14 @@ def certify_run(
     subject.examine(inputs[torch.from_numpy(rows)])
     found = [certificate for assess in KINDS if (certificate := assess(subject))]
     shared = [COPIES_DIFFER] * (subject.is_marked and not copies) + [SAME_MODEL] * (model is not None)
-    found = [replace(each, assumptions=[*each.assumptions, *shared]) for each in found]
+    found = [
+        replace(
+            each,
+            assumptions=[*each.assumptions, *shared],
+            obstacles=list(dict.fromkeys([*unknown_code(opened), *each.obstacles])),
+        )
+        for each in found
+    ]
     entries = {run: given.entry for run, given in copies.items()}
     return Certification(opened, threat, found, rows, labels.cpu().numpy()[rows], len(labels), entries)
 

@@ -66,6 +66,12 @@ def trigger_norm(run: Evidence) -> float:
     return math.sqrt(len(trigger.places) * shape[0]) if trigger.step is None else attack.trigger_norm
 
 
+def unknown_code(runs: list[Evidence]) -> list[str]:
+    """Give an obstacle for each rule, attack or trigger of a user's own that the ledgers record."""
+    names = dict.fromkeys(str(own) for run in runs for own in run.settings.own_functions)
+    return [f"{name} ran inside the server, and no proof knows what it did there." for name in names]
+
+
 def too_many_attackers(runs: list[Evidence], threat: Threat) -> list[str]:
     """Give an obstacle if the ledgers record more attackers than the threat has."""
     count = len({name for run in runs for name in attackers_of(run)})

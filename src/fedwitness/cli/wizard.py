@@ -17,7 +17,7 @@ from fedwitness.cli.threats import THREATS, Cover
 from fedwitness.errors import InputError
 from fedwitness.reports.terminal import progress
 from fedwitness.settings import parse_settings
-from fedwitness.settings.aggregation import AggregationSettings
+from fedwitness.settings.aggregation import RULES
 from fedwitness.settings.starter import as_tables
 from fedwitness.settings.task import COLUMN_KINDS, TABLE_TRAINING, ModelSettings
 
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 MODES = ("simulation", "deployment")
 PARTITIONS = ("iid", "dirichlet", "classes")
 MODELS = get_args(get_args(ModelSettings.model_fields["name"].annotation)[0])
-RULES = get_args(AggregationSettings.model_fields["rule"].annotation)
 SAMPLE = "fashion-mnist-sample"
 NONE = "none"
 AUTO = "auto"

@@ -71,8 +71,8 @@ def blank_patch(size: int, input_shape: tuple[int, ...]) -> Patch:
 
 def make_trigger(attack: AttackSettings, input_shape: tuple[int, ...]) -> Trigger:
     """The attack's fixed trigger, for inputs of that shape. Raises InputError if it has none."""
-    if attack.trigger == "optimised":
-        raise InputError("The attack's trigger was optimised during the run, so it is no fixed pattern.")
+    if attack.trigger not in ("bars", "faint"):
+        raise InputError(f'The attack\'s trigger is "{attack.trigger}", and so no known, fixed pattern.')
     if len(input_shape) == 1:
         if attack.trigger == "bars":
             raise InputError('A table has no place for bars. Set attack.trigger = "faint".')

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.defences.weighing import weigh
-from fedwitness.evidence.entries import Checkpoint, Program, Relay, Revocation
+from fedwitness.evidence.entries import NO_BOUND, Checkpoint, Disclosure, Program, Relay, Revocation
 from fedwitness.evidence.programs import change_of
 from fedwitness.evidence.run_record import RunRecord
 from fedwitness.phrases import listed
@@ -20,6 +20,14 @@ NAMES_SHOWN = 5
 NO_NOISE = (
     "aggregation.noise is off, so no theorem covers the copies that clients train on. A verdict on one will "
     'be "measured": it rests on tests, and a leaker escapes it more easily.'
+)
+NO_SENSITIVITY = (
+    "{} gives no sensitivity, so no theorem covers the copies that clients train on, and a worn leak of one "
+    "accuses nobody. Copies released after the run are not affected. aggregation.resembles gives one."
+)
+WATCHED = (
+    "the simulated attackers share their copies, and may have read the others' updates. A worn leak of any "
+    "copy that they could pass on in that way accuses nobody. Copies released after the run are not affected."
 )
 
 Topic = tuple[str, str]  # a kind of notice, and the client that it is about, if any
@@ -104,7 +112,7 @@ def _weakened_releases(run: RunRecord) -> Iterator[str]:
     weakened = {copy: account for copy in releases if (account := accounts.whole(copy)).mu}
     if weakened:
         needed = threshold(tests_of(run), DEFAULT_ERROR_BOUND)
-        most = max(math.inf if math.isinf(each.mu) else each.needs(needed) for each in weakened.values())
+        most = max(math.inf if each.mu >= NO_BOUND else each.needs(needed) for each in weakened.values())
         names = listed(dict.fromkeys(f"{copy.client} (round {copy.round})" for copy in weakened), NAMES_SHOWN)
         effect = (
             f'A "proved" verdict on one takes a score of up to {most:.0f}, and not {needed:.1f}.'
@@ -177,13 +185,20 @@ def _margin_notice(rounds: Sequence[tuple[RunRecord, Checkpoint]]) -> dict[Topic
     found = {client: margin for each in rounds for client, margin in margins(*each).items()}
     if not (short := sorted(client for client, margin in found.items() if margin < 1)):
         return {}
-    names = listed(short, NAMES_SHOWN)
+    settings, names = rounds[0][0].settings, listed(short, NAMES_SHOWN)
+    if (own := settings.aggregation.own_rule) and not settings.aggregation.resembles:
+        return {("margin", ""): NO_SENSITIVITY.format(own)}
+    last = (each for run, c in rounds for each in run.of_kind(Disclosure).where(round=c.round))
+    if settings.attack and any(NO_BOUND in each.mu.values() for each in last):
+        return {("margin", ""): WATCHED}
     text = (
         f"the models that {names} trained in this round may not trace: they would score as little as "
         f"{min(found.values()):.0%} of what it takes. Their updates are large beside the mark and noise "
         "that this model can bear. Raise watermark.budget or aggregation.noise, train fewer steps a round "
         "or at a lower rate, or train more weights. Released copies are not affected."
     )
+    if own:
+        text += f" Or {own} may lie far from aggregation.resembles, which counts against every client."
     if any(each.passed is None for run, c in rounds for each in run.of_kind(Relay).where(round=c.round)):
         text += " The strategy also makes the model its own way, so all that a client reports counts too."
     return {("margin", ""): text}

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 FORMAT = 3
+NO_BOUND = 1e12  # the mu that stands for any: JSON has no infinity, and no score comes near it
 
 Stage = Literal["train", "evaluate", "release"]
 Shapes = dict[str, tuple[str, tuple[NonNegativeInt, ...]]]  # each tensor's dtype and shape
@@ -163,7 +164,9 @@ class Strength(Linked):
     kind: Literal["strength"] = "strength"
     model: NonNegativeInt
     amplitudes: dict[str, float]
-    release_gain: float | None = None  # for a language model's releases; measured with the first strength
+    release_gain: float | None = (
+        None  # for a language model's releases; in a second entry, at the first of them
+    )
 
 
 class Digests(Record):

@@ -1,4 +1,4 @@
-"""The source of a user's own model, kept with the run so that the folder can be moved."""
+"""The source of a user's own model, rule or attack, kept with the run so that the folder can be moved."""
 
 import ast
 import hashlib
@@ -6,21 +6,37 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedwitness.errors import InputError
 from fedwitness.evidence import paths
+from fedwitness.settings import Settings
 from fedwitness.settings.task import ModelSettings
 
 
 def model_code(settings: ModelSettings) -> dict[str, bytes]:
     """Collect the factory's module and what it imports from its folder. An installed one needs no copy."""
+    return _sources(settings.factory, settings.folder, paths.MODEL_CODE) if settings.factory else {}
+
+
+def own_code(settings: Settings) -> dict[str, bytes]:
+    """Collect the same of the user's own rule, attack and trigger."""
     kept: dict[str, bytes] = {}
-    wanted = [settings.factory.partition(":")[0]] if settings.factory else []
+    for own in settings.own_functions:
+        kept |= _sources(own.name, own.folder, f"{paths.OWN_CODE}/{own.setting.partition('.')[0]}")
+    return kept
+
+
+def _sources(function: str, folder: Path, home: str) -> dict[str, bytes]:
+    kept: dict[str, bytes] = {}
+    wanted = [function.partition(":")[0]]
     while wanted:
-        for path in _files_of(wanted.pop(), settings.folder):
-            relative = path.relative_to(settings.folder)
-            name = f"{paths.MODEL_CODE}/{relative.as_posix()}"
-            if name not in kept:
+        for path in _files_of(wanted.pop(), folder):
+            relative = path.relative_to(folder)
+            if (name := f"{home}/{relative.as_posix()}") not in kept:
                 kept[name] = path.read_bytes()
-                wanted.extend(_imports(kept[name], relative.parent.parts))
+                try:
+                    wanted.extend(_imports(kept[name], relative.parent.parts))
+                except (SyntaxError, ValueError) as error:
+                    raise InputError(f"{path} is not valid Python: {error}") from error
     return kept
 
 

@@ -6,6 +6,7 @@ EVALUATIONS = "evaluations.jsonl"
 GLOBAL = "global.safetensors"
 PUBLIC_KEY = "public-key.pem"
 MODEL_CODE = "model"
+OWN_CODE = "code"  # of a user's own rule or attack. It is a record, and is never run from there.
 MODELS = "models"
 BASE = "models/base.safetensors"  # the tensors that no message holds
 MODEL_CONFIG = "models/config.json"  # of a Hugging Face language model

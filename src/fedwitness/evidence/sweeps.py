@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -58,13 +59,26 @@ def shown(value: JsonValue) -> str:
     """A varied value, as a table's cell."""
     if value is None:
         return "not set"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+    if isinstance(value, dict) and value:
+        return " ".join(_pairs(value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _pairs(table: dict[str, JsonValue], prefix: str = "") -> Iterator[str]:
+    for key, value in sorted(table.items()):
+        if isinstance(value, dict) and value:
+            yield from _pairs(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={shown(value)}"
 
 
 def trial_folder(choice: Choice, seed: int) -> str:
     """Name a run's folder by its values alone, so that a wider sweep finds the runs of a narrower one."""
     name = ",".join(f"{key}={shown(choice[key])}" for key in sorted(choice)) or "as-configured"
     safe = re.sub(r"[^a-z0-9=,+._-]+", "_", name.lower()).lstrip(".")[:LONGEST_NAME]
-    if safe != name:
+    # 1 and "1" are shown alike, and a comma may be a value's own.
+    if safe != name or any(
+        isinstance(v, str) and not re.fullmatch(r"[a-z][^,]*", v) for v in choice.values()
+    ):
         safe += "-" + hashlib.sha256(json.dumps(choice, sort_keys=True).encode()).hexdigest()[:8]
     return f"{safe}/seed-{seed}"

@@ -3,11 +3,14 @@
 import importlib
 import inspect
 import sys
+import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -15,11 +18,12 @@ from fedwitness.errors import InputError
 
 # What each folder's factory imported from that folder. Only the latest folder's are in sys.modules.
 _imported: dict[Path, dict[str, ModuleType]] = {}
+_turn = threading.RLock()  # the groups of a deployment call their rule from threads of their own
 
 
 def call_factory(factory: str, folder: Path) -> nn.Module:
     """Import and call `module:function`. Raises InputError unless it returns a torch module."""
-    with _imported_function(factory, folder) as function:
+    with imported_function("model.factory", factory, folder) as function:
         model = function()
     if not isinstance(model, nn.Module):
         raise InputError(f"model.factory {factory} returned {type(model).__name__}, not a torch.nn.Module.")
@@ -28,31 +32,49 @@ def call_factory(factory: str, folder: Path) -> nn.Module:
 
 def find_factory(factory: str, folder: Path) -> None:
     """Check that the factory can be imported, without calling it. Raises InputError."""
-    with _imported_function(factory, folder) as function:
+    with imported_function("model.factory", factory, folder) as function:
         inspect.signature(function).bind()
 
 
+def forget_modules(folder: Path) -> None:
+    """Have the modules that functions brought in from that folder run anew when they are next needed."""
+    with _turn:
+        _hide(_imported.pop(folder.resolve(), {}))
+
+
 @contextmanager
-def _imported_function(factory: str, folder: Path) -> Iterator[Callable[[], object]]:
-    module_name, function_name = factory.split(":")
+def imported_function(setting: str, name: str, folder: Path) -> Iterator[Callable[..., Any]]:
+    """Import `module:function` for the block. Any failure there is an InputError that names the setting."""
+    module_name, function_name = name.split(":")
     try:
-        with _importing_from(folder.resolve(), module_name.partition(".")[0]):
+        with _turn, _importing_from(folder.resolve(), module_name.partition(".")[0]):
             yield getattr(importlib.import_module(module_name), function_name)
     except (Exception, SystemExit) as error:
         missing = isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}.")
         cause = f"{folder} has no module {module_name}" if missing else f"{type(error).__name__}: {error}"
         if missing and module_name.endswith(".py"):
             cause += "; leave out the .py"
-        raise InputError(f"model.factory {factory} failed: {cause}") from error
+        raise InputError(f"{setting} {name} failed: {cause}{_place(error, folder.resolve())}") from error
+
+
+def _place(error: BaseException, folder: Path) -> str:
+    """The last line of the user's own modules that the error passed through."""
+    files = {getattr(module, "__file__", None) for module in _imported.get(folder, {}).values()}
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename in files]
+    return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+
+
+def _hide(modules: dict[str, ModuleType]) -> None:
+    for name, module in modules.items():
+        if sys.modules.get(name) is module:
+            del sys.modules[name]
 
 
 @contextmanager
 def _importing_from(folder: Path, package: str) -> Iterator[None]:
     importlib.invalidate_caches()
     for modules in _imported.values():
-        for name, module in modules.items():
-            if sys.modules.get(name) is module:
-                del sys.modules[name]
+        _hide(modules)
     shadowed = {}
     spec = PathFinder.find_spec(package, [str(folder)])
     if spec and spec.origin and package in sys.modules and not _lives_in(folder, package):

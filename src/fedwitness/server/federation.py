@@ -26,6 +26,7 @@ from fedwitness.server.engine import Engine
 from fedwitness.server.exchange import arrays_in, exchange, metrics_in, window_for
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.rounds import Round
+from fedwitness.server.rules.table import rule_for
 from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.server.secure_sums import Line
 from fedwitness.server.training_round import TrainingRound
@@ -40,7 +41,7 @@ class Adversary(Protocol):
 
     def strikes(self, client: str, round: int) -> bool: ...
 
-    def success(self, model: nn.Module) -> float: ...
+    def success(self, model: nn.Module) -> float | None: ...
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Federation:
     sleep: Callable[[float], None] = field(default=time.sleep, kw_only=True)  # while replies are awaited
 
     def __post_init__(self) -> None:
-        self.engine, training = Engine(self.issuer), self.settings.training.model_dump(mode="json")
+        self.engine, training = self._new_engine(), self.settings.training.model_dump(mode="json")
         self.engine.programs.describe(code_digest(self.settings.model), training)
 
     def rounds(self) -> Iterator[Checkpoint]:
@@ -78,7 +79,8 @@ class Federation:
 
         A secure sum that is lost costs only its round, unless the run then ends untrained.
         """
-        round, secure = self.engine.begin_training(number), self.engine.secure
+        round = self.engine.begin_training(number, rule_for(self.issuer, self.test_data))
+        secure = self.engine.secure
         for client, content in self._replies(round):
             if epsilon := self._epsilon_of(client):
                 round.epsilons[client] = epsilon
@@ -115,6 +117,9 @@ class Federation:
                 round.settle(client)
                 round.scores[client] = {"accuracy": score, EXAMPLES: examples}
         self.engine.finish_evaluation()
+
+    def _new_engine(self) -> Engine:
+        return Engine(self.issuer)
 
     def _epsilon_of(self, client: str) -> float | None:
         """Give the budget under which the client made its latest reply, if any."""
@@ -166,6 +171,6 @@ class Federation:
         if self.test_data is None or not len(self.test_data.y_test):
             return None
         load_state(self.issuer.model, state)
-        if self.adversary:
-            round.metrics["attack_success"] = self.adversary.success(self.issuer.model)
+        if self.adversary and (success := self.adversary.success(self.issuer.model)) is not None:
+            round.record_figure("attack_success", success)
         return accuracy(self.issuer.model, self.test_data.x_test, self.test_data.y_test)

@@ -14,7 +14,7 @@ from torch import Tensor
 from fedwitness.defences.buffer_units import LEAST_VARIANCE, is_variance, logarithm, unit
 from fedwitness.defences.clipping import AUTO_NOISE
 from fedwitness.defences.recorded_rules import bounds_of
-from fedwitness.evidence.entries import Disclosure
+from fedwitness.evidence.entries import NO_BOUND, Disclosure
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
 from fedwitness.randomness import rounded_noise
@@ -51,7 +51,7 @@ def calibrated_noise(run: Evidence, sensitivity: float, is_classifier: bool, gai
     allowed = share * run.settings.watermark.budget
     harmless = min(cap, allowed / sensitivity if sensitivity > 0 else math.inf) / gain
     last = next((each for each in reversed(run.of_kind(Disclosure)) if any(each.mu.values())), None)
-    if last is None or not last.noise:
+    if last is None or not last.noise or max(last.mu.values()) >= NO_BOUND:  # no more noise would help
         return harmless
     mus = {client: mu * last.noise / harmless for client, mu in last.mu.items()}
     if (halvings := math.floor(math.log2(AMPLE_MU / max(mus.values())))) > 0:
@@ -121,6 +121,10 @@ class Noise:
                 self._squares[client] += (distance / sigma + slack) ** 2
         return step | counters | {name: each - before[name] for name, each in noised.items()}
 
+    def expose(self, clients: Iterable[str]) -> None:
+        """Note that these clients' updates reached others without noise, so that nothing bounds their mu."""
+        self._squares.update(dict.fromkeys(clients, math.inf))
+
     def charge(self, client: str, bits: float) -> None:
         """Count values of the client's that shape the round and get no noise."""
         self._bits[client] += bits
@@ -149,5 +153,5 @@ def _noised(values: Tensor, sigma: float) -> Tensor:
 
 
 def _rounded_up(mu: float) -> float:
-    """To two decimals. JSON has no infinity, and no score comes near the cap."""
-    return math.ceil(100 * mu) / 100 if mu < 1e12 else 1e12
+    """To two decimals."""
+    return math.ceil(100 * mu) / 100 if mu < NO_BOUND else NO_BOUND

@@ -15,6 +15,7 @@ from fedwitness.models.plain import plain
 from fedwitness.models.running import borrowed
 from fedwitness.server.budget import check_setup
 from fedwitness.server.issuer import Issuer
+from fedwitness.server.own_code import load_own_code
 from fedwitness.server.rehearsal import rehearse
 from fedwitness.server.resuming import resume_run
 from fedwitness.server.starting import NO_DATA, KnownData, WrappedApp, start_run
@@ -40,6 +41,7 @@ def open_run(
             update={"model": settings.model.model_copy(update={"name": "small-cnn"})}
         )
     model = plain(model)
+    load_own_code(settings)
     check_setup(settings, model, simulated=data.training_digest is not None)
     # A wrapper never loads weights into the model, and so needs no second copy of them.
     model = borrowed(model) if app and app.found else copy.deepcopy(borrowed(model))

@@ -9,8 +9,9 @@ from torch import nn
 from fedwitness.defences.recorded_rules import bounds_of, is_convex
 from fedwitness.encoding import ENCODING
 from fedwitness.errors import InputError
+from fedwitness.evidence import paths
 from fedwitness.evidence.entries import FORMAT, RecordedBounds, Upgrade
-from fedwitness.evidence.model_code import model_code, same_program
+from fedwitness.evidence.model_code import model_code, own_code, same_program
 from fedwitness.evidence.recording import Recorder
 from fedwitness.evidence.run_folder import RunFolder
 from fedwitness.models.rebuilding import builds_the_same
@@ -34,6 +35,7 @@ def resume_run(
     _check_settings(run, settings, app.applied if app else None)
     _check_model(run, model, input_shape)
     _check_code(run, settings, model, app)
+    _check_own_code(run, settings)
     _check_data(run, data)
     if not run.is_current:
         bounds = bounds_of(run).with_defences(settings, is_convex(settings, run.layout, bool(app)))
@@ -44,6 +46,7 @@ def check_unchanged(run: RunFolder, settings: Settings, training_digest: str | N
     """Refuse a simulation whose settings, code or data differ from the run's. It needs no model."""
     _check_settings(run, settings, None)
     _check_kept(run, _edited(run, model_code(settings.model)))
+    _check_own_code(run, settings)
     _check_data(run, KnownData(training_digest))
 
 
@@ -86,6 +89,13 @@ def _check_code(run: Recorder, settings: Settings, model: nn.Module, app: Wrappe
     # A wrapped app's module may hold its training too, which can change if the model stays the same.
     if not (edited and app and app.found and builds_the_same(run.architecture.build, model, app.found)):
         _check_kept(run, edited)
+
+
+def _check_own_code(run: RunFolder, settings: Settings) -> None:
+    """A module that is no longer in its folder may now be found elsewhere, and be another."""
+    code = own_code(settings)
+    kept = {name for name in run.start.files if name.startswith(f"{paths.OWN_CODE}/")}
+    _check_kept(run, _edited(run, code) or sorted(kept ^ code.keys()))
 
 
 def _edited(run: RunFolder, code: dict[str, bytes]) -> list[str]:

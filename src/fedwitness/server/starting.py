@@ -21,7 +21,7 @@ from fedwitness.errors import InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.anchors import IMAGES, INPUT, ORDINARY
 from fedwitness.evidence.creation import create_run, refuse_if_taken
-from fedwitness.evidence.model_code import model_code
+from fedwitness.evidence.model_code import model_code, own_code
 from fedwitness.evidence.recording import Recorder, serialised
 from fedwitness.models import adapters, pretrained
 from fedwitness.models.discovery import MOST_EXAMPLES, Discovery, discover
@@ -84,7 +84,7 @@ def start_run(
     if not trainable or not all(state[name].isfinite().all() for name in trainable):
         raise InputError("The model must have trainable parameters, all finite, and messages must hold them.")
     layout = _layout(settings.watermark, model, found, trainable) if settings.watermark.enabled else None
-    files = model_code(settings.model)
+    files = model_code(settings.model) | own_code(settings)
     if data.encoding:
         files[ENCODING] = data.encoding.as_bytes()
     if base:

@@ -156,6 +156,10 @@ class TrainingRound(Round):
             else:
                 self._add(update, self._bounds.update_clip)
 
+    def record_figure(self, name: str, value: float) -> None:
+        """Put a figure about the new model in the round's checkpoint, and in its line of metrics."""
+        self.metrics[name] = self._facts[name] = value
+
     def drop(self, client: str, reason: str) -> None:
         super().drop(client, reason)
         if self.noise:
@@ -214,7 +218,9 @@ class TrainingRound(Round):
         assert noise is not None
         if step.influence:
             self._observe_outputs()
-            parameters = noise.cover(parameters, self.accepted, step.influence)
+            parameters = noise.cover(parameters, [*self.accepted, *step.remembered], step.influence)
+            for client in step.remembered:
+                noise.charge(client, LEVEL_BITS * self._bounds.noise_calibrated)
         if step.buffer_influence:
             buffers = noise.cover_buffers(buffers, self.accepted, step.buffer_influence())
         noise.settle()

@@ -1,7 +1,8 @@
 """How replies become the next global model."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -15,11 +16,14 @@ from pydantic import (
     model_validator,
 )
 
-from fedwitness.settings.section import Section
+from fedwitness.settings.section import LocalPath, Options, OwnFunction, Section, built_in_or_own, is_own
 from fedwitness.settings.task import ClientSettings
 
 MOST_DEMANDED = 100  # sites in a sum: the work of sharing secrets grows with the cube of their number
 FEWEST_SITES = 3  # in a sum of two, each site can work out the other's update from the model
+
+RuleName = Literal["fedavg", "rfa", "median", "trimmed-mean", "krum", "topagg"]
+RULES = get_args(RuleName)
 
 
 def _one_message(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -37,11 +41,19 @@ ClipSetting = Annotated[PositiveFloat | Literal["auto", "off"], WrapValidator(_o
 class AggregationSettings(Section):
     """The [aggregation] table: the rule, the weights, the clips and the noise."""
 
-    rule: Literal["fedavg", "rfa", "median", "trimmed-mean", "krum", "topagg"] = "fedavg"
-    """How updates are combined. `rfa`, `median`, `trimmed-mean` and `krum` are the robust rules."""
+    rule: Annotated[RuleName | str, built_in_or_own(RULES)] = "fedavg"
+    """How updates are combined. `rfa`, `median`, `trimmed-mean` and `krum` are the robust rules.
+    `"MODULE:NAME"` is a function of your own, which is given a `RuleRound`."""
+    options: Options = Field(default_factory=dict)
+    """Keyword arguments for that function. The built-in rules ignore this key and the next two."""
+    folder: LocalPath | None = None
+    """Where its module is looked for first. By default, beside this file."""
+    resembles: Literal["fedavg", "rfa", "median", "trimmed-mean", "krum"] | None = None
+    """The built-in rule whose result yours stays nearest to. Your rule's sensitivity to each client is
+    measured from that. Without it, no theorem covers the copies that clients train on."""
     weights: Literal["examples", "equal"] = "examples"
     """`"examples"` weighs a client by the count that it claims, and `"equal"` ignores the claim. The default
-    is `"equal"` for the robust rules, and under `[privacy]`."""
+    is `"equal"` for the robust rules and your own, and under `[privacy]`."""
     max_examples: PositiveInt = 10_000_000
     """A reply that claims more is dropped."""
     liars: int | None = Field(None, ge=0, le=100)
@@ -78,6 +90,12 @@ class AggregationSettings(Section):
     min_sites: int = Field(FEWEST_SITES, ge=2, le=MOST_DEMANDED)
     """With `secure`: the fewest sites in any sum that is unmasked. A site can demand more."""
 
+    @property
+    def own_rule(self) -> OwnFunction | None:
+        """The user's own rule, if there is one."""
+        own = OwnFunction("aggregation.rule", self.rule, self.folder or Path(), self.options)
+        return own if is_own(self.rule) else None
+
     @model_validator(mode="after")
     def _sizes_are_used(self) -> Self:
         if self.sizes and self.weights == "equal":
@@ -88,6 +106,8 @@ class AggregationSettings(Section):
     @classmethod
     def _robust_rules_ignore_claims(cls, table: Any) -> Any:
         """Under example weights, one client could claim a majority for itself."""
+        if isinstance(table, dict) and is_own(table.get("rule")):
+            return {"weights": "equal", "folder": "."} | table
         if isinstance(table, dict) and table.get("rule") in ("rfa", "median", "trimmed-mean", "krum"):
             return {"weights": "equal"} | table
         return table

@@ -1,24 +1,34 @@
 """Malicious clients, for simulations only."""
 
-from typing import Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from fedwitness.settings.section import Section
+from fedwitness.settings.section import LocalPath, Options, OwnFunction, Section, built_in_or_own, is_own
 from fedwitness.settings.task import TrainingSettings
+
+Kind = Literal["centralised", "dba"]
+TriggerKind = Literal["bars", "faint", "optimised", "none"]
 
 
 class AttackSettings(Section):
     """The [attack] table: which simulated clients attack, when and how."""
 
-    kind: Literal["centralised", "dba"] = "centralised"
-    """With `"centralised"` every attacker uses the whole trigger, and with `"dba"` its own part."""
+    kind: Annotated[Kind | str, built_in_or_own(get_args(Kind))] = "centralised"
+    """With `"centralised"` every attacker uses the whole trigger, and with `"dba"` its own part.
+    `"MODULE:NAME"` is a function of your own, which is given an `AttackRound`."""
+    options: Options = Field(default_factory=dict)
+    """Keyword arguments for that function. The built-in kinds ignore them."""
+    folder: LocalPath | None = None
+    """Where your own attack's and trigger's modules are looked for first. By default, beside this file."""
     clients: list[NonNegativeInt] = Field(default_factory=list)
     """The attackers, by number. By default `[0]`, or `[0, 1, 2, 3]` for DBA."""
-    trigger: Literal["bars", "faint", "optimised"] = "bars"
+    trigger: Annotated[TriggerKind | str, built_in_or_own(get_args(TriggerKind))] = "bars"
     """`"bars"` paints DBA's four white bars at the top left. `"faint"` adds to CRFL's four pixels at the
     bottom right, or to a table's last two features. Images need 10 pixels a side. `"optimised"` is found
-    during the run."""
+    during the run. `"MODULE:NAME"` is a function of your own, which stamps a batch of inputs. For an attack
+    of your own the default is `"none"`, and then no success is measured."""
     trigger_norm: PositiveFloat = 0.1
     """The L2 norm of the faint trigger. Pixels stop at white."""
     trigger_size: PositiveInt = 5  # as in A3FL
@@ -54,7 +64,16 @@ class AttackSettings(Section):
     @property
     def adapts(self) -> bool:
         """Whether the attack depends on the model or the defence, so that these settings do not fix it."""
-        return self.trigger == "optimised" or self.stay_within is not None
+        return self.trigger == "optimised" or self.stay_within is not None or bool(self.own_functions)
+
+    @property
+    def own_functions(self) -> dict[str, OwnFunction]:
+        """The user's own `kind` and `trigger`, by those keys, where there are any."""
+        return {
+            key: OwnFunction(f"attack.{key}", name, self.folder or Path(), options)
+            for key, name, options in (("kind", self.kind, self.options), ("trigger", self.trigger, {}))
+            if is_own(name)
+        }
 
     @property
     def attackers(self) -> list[int]:
@@ -79,10 +98,17 @@ class AttackSettings(Section):
             )
         if (latest := self.round + self.interval * (len(self.attackers) - 1)) > rounds:
             raise ValueError(f"an attacker would start in round {latest}, but the run has {rounds} rounds")
-        if self.poison_ratio and not self.poisoned(training.batch_size):
+        if self.trigger != "none" and self.poison_ratio and not self.poisoned(training.batch_size):
             raise ValueError(
                 f"attack.poison_ratio is less than one example in a batch of {training.batch_size}"
             )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_for_own_code(cls, table: Any) -> Any:
+        if isinstance(table, dict) and (is_own(table.get("kind")) or is_own(table.get("trigger"))):
+            return {"folder": ".", "trigger": "none"} | table
+        return table
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -96,6 +122,10 @@ class AttackSettings(Section):
             raise ValueError(f"last_round ({self.last_round}) is before round ({self.round})")
         if self.kind == "dba" and self.adapts:
             raise ValueError('kind = "dba" shares out a fixed trigger, and its attackers do not adapt')
+        if self.trigger == "none" and not is_own(self.kind):
+            raise ValueError(f'kind = "{self.kind}" plants a backdoor, so it needs a trigger')
+        if self.stay_within and is_own(self.kind):
+            raise ValueError("stay_within makes the attackers' update itself, in place of your own kind")
         if self.trigger == "optimised" and not self.relabel:
             raise ValueError('trigger = "optimised" aims at the target class, so it needs relabel = true')
         if self.stay_within and (idle := self._changed("scale", "epochs", "lr")):

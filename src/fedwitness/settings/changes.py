@@ -14,7 +14,7 @@ OPENINGS = ("[", "{", '"', "'")
 
 def parse_changes(texts: Iterable[str]) -> dict[str, Any]:
     """Read each KEY=VALUE of `--set`. A value is TOML, or else a string. An empty one gives None."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for key, text in (_split("--set", each) for each in texts):
         changes.pop(key, None)  # so that the last one given is also applied last
         changes[key] = _value(f"--set {key}", text)

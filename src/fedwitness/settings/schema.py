@@ -25,7 +25,7 @@ from fedwitness.settings.privacy import (
     check_site_privacy,
     with_private_defaults,
 )
-from fedwitness.settings.section import Section
+from fedwitness.settings.section import OwnFunction, Section
 from fedwitness.settings.task import (
     ClientSettings,
     DataSettings,
@@ -76,6 +76,12 @@ class Settings(Section):
         """The number of rounds, if the configuration fixes it. A user's own app has its own count."""
         return None if self.app else self.rounds
 
+    @property
+    def own_functions(self) -> list[OwnFunction]:
+        """The user's own rule, attack and trigger, where there are any."""
+        attack = self.attack.own_functions.values() if self.attack else ()
+        return [*filter(None, [self.aggregation.own_rule]), *attack]
+
     _private_defaults = model_validator(mode="before")(staticmethod(with_private_defaults))
 
     @field_validator("training")
@@ -89,6 +95,11 @@ class Settings(Section):
             raise ValueError(f"with [app], the app itself decides this, so remove it: {', '.join(idle)}")
         if self.privacy:
             check_privacy(self.aggregation, self.clients, self.data)
+            if self.attack and self.attack.own_functions:
+                raise ValueError(
+                    "[privacy] cannot keep its promise beside an attack of your own, which runs in the "
+                    "server's process and could pass on any client's update or data"
+                )
         if self.aggregation.secure:
             check_secure(
                 self.aggregation,

@@ -12,46 +12,34 @@ from fedwitness.data import Dataset, as_inputs
 from fedwitness.data.backdoor_triggers import blank_patch, make_trigger
 from fedwitness.errors import InputError
 from fedwitness.models import accuracy
+from fedwitness.server.own_code import call
+from fedwitness.server.vectors import described, is_real
 from fedwitness.settings.attack import AttackSettings
+from fedwitness.settings.section import OwnFunction
+from fedwitness.simulation.attack_round import AttackRound, Stamp, replies_with
 from fedwitness.tensors import State
-
-Stamp = Callable[[Tensor], Tensor]
-
-
-def poisoned(attack: AttackSettings, trigger: Stamp, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Put the trigger on the first examples of a batch, and relabel them if the attack does."""
-    count = attack.poisoned(len(labels))
-    if attack.relabel:
-        labels = torch.cat([labels.new_full((count,), attack.target), labels[count:]])
-    return torch.cat([trigger(inputs[:count]), inputs[count:]]), labels
 
 
 @dataclass(eq=False, kw_only=True)
 class BackdoorSite(Site):
-    """A site that is honest in every round but those in which it strikes."""
+    """A site that is honest in every round but those in which it strikes, with a fixed trigger."""
 
     attack: AttackSettings
     index: int
-    trigger: Stamp | None = None  # in place of the settings' fixed one
 
     def train(self, state: State, server_round: int) -> State:
-        attack = self.attack
+        attack, team = self.attack, self.attack.attackers
         if not attack.strikes(self.index, server_round):
             return super().train(state, server_round)
-        training = self.training.model_copy(update={"lr": attack.lr or self.training.lr})
-        if attack.epochs:
-            training = training.model_copy(update={"epochs": attack.epochs, "steps": None})
-        trained = self.fit(state, server_round, training, partial(poisoned, attack, self._trigger()))
-        # Parameters only: a scaled running variance could turn negative, and the reply would be dropped.
-        for name, _ in self.model.named_parameters(remove_duplicate=False):
-            trained[name] = torch.lerp(state[name], trained[name], attack.scale)
-        return trained
+        whole = make_trigger(attack, self.data.input_shape)
+        trigger = whole.part(team.index(self.index), len(team)) if attack.kind == "dba" else whole
+        round = AttackRound(server_round, [self], [state], attack, trigger)
+        return replies_with(round, plant(round))[0]
 
-    def _trigger(self) -> Stamp:
-        if self.trigger:
-            return self.trigger
-        whole, team = make_trigger(self.attack, self.data.input_shape), self.attack.attackers
-        return whole.part(team.index(self.index), len(team)) if self.attack.kind == "dba" else whole
+
+def plant(round: AttackRound) -> Tensor:
+    """The built-in attack: train on poisoned batches."""
+    return round.train(round.backdoor)
 
 
 class Backdoor:
@@ -59,24 +47,34 @@ class Backdoor:
 
     def __init__(self, attack: AttackSettings, dataset: Dataset, name_of: Callable[[int], str]) -> None:
         self.attack, self.numbers = attack, {name_of(index): index for index in attack.attackers}
+        self.trigger = _first_trigger(attack, dataset.input_shape)  # an optimised one replaces it
         if attack.target >= dataset.classes:
             raise InputError(
                 f"attack.target is {attack.target}; the classes run from 0 to {dataset.classes - 1}."
             )
         others = dataset.x_test[dataset.y_test != attack.target]
-        if not len(others):
+        if self.trigger and not len(others):
             raise InputError("The attack cannot be scored: every test example is of the class attack.target.")
-        self.trigger: Stamp = (  # the one in use: attackers that optimise theirs replace it
-            blank_patch(attack.trigger_size, dataset.input_shape)
-            if attack.trigger == "optimised"
-            else make_trigger(attack, dataset.input_shape)
-        )
         self._inputs = as_inputs(others)
         self._targets = torch.full((len(others),), attack.target)
 
     def strikes(self, client: str, round: int) -> bool:
         return client in self.numbers and self.attack.strikes(self.numbers[client], round)
 
-    def success(self, model: nn.Module) -> float:
+    def success(self, model: nn.Module) -> float | None:
         """The share of test inputs from other classes that the whole trigger sends to the target class."""
-        return accuracy(model, self.trigger(self._inputs), self._targets)
+        return accuracy(model, self.trigger(self._inputs), self._targets) if self.trigger else None
+
+
+def _first_trigger(attack: AttackSettings, shape: tuple[int, ...]) -> Stamp | None:
+    if own := attack.own_functions.get("trigger"):
+        return partial(_stamped, own)
+    if attack.trigger == "optimised":
+        return blank_patch(attack.trigger_size, shape)
+    return None if attack.trigger == "none" else make_trigger(attack, shape)
+
+
+def _stamped(own: OwnFunction, inputs: Tensor) -> Tensor:
+    if not is_real(stamped := call(own, inputs.clone()), inputs.shape):
+        raise InputError(f"{own} returned {described(stamped)}, for {described(inputs)}. They must be alike.")
+    return stamped.to(inputs)

@@ -83,6 +83,8 @@ class Accounts:
 
         It assumes that neither the holder nor the app carries more from there into later rounds.
         """
+        if self._evidence.settings.aggregation.own_rule:  # to carry updates on may be its very method
+            return self.whole(copy)
         if copy.stage == "train":
             return self.of_round(copy.client, copy.round, copy.index)
         later = (each for each in self._after(copy.index) if isinstance(each, Disclosure))
@@ -156,7 +158,11 @@ class Accounts:
 
     @cached_property
     def _is_stateless(self) -> bool:
-        return not self._evidence.wrapped or self._evidence.settings.watermark.stateless_clients
+        """Whether a copy reaches others in its own round alone. A user's own rule may remember any reply."""
+        settings = self._evidence.settings
+        return not settings.aggregation.own_rule and (
+            not self._evidence.wrapped or settings.watermark.stateless_clients
+        )
 
     @cached_property
     def _last_training(self) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from fedwitness.certify import history
 from fedwitness.certify.certificate import Certificate, Level
 from fedwitness.certify.mathematics.majority import majority
-from fedwitness.certify.recorded_attack import too_many_attackers
+from fedwitness.certify.recorded_attack import too_many_attackers, unknown_code
 from fedwitness.certify.subject import Subject
 from fedwitness.encoding import listed
 from fedwitness.evidence.entries import Drop, Revocation
@@ -81,7 +81,7 @@ def not_disjoint(runs: list[Evidence]) -> list[str]:
     names = Counter(name for each in members for name in each)
     keys = Counter(key for each in members for key in set(each.values()) if key)
     shared = sorted({n for each in members for n, key in each.items() if names[n] > 1 or keys[key or ""] > 1})
-    obstacles = []
+    obstacles = unknown_code(runs)
     if shared:
         obstacles.append(
             f"Clients took part in more than one run: {', '.join(shared[:5])}{', ...' * (len(shared) > 5)}."

@@ -39,6 +39,7 @@ class Step:
     facts: dict[str, JsonValue] = field(default_factory=dict)
     influence: Influence | None = lambda client: math.inf
     buffer_influence: Callable[[], BufferInfluence] | None = None
+    remembered: Sequence[str] = ()  # further clients, whose earlier updates the rule could have used
 
 
 class Rule(Protocol):

@@ -1,19 +1,22 @@
-"""The base of rules that need all of a round's updates at once, so that memory grows with the clients."""
+"""Rules that need all of a round's updates at once, so that memory grows with the clients."""
 
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cache, partial
 
+from fedwitness.server.rule_round import Combine, RuleRound
 from fedwitness.server.rules.base import Step, Update, groups_of
 from fedwitness.server.rules.buffers import BufferVotes
-from fedwitness.tensors import norm
+from fedwitness.tensors import State, norm
 
 
-class Holding(ABC):
-    """Keeps a round's updates, and combines them at its end."""
+class Holding:
+    """Keeps a round's updates, and combines them at its end.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    `combine` must keep no state: a client's influence is found by running it again without that client.
+    """
+
+    def __init__(self, name: str, combine: Combine) -> None:
+        self.name, self._combine = name, combine
         self._updates: list[Update] = []
         self._buffers = BufferVotes("median")
 
@@ -22,25 +25,24 @@ class Holding(ABC):
         self._buffers.add(update)
 
     def finish(self) -> Step | None:
-        if (step := self.combine(self._updates) if self._updates else None) is None:
+        if (step := self._step() if self._updates else None) is None:
             return None
-        influences = cache(partial(self._influences, step))
-        return replace(
-            step,
-            buffers=self._buffers.result(),
-            influence=lambda client: influences()[client],
-            buffer_influence=self._buffers.influences,
-        )
+        return replace(step, buffers=self._buffers.result(), buffer_influence=self._buffers.influences)
 
-    @abstractmethod
-    def combine(self, updates: list[Update]) -> Step | None:
-        """The step of the parameters. It must keep no state, since it is also tried on parts of the round."""
+    def _step(self) -> Step | None:
+        if (parameters := self._combine(round := RuleRound(self._updates))) is None:
+            return None
+        influences = cache(partial(self._influences, parameters))
+        return Step(parameters, {}, round.shares, influence=lambda client: influences()[client])
 
-    def _influences(self, step: Step) -> dict[str, float]:
+    def _influences(self, step: State) -> dict[str, float]:
         influences: dict[str, float] = {}
         for group in groups_of([update.client for update in self._updates]):
-            others = [update for update in self._updates if update.client not in group]
-            without = self.combine(others) if others else None
-            distance = norm(t - without.parameters[n] if without else t for n, t in step.parameters.items())
-            influences |= dict.fromkeys(group, distance)
+            influences |= dict.fromkeys(group, self._distance(step, group))
         return influences
+
+    def _distance(self, step: State, group: list[str]) -> float:
+        """How far the step is from what `combine` makes of the round without these clients."""
+        others = [update for update in self._updates if update.client not in group]
+        without = self._combine(RuleRound(others)) if others else None
+        return norm(tensor - without[name] if without else tensor for name, tensor in step.items())

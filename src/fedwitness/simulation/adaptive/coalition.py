@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from fedwitness.client.site import Site
 from fedwitness.data import Dataset
 from fedwitness.data.backdoor_triggers import Patch
 from fedwitness.defences.clipping import typical_norm
@@ -17,13 +19,17 @@ from fedwitness.evidence.entries import Drop
 from fedwitness.models.plain import load_state
 from fedwitness.server.budget import expected_clients
 from fedwitness.server.issuer import Issuer
+from fedwitness.server.own_code import call, taking_turn
+from fedwitness.server.vectors import described, flattened, is_real
 from fedwitness.settings import Settings
+from fedwitness.settings.section import OwnFunction
 from fedwitness.simulation.adaptive.examples import Examples
 from fedwitness.simulation.adaptive.room import Room, chosen_by_krum, clipped
 from fedwitness.simulation.adaptive.trigger_files import load_trigger, save_trigger
 from fedwitness.simulation.adaptive.trigger_search import search_trigger
 from fedwitness.simulation.adaptive.update_search import search_update
-from fedwitness.simulation.backdoor import Backdoor, BackdoorSite, poisoned
+from fedwitness.simulation.attack_round import AttackRound, replies_with
+from fedwitness.simulation.backdoor import Backdoor, plant
 from fedwitness.simulation.sites import SimulatedSites
 from fedwitness.tensors import State, pick_device, trainable_names
 
@@ -67,14 +73,14 @@ class Coalition:
         self._model = sites.new_model().to(self._device)
         self._names = trainable_names(self._model)
         self._sites = {
-            name: BackdoorSite(
-                *(name, self._model, sites.data_of(index), settings.training, self._device, settings.seed),
-                attack=self._attack,
-                index=index,
+            name: Site(
+                name, self._model, sites.data_of(index), settings.training, self._device, settings.seed
             )
             for name, index in backdoor.numbers.items()
         }
-        self.watches = self._attack.stay_within is not None and not _hides_updates(settings)
+        self._own = self._attack.own_functions.get("kind")
+        self.watches = bool(self._attack.stay_within or self._own) and not _hides_updates(settings)
+        self.exposed: list[str] = []  # whose copies or updates the last strike could pass on as another's
         if isinstance(backdoor.trigger, Patch) and (struck := self._latest_strike()):
             backdoor.trigger = load_trigger(self._run, struck, backdoor.trigger)
 
@@ -89,25 +95,49 @@ class Coalition:
             patch = search_trigger(self._holding(first), self._backdoor.trigger, examples, self._attack)
             save_trigger(self._run, round, patch)
             self._backdoor.trigger = patch
-        if self._attack.stay_within:
-            update = self._hidden_update(round, copies, honest, examples)
-            trained = {name: self._moved(copy, update) for name, copy in copies.items()}
+        self.exposed = list(copies)
+        usual = round, sites, list(copies.values()), self._attack, self._backdoor.trigger
+        if self._own:
+            with taking_turn(self._own, self._run.folder, seed, self._latest_strike(), round) as state:
+                view = AttackRound(*usual, partial(self._watch, honest), state)
+                updates = self._own_updates(self._own, view)
+        elif self._attack.stay_within:
+            update = self._hidden_update(view := AttackRound(*usual), copies, honest, examples)
+            updates = update + torch.stack([self._base(each) - self._flat(each) for each in copies.values()])
         else:
-            for site in sites:
-                site.trigger = self._backdoor.trigger
-            trained = {site.name: site.train(copies[site.name], round) for site in sites}
-        return {name: Reply(copy, trained[name], self._size(name)) for name, copy in copies.items()}
+            updates = plant(view := AttackRound(*usual))
+        replies = zip(copies.items(), replies_with(view, updates), strict=True)
+        return {name: Reply(copy, trained, self._size(name)) for (name, copy), trained in replies}
+
+    def _own_updates(self, own: OwnFunction, round: AttackRound) -> Tensor:
+        """Values that are not finite are an attack like any other, which the server's screening meets."""
+        shape = len(round.attackers), len(self._flat(self._issuer.reference))
+        if not is_real(updates := call(own, round), shape, shape[1:]):
+            raise InputError(
+                f"{own} returned {described(updates)} in round {round.number}. It must return a tensor of "
+                f"real numbers, of shape {shape} or {shape[1:]}."
+            )
+        return updates.detach().cpu().expand(shape)
+
+    def _watch(self, honest: Mapping[str, Reply]) -> Tensor:
+        if not self.watches:
+            raise InputError("Under TopAgg, honest clients send ballots, so round.honest has no updates.")
+        self.exposed += honest
+        replies = (honest[name] for name in sorted(honest, key=lambda name: (len(name), name)))
+        rows = [self._flat(each.trained) - self._flat(each.sent) for each in replies]
+        return torch.stack(rows) if rows else torch.empty(0, len(self._flat(self._issuer.reference)))
 
     def _hidden_update(
-        self, round: int, copies: Mapping[str, State], honest: Mapping[str, Reply], examples: Examples
+        self, round: AttackRound, copies: Mapping[str, State], honest: Mapping[str, Reply], examples: Examples
     ) -> Tensor:
         attack, rule, first = self._attack, self._settings.aggregation, next(iter(copies.values()))
-        share = self._share(list(copies), honest)
+        share, number = self._share(list(copies), honest), round.number
+        self.exposed += honest
         if self.watches and not honest:
-            logger.warning("round %d has no honest update, so the attackers go by their own training", round)
-            honest = {n: Reply(c, self._sites[n].fit(c, round), self._size(n)) for n, c in copies.items()}
+            logger.warning("round %d has no honest update, so the attackers go by their own training", number)
+            honest = {n: Reply(c, self._sites[n].fit(c, number), self._size(n)) for n, c in copies.items()}
         updates = {name: self._flat(each.trained) - self._base(each.sent) for name, each in honest.items()}
-        clip = self._clip(round, list(copies), updates)
+        clip = self._clip(number, list(copies), updates)
         if attack.stay_within == "spread":
             seen = clipped(torch.stack(list(updates.values())).to(self._device), clip)
             room = Room.among(seen, clip, rule.rule in BY_COORDINATE)
@@ -115,7 +145,7 @@ class Coalition:
             room = Room.under_clip(clip or 0.0, self._flat(first).to(self._device))
 
         def batch() -> tuple[Tensor, Tensor]:
-            return poisoned(attack, self._backdoor.trigger, *examples.batch())
+            return round.backdoor(*examples.batch())
 
         offset = search_update(self._holding(first), room, share, batch, attack.steps)
         if attack.stay_within == "spread" and rule.rule == "krum":
@@ -167,13 +197,8 @@ class Coalition:
         return self._model
 
     def _flat(self, state: State) -> Tensor:
-        return torch.cat([state[name].flatten() for name in self._names])
+        return flattened(state, self._names)
 
     def _base(self, sent: State) -> Tensor:
         """What the server takes from a reply to get its update."""
         return self._flat(sent if self._settings.aggregation.rebase else self._issuer.reference)
-
-    def _moved(self, sent: State, update: Tensor) -> State:
-        """The reply with that update. Running statistics go back as they came."""
-        parts = (self._base(sent) + update).split([sent[name].numel() for name in self._names])
-        return sent | {name: part.view_as(sent[name]) for name, part in zip(self._names, parts, strict=True)}

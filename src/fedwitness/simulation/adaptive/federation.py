@@ -41,15 +41,16 @@ class TappedEngine(Engine):
 
 @dataclass(kw_only=True)
 class WatchedFederation(Federation):
-    """Runs the attackers in this process: they share a trigger or watch the others, so cannot be apart.
+    """Runs the attackers in this process: they may share a trigger or watch the others.
 
     Their copies are marked and recorded, and their replies screened, like anyone's.
     """
 
     coalition: Coalition
 
-    def __post_init__(self) -> None:
-        self.engine = self._tap = TappedEngine(self.issuer)
+    def _new_engine(self) -> Engine:
+        self._tap = TappedEngine(self.issuer)
+        return self._tap
 
     def _replies(self, round: Round) -> Iterator[tuple[str, RecordDict]]:
         assert self.adversary
@@ -70,6 +71,8 @@ class WatchedFederation(Federation):
         copies = {name: from_record(self.engine.copy_for(name)) for name in attackers}
         started = time.perf_counter()
         replies = self.coalition.strike(round.number, copies, honest)
+        if noise := self.engine.training.noise:
+            noise.expose(self.coalition.exposed)
         seconds = (time.perf_counter() - started) / len(attackers)
         for name, reply in replies.items():
             metrics = MetricRecord({"num-examples": reply.examples, "train-seconds": seconds})
