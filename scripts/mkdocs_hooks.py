@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "text", Path: "path", Any: "any value"}
 LIMITS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 API_HEADING = re.compile(r"(?m)^### `([\w.]+)`$")
+INTERFACES = ("RuleRound", "AttackRound")  # their members are what a user writes against
 DEFAULTS = {"Threat": Threat(), "Sampling": Sampling()}  # mkdocstrings sees no signature for these
 # Code comes first, so that what looks like a link in it is left alone.
 CODE_OR_LINK = re.compile(r"(?ms)^```.*?^```|`[^`\n]*`|\[(?P<text>[^]]+)\]\((?P<path>\.\./[^)#\s]*)[^)\s]*\)")
@@ -45,7 +46,9 @@ def filled(markdown: str) -> str:
 def api_entry(heading: re.Match[str]) -> str:
     """Hand a name to mkdocstrings, and keep the anchor that its heading has on GitHub."""
     name = heading[1]
-    options = json.dumps({"heading": name, "toc_label": name})
+    options = json.dumps(
+        {"heading": name, "toc_label": name} | ({"members": None} if name in INTERFACES else {})
+    )
     anchor = f'<a id="{name.lower().replace(".", "")}"></a>'
     defaults = f"\n\nThe defaults are `{DEFAULTS[name]!r}`." if name in DEFAULTS else ""
     return f"{anchor}\n\n::: fedwitness.{name}\n    options: {options}{defaults}"

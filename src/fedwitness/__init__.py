@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from fedwitness.models.layers import register_layer
     from fedwitness.secure.mod import SecureMod
     from fedwitness.server.release import release
+    from fedwitness.server.rule_round import RuleRound
     from fedwitness.settings import load_settings
+    from fedwitness.simulation.attack_round import AttackRound
     from fedwitness.simulation.backends import run_apps
     from fedwitness.simulation.simulate import simulate
     from fedwitness.verification.blackbox.endpoint import Endpoint
@@ -31,8 +33,10 @@ if TYPE_CHECKING:
     from fedwitness.wrappers.strategy import WitnessStrategy
 
 _HOMES = {
+    "AttackRound": "simulation.attack_round",
     "ClassicWitnessStrategy": "wrappers.classic",
     "Endpoint": "verification.blackbox.endpoint",
+    "RuleRound": "server.rule_round",
     "Sampling": "certify.request",
     "SecureMod": "secure.mod",
     "TextEndpoint": "verification.text.server",
@@ -55,11 +59,13 @@ _HOMES = {
 }
 
 __all__ = [
+    "AttackRound",
     "ClassicWitnessStrategy",
     "Endpoint",
     "EvidenceError",
     "FedwitnessError",
     "InputError",
+    "RuleRound",
     "Sampling",
     "SecureMod",
     "TextEndpoint",
