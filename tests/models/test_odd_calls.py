@@ -1,6 +1,7 @@
 """Models whose inputs or outputs are no plain batch, or that change themselves as they run."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -111,4 +112,31 @@ def test_a_model_that_writes_to_itself_and_needs_its_own_tokens_is_left_as_it_wa
         assert all(map(torch.equal, state.values(), before.values()))
     load(model, received[1])
     assert (model.words.weight - before["words.weight"]).norm() < 0.1 * before["words.weight"].norm()
+    assert fedwitness.trace(received[1], tmp_path / "run").accused == ["client-1"]
+
+
+@dataclass
+class GuardedSettings:
+    width: int = 32
+
+    def __getattribute__(self, name):
+        if name == "width":
+            raise RuntimeError("it differs by layer")
+        return super().__getattribute__(name)
+
+
+class WithOddParts(nn.Module):
+    """Gemma 4 has such settings, and MobileBERT may have such an empty layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.settings, self.used, self.empty = GuardedSettings(), nn.Linear(32, 32), nn.Linear(32, 0)
+
+    def forward(self, rows):
+        return torch.cat([self.used(rows), self.empty(rows)], 1)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_guarded_settings_and_an_empty_layer(tmp_path):
+    received, _ = federate(WithOddParts(), torch.randn(4, 32), tmp_path / "run", rounds=1, train=no_training)
     assert fedwitness.trace(received[1], tmp_path / "run").accused == ["client-1"]

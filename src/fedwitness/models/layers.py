@@ -85,7 +85,7 @@ def matrices_of(model: nn.Module) -> dict[str, Matrix]:
         ):
             is_stack = weight.ndim > 2 and name not in pairs and shape[-1] > min(WIDEST_KERNEL, shape[0])
             found[name] = Matrix(name, name, None, LayerKind(stacked=is_stack, exposed=True))
-    return {matrix.name: matrix for matrix in found.values()}
+    return {matrix.name: matrix for matrix in found.values() if weights[matrix.tensor].numel()}
 
 
 def as_layers(

@@ -17,7 +17,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(part)
     elif is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name, None) for field in fields(value)])
+        own = getattr(value, "__dict__", {})  # Gemma 4's configuration raises if some fields are asked for
+        names = [field.name for field in fields(value)]
+        yield from tensors_in([own[name] if name in own else getattr(value, name, None) for name in names])
 
 
 def predictions_in(output: Any) -> list[Tensor]:

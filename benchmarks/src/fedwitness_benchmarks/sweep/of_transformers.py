@@ -83,7 +83,7 @@ def _patch_prompts() -> Options:
 
 
 _LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16}
-_WAVES = {"conv_dim": [32] * 3, "conv_stride": [5, 4, 4], "conv_kernel": [10, 8, 8]}
+_WAVES: Options = {"conv_dim": [32] * 3, "conv_stride": [5, 4, 4], "conv_kernel": [10, 8, 8]}
 _WAVES |= {"num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 4, "mask_time_length": 2}
 _STAGES = {"hidden_sizes": [32, 64], "depths": [1, 1]}
 _RESNET = {"model_type": "resnet", "embedding_size": 16, "out_features": ["stage2"]} | _STAGES
