@@ -28,6 +28,7 @@ class Party(Wire):
     seed: bytes
     steps_taken: int = 0
     roll: Roll | None = None
+    seals: dict[int, bytes] = Field(default_factory=dict)  # the key that it has agreed with each seat
     # Its shares of each seat's seed and masking key.
     held: dict[int, tuple[bytes, bytes]] = Field(default_factory=dict)
 
@@ -93,7 +94,9 @@ class Party(Wire):
             raise Refusal(f"the secure sum has {len(seats)} of the {self._roll.threshold} sites it needs")
 
     def _seal(self, seat: int) -> bytes:
-        return _agreed(self.sealing, self._roll.keys[seat].sealing)
+        if seat not in self.seals:
+            self.seals[seat] = _agreed(self.sealing, self._roll.keys[seat].sealing)
+        return self.seals[seat]
 
     @property
     def _roll(self) -> Roll:

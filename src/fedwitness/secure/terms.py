@@ -22,6 +22,7 @@ WORD, METRIC_WORD = np.dtype(np.int32), np.dtype(np.int64)
 # would not with any one honest term taken out.
 SPAN = 2**29
 ROUNDING = 1e-9  # relative: more than a norm, and a product, in float64 can be wrong by
+CHUNK = 1 << 16  # values that stay in the cache
 LEVELS = 2**VOTE_BITS
 METRIC_STEPS, LARGEST_METRIC = 2**28, 2.0**34  # their product fits in a word
 HALF_PRECISION = 2**-7  # a client may hold a frozen tensor in bfloat16
@@ -54,11 +55,12 @@ def update_of(sent: State, reply: State, asked: Train) -> tuple[State, State]:
         if not after(key).float().allclose(before(key).float(), HALF_PRECISION, 1e-7, equal_nan=True):
             raise Refusal(FROZEN.format(key))
     old, new = ({n: read(key).double() for n, key in asked.statistics.items()} for read in (before, after))
-    changes = {
-        PARAMETERS: [after(key) - before(key) for key in asked.parameters],
-        STATISTICS: list(in_units(old, new).values()),
-    }
-    update = {name: torch.cat([t.flatten().float() for t in each]) for name, each in changes.items() if each}
+    sizes = [before(key).numel() for key in asked.parameters]
+    update = {PARAMETERS: torch.empty(sum(sizes), dtype=torch.float32)}
+    for key, part in zip(asked.parameters, update[PARAMETERS].split(sizes), strict=True):
+        torch.sub(after(key).flatten(), before(key).flatten(), out=part)
+    if old:
+        update[STATISTICS] = torch.cat([each.flatten() for each in in_units(old, new).values()]).float()
     lengths = {name: norm([block]) for name, block in update.items()}
     if not math.isfinite(sum(lengths.values())):
         raise Refusal("the update holds NaN or infinity")
@@ -81,15 +83,19 @@ def lengths_in(histogram: np.ndarray) -> list[float]:
 
 
 def words_of(update: State, order: Mask) -> Blocks:
-    """Clip each block and round it towards zero, so that its norm is at most its clip times its scale."""
+    """Clip each block and round it towards zero, so that its norm is at most its clip times its scale.
+
+    The words take the place of the `update` in memory.
+    """
     words = {}
     for name, block in update.items():
         clip, scale, length = order.clips[name], order.scales[name], norm([block])
         if clip * scale > SPAN * (1 + ROUNDING):
             raise Refusal("the term that the server asks for would not fit in the sum")
         factor = scale * (1 - ROUNDING) * min(1, clip / length) if length else 0
-        words[name] = np.empty(len(block), WORD)
-        np.multiply(block.numpy(), factor, out=words[name], dtype=np.float64, casting="unsafe")
+        for part in block.split(CHUNK):
+            part.view(torch.int32).copy_(part.double().mul_(factor))
+        words[name] = block.numpy().view(WORD)
     return words
 
 

@@ -23,6 +23,8 @@ _warned_of_groups: dict[Path, set[Topic]] = defaultdict(set)  # a run's groups s
 class Round:
     """Tracks the copies, drops and scores of one stage. `TrainingRound` adds the updates."""
 
+    keeps_copies = True  # until their replies arrive
+
     def __init__(self, issuer: Issuer, number: int, stage: Stage) -> None:
         self.issuer, self.number, self.stage = issuer, number, stage
         self.costs = Costs()
@@ -45,7 +47,7 @@ class Round:
         """Issue the client's copy, and keep it until the reply."""
         with self.costs.spent("marking"):
             copy = self.issuer.issue(client, self.number, self.stage)
-            self._outstanding.put(client, copy, self.issuer.reference)
+            self._outstanding.put(client, copy if self.keeps_copies else {}, self.issuer.reference)
         self.costs.moved(client, sent=size_in_bytes(copy))
         return copy
 

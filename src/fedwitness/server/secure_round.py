@@ -22,8 +22,8 @@ from fedwitness.secure import terms
 from fedwitness.secure.masks import Blocks
 from fedwitness.secure.messages import KEY, Offer, Train
 from fedwitness.secure.protocol import added, is_usable
-from fedwitness.secure.terms import BALANCE, PARAMETERS, SPAN, STATISTICS, Metrics
-from fedwitness.server.issuer import CHUNK, Issuer
+from fedwitness.secure.terms import BALANCE, CHUNK, PARAMETERS, SPAN, STATISTICS, Metrics
+from fedwitness.server.issuer import Issuer
 from fedwitness.server.limits import Applied
 from fedwitness.server.noise import LEVEL_BITS
 from fedwitness.server.output_kind import MOST_SUM
@@ -56,6 +56,8 @@ class SecureRound(SummedRound):
 
     `keys` has each tensor's key in messages.
     """
+
+    keeps_copies = False  # each site takes its own off its reply
 
     def __init__(self, issuer: Issuer, number: int, keys: Mapping[str, str], gain: float = 1.0) -> None:
         super().__init__(issuer, number, RULE, gain)

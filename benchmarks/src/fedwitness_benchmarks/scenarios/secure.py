@@ -44,7 +44,7 @@ from fedwitness_benchmarks.leaks import HONEST, federate
 ARMS = ("clear", "secure")
 MODELS = {"small-cnn": {"name": "small-cnn"}, "with BatchNorm": {"factory": f"{__name__}:normalised"}}
 LAST_ROUNDS = 3  # accuracy is their mean, which is steadier than one round's
-SITES = 10
+SITES, TURNS = 10, 3
 # Flower's workflow by the peers of a site: all, as under `secure`, and the fewest that it allows.
 WORKFLOWS = {"flower": (SITES, SITES // 2 + 1), "flower, 2 peers": (3, 2)}
 HOSPITALS = tuple(f"site-{letter}" for letter in "abcde")
@@ -103,7 +103,15 @@ def _train(bench: Bench, model: str, seed: int, arm: str) -> dict[str, float]:
 
 def _speed(bench: Bench) -> None:
     width = 64 if bench.size == "smoke" else 2236  # two square layers of this hold ten million weights
-    seconds = bench.measure("speed", lambda: {arm: _round(arm, width) for arm in (*WORKFLOWS, *ARMS)})
+    arms = (*WORKFLOWS, *ARMS)
+
+    def in_turns() -> dict[str, float]:  # a machine's speed drifts
+        turns = [
+            {arm: _round(arm, width) for arm in arms} for _ in range(1 if bench.size == "smoke" else TURNS)
+        ]
+        return {arm: median(turn[arm] for turn in turns) for arm in arms}
+
+    seconds = bench.measure("speed", in_turns)
     rows = [[arm, 2 * width * (width + 1), each, each / seconds["flower"]] for arm, each in seconds.items()]
     bench.table("speed", ["run", "weights", "seconds a round", "share of Flower's"], rows)
 
