@@ -55,6 +55,7 @@ nav:
           - how-to/synthesis.md
       - Operate:
           - how-to/deployment.md
+          - how-to/site-terms.md
           - how-to/own-apps.md
           - how-to/docker.md
           - how-to/release.md
