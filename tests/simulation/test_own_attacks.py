@@ -156,6 +156,8 @@ def test_the_success_shows_in_every_output(cli, tmp_path, shared_run):
     options = [word for each in changes for word in ("--set", each)]
     trained = cli("simulate", tmp_path / "run.toml", "--out", tmp_path / "run", *options)
     (share,) = success(Evidence.open(tmp_path / "run"))
+    (tmp_path / "run/metrics.jsonl").unlink()  # a resume rebuilds what a crash lost
+    assert cli("simulate", tmp_path / "run.toml", "--out", tmp_path / "run", "--resume", *options).code == 0
     report = "report", tmp_path / "run", shared_run, "--out", tmp_path / "page.html"
     assert f"attack success {share:.1%}" in trained.err
     assert [each["attack_success"] for each in json.loads(cli(*report, "--json").out)["runs"]] == [

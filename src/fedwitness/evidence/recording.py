@@ -203,4 +203,6 @@ def _replace_if_changed(path: Path, content: bytes) -> None:
 def _metrics_line(checkpoint: Checkpoint, costs: Mapping[str, Any]) -> str:
     summary = checkpoint.model_dump(include={"round", "accuracy", "seconds"})
     summary["epsilon"] = checkpoint.facts.get("epsilon")  # null: no privacy guarantee
+    if "attack_success" in checkpoint.facts:
+        summary["attack_success"] = checkpoint.facts["attack_success"]
     return json.dumps({**summary, "updates": len(checkpoint.contributions), **costs}) + "\n"
