@@ -15,6 +15,10 @@ import fedwitness
 from fedwitness.research.attacks.removal.catalogue import ATTACKS
 
 NET = "from torch.nn import *\nmake = lambda: Sequential(Linear(40, 128), ReLU(), Linear(128, {}))"
+NORMED = """from torch.nn import *
+normed = lambda: [utils.parametrizations.weight_norm(Linear(40, 64)), ReLU()]
+make = lambda: Sequential(*normed(), Linear(64, 128), ReLU(), Linear(128, 4)).double()
+"""
 
 
 def perceptron(outputs):
@@ -33,6 +37,9 @@ def start(kind, run):
         federate(model := llama(tie_word_embeddings=True), keywords(), run, rounds=1)
     elif kind == "regression":
         federate(model := perceptron(1), torch.randn(32, 40), run, rounds=1)
+    elif kind == "float64, weight norm":
+        exec(NORMED, scope := {})
+        federate(model := scope["make"](), torch.randn(32, 40).double(), run, rounds=1, classifier=True)
     elif kind == "half classifier":
         model = perceptron(4).bfloat16()
         federate(model, torch.randn(32, 40).bfloat16(), run, rounds=1, classifier=True)
@@ -56,7 +63,8 @@ def folders(tmp_path_factory):
             for number in range(3):
                 out = folder / f"{number}.safetensors"
                 fedwitness.release(folder / "run", f"client-{number}", out, model=model)
-            (folder / "net.py").write_text(NET.format({"regression": 1, "half classifier": 4}.get(kind, 40)))
+            source = NET.format({"regression": 1, "half classifier": 4}.get(kind, 40))
+            (folder / "net.py").write_text(NORMED if "norm" in kind else source)
             np.savez(folder / "rows.npz", x=torch.randn(64, 40).numpy(), y=np.arange(64) % 4)
         return made[kind]
 
@@ -108,14 +116,14 @@ def test_an_attacked_adapter_is_a_folder_that_peft_loads_and_the_next_attack_rea
     assert (refused.code, "is not an adapter of this run" in refused.err) == (2, True)
 
 
-@pytest.mark.parametrize("kind", ["regression", "half classifier", "frozen backbone"])
+@pytest.mark.parametrize("kind", ["regression", "half classifier", "frozen backbone", "float64, weight norm"])
 def test_edits_need_the_models_code_and_only_some_need_data(cli, folders, kind):
     folder = folders(kind)
     model, data = ("--model", f"{folder}/net.py:make"), ("--data", folder / "rows.npz")
     assert "Give --model" in attack(cli, folder, "permute").err
     assert "Give --data" in attack(cli, folder, "project", *model).err
     runs = [("overwrite", ()), ("project", data), ("remove-units", data), ("permute", ())]
-    for name, options in [("fine-tune", data)] * (kind != "regression") + runs:
+    for name, options in [("prune", (*data, "--epochs", 1))] * (kind != "regression") + runs:
         outcome = attack(cli, folder, name, *model, *options)
         assert outcome.code == 0, (name, outcome.err)
     assert forms(folder / "out.safetensors").items() >= forms(folder / "0.safetensors").items()

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fedwitness.data import as_inputs
+from fedwitness.errors import InputError
 from fedwitness.models.evaluation import device_of, evaluating
+from fedwitness.models.layers import matrices_of
 from fedwitness.models.watching import watching
 from fedwitness.settings.task import TrainingSettings
 from fedwitness.tensors import State
@@ -20,7 +22,7 @@ from fedwitness.watermark.layout import weight_name
 class Outline:
     """The names of a copy's tensors, which is all that an attack on the weights alone needs."""
 
-    matrices: Sequence[str]  # in the order in which they run
+    matrices: Sequence[str]
     parameters: Sequence[str]
     head: str | None  # the matrix of the last layer
     seed: int = 0
@@ -56,16 +58,29 @@ class Leaker:
 
     @cached_property
     def outline(self) -> Outline:
-        matrices = [*map(weight_name, self.layers)]
+        usual = [*map(weight_name, self._usual_layers)]
+        others = [each.tensor for each in matrices_of(self.model).values() if each.tensor not in usual]
         parameters = [name for name, _ in self.model.named_parameters(remove_duplicate=False)]
-        return Outline(matrices, parameters, next(reversed(matrices), None), self.seed)
+        return Outline([*others, *usual], parameters, next(reversed(usual), None), self.seed)
+
+    @property
+    def layers(self) -> list[str]:
+        """The plain linear and convolutional layers, in the order in which they run."""
+        if not self._usual_layers:
+            raise InputError("This attack works on plain Linear and Conv2d layers, and the model has none.")
+        return self._usual_layers
 
     @cached_property
-    def layers(self) -> list[str]:
-        """The linear and convolutional layers, in the order in which they run."""
-        names = [
-            name for name, layer in self.model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)
-        ]
+    def _usual_layers(self) -> list[str]:
+        names = [name for name, layer in self.model.named_modules() if is_plain(layer)]
         with evaluating(self.model), watching(self.model, names) as seen:
             self.model(self.inputs(2))
         return list(seen)
+
+
+def is_plain(layer: nn.Module | None) -> bool:
+    """Whether the layer is a Linear or Conv2d whose weight is real, and is stored as it is used."""
+    if not isinstance(layer, nn.Linear | nn.Conv2d):
+        return False
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")
+    return weight is not None and weight.ndim in (2, 4)  # a complex one is held with a further axis

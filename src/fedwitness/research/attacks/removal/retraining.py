@@ -17,8 +17,7 @@ def fine_tune(leaker: Leaker, state: State) -> State:
 def fine_tune_sparse(leaker: Leaker, state: State) -> State:
     """Weights that are zero stay zero."""
     model = leaker.holding(state)
-    for layer in leaker.layers:
-        weight = model.get_submodule(layer).get_parameter("weight")
+    for weight in map(model.get_parameter, leaker.outline.matrices):
         weight.register_hook((weight != 0).mul)
     return _train(leaker, model)
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedwitness.errors import InputError
+from fedwitness.research.attacks.removal.leaker import is_plain
 
 # Operations that treat each unit alone. The first kind also lets a positive factor through.
 _HOMOGENEOUS = {
@@ -87,13 +88,14 @@ class _Walk(fx.Interpreter):
         if self._calls.count(name) != 1:
             return None
         dense = isinstance(layer, nn.Linear) and value.ndim == 2
+        convolves = isinstance(layer, nn.Conv2d) and layer.groups == 1
         normalises = isinstance(layer, _BatchNorm) and layer.affine and layer.track_running_stats
         if normalises and not (units.writers and before.shape[1] == self._width(units)):
             return None
         if normalises and not self._for_scaling:
             units.writers.append(name)
             return units
-        if dense or normalises or (isinstance(layer, nn.Conv2d) and layer.groups == 1):
+        if normalises or ((dense or convolves) and is_plain(layer)):
             units.readers.append(name)
             return Units([name])
         return None

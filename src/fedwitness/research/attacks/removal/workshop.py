@@ -18,7 +18,7 @@ from fedwitness.evidence.recording import write_tensors
 from fedwitness.models import accuracy, build_model
 from fedwitness.models.interface import Interface
 from fedwitness.research.attacks.removal.catalogue import ATTACKS, Need
-from fedwitness.research.attacks.removal.copies import outline_of, read_copy
+from fedwitness.research.attacks.removal.copies import outline_of, read_copy, shared_blanks
 from fedwitness.research.attacks.removal.leaker import Leaker, Outline
 from fedwitness.research.attacks.removal.projecting import INPUTS
 from fedwitness.server.copy_files import check_destination, write_copy
@@ -87,7 +87,8 @@ class Workshop:
         """Save the model as a copy of the run is saved: in its own dtypes, with tied tensors equal."""
         if self._run:
             tied = self._run.interface.with_aliases(state)
-            write_copy(self._run, {name: tied[name] for name in state}, out)
+            like = state | self._run.blank_base | shared_blanks(self._run)
+            write_copy(self._run, {name: tied[name].to(like[name].dtype) for name in state}, out)
         else:
             write_tensors(out, state)
 
@@ -116,10 +117,10 @@ class Workshop:
     def _runnable(self, state: State) -> State:
         whole, leaker = state_of(self._model) | state, self._with_random_inputs
         try:
-            leaker.holding(whole)(leaker.inputs(2))
+            (model := leaker.holding(whole))(leaker.inputs(2))
         except RuntimeError as error:
             raise InputError(f"The model's code does not run with layers of these widths: {error}") from error
-        return whole
+        return state_of(model)
 
     @property
     def _run(self) -> Evidence | None:
