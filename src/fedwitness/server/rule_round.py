@@ -23,14 +23,8 @@ class RuleRound:
 
     An update is a client's change to all trained parameters, after the clip. The function returns the step
     to add to the global model: a vector like a row of `updates`, or a dict like one of `by_name`. All tensors
-    are on the CPU. Do not make one yourself from `given`, `state`, `issuer` and `test_split`: not all their
-    types are public.
-
-    Attributes:
-        number: The round's number, from 1.
-        clients: The names of those whose replies were accepted, in the order of the rows.
-        weights: What each counts for, by `aggregation.weights`. They are not normalised.
-        by_name: Each client's update, as tensors under the parameters' names.
+    are on the CPU. Do not make one yourself from `given`, `number`, `state`, `issuer` and `test_split`: not
+    all their types are public.
     """
 
     def __init__(
@@ -42,10 +36,15 @@ class RuleRound:
         test_split: Dataset | None = None,
     ) -> None:
         given = sorted(given, key=lambda each: (len(each.client), each.client))  # not as they arrived
-        self.number, self._state = number, {} if state is None else state
+        self.number = number
+        """The round's number, from 1."""
         self.clients = [each.client for each in given]
+        """The names of those whose replies were accepted, in the order of the rows."""
         self.weights = torch.tensor([each.weight for each in given], dtype=torch.get_default_dtype())
+        """What each counts for, by `aggregation.weights`. They are not normalised."""
         self.by_name = [each.parameters for each in given]
+        """Each client's update, as tensors under the parameters' names."""
+        self._state = {} if state is None else state
         self.shares: dict[str, float] = {}  # of the step, where a built-in rule knows them
         self._names, self._issuer, self._test_split = list(given[0].parameters), issuer, test_split
 

@@ -27,10 +27,6 @@ class AttackRound:
     An update is a vector of the changes to all trained parameters. The function returns one for each
     attacker, as the rows of a tensor, or a single one that they all send. Do not make one yourself from
     `number`, `sites`, `copies`, `attack`, `trigger`, `watch` and `state`: not all their types are public.
-
-    Attributes:
-        number: The round's number, from 1.
-        attackers: The names of those that strike, in the order of the rows.
     """
 
     def __init__(
@@ -43,9 +39,12 @@ class AttackRound:
         watch: Callable[[], Tensor] | None = None,
         state: dict[str, Any] | None = None,
     ) -> None:
-        self.number, self.attackers, self._state = number, [site.name for site in sites], state
+        self.number = number
+        """The round's number, from 1."""
+        self.attackers = [site.name for site in sites]
+        """The names of those that strike, in the order of the rows."""
         self._sites, self._copies, self._watch = sites, copies, watch
-        self._attack, self._trigger = attack, trigger
+        self._attack, self._trigger, self._state = attack, trigger, state
         self._names = trainable_names(sites[0].model)
         self._trained = list(copies)
 
