@@ -109,6 +109,10 @@ def megatron(q, k, v, o, gate, up, down):
     return [part for each in by_rows for part in each.chunk(2)] + by_columns
 
 
+def halves(state):
+    return [part for tensor in state.values() for part in tensor.chunk(2)]
+
+
 def scanned(state):
     """Flax's scan and MaxText stack each weight of all the blocks."""
     names = [name[2:] for name in state if name.startswith("0.")]
@@ -195,13 +199,19 @@ def test_one_tower_and_one_rank():
         assert torch.equal(found[name][:half], state[name][:half]) and not found[name][half:].any()
 
 
-def test_blocks_that_began_as_clones_are_told_apart():
-    """torch's TransformerEncoder copies one layer, and upcycled experts are copies too."""
+@pytest.mark.parametrize("convert", [lambda state: list(state.values()), phi3, gpt2, halves])
+@pytest.mark.parametrize("apart", [0.1, 0.001])
+def test_blocks_that_began_as_clones_are_told_apart(convert, apart):
+    """torch's TransformerEncoder copies one layer. Where values hardly differ, the file's order decides."""
     first = transformer(blocks=1)
-    torch.manual_seed(2)
-    state = {f"{b}{n[1:]}": t + 0.1 * t.std() * torch.randn_like(t) for b in "012" for n, t in first.items()}
-    for tensors in list(state.values()), phi3(state):
-        assert_found(tensors, state, vectors=False)
+    unmarked = {
+        f"{b}{n[1:]}": t + apart * t.std() * torch.randn_like(t) for b in "012" for n, t in first.items()
+    }
+    state = {n: t + 0.1 * (1 + int(n[0])) * t.std() * torch.randn_like(t) for n, t in unmarked.items()}
+    tensors = convert(state)
+    suspect = suspect_from_tensors(anonymous(tensors) if apart > 0.01 else {"list": tensors}, unmarked)
+    (found,) = suspect.states.values()
+    assert all(torch.equal(found[name], tensor) for name, tensor in state.items() if tensor.ndim > 1)
 
 
 def test_scaled_rows_and_columns_in_a_fused_and_pruned_copy():

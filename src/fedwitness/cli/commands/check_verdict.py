@@ -34,7 +34,7 @@ def check_verdict(
             "--json",
             help="Print holds, problem, accused and verdicts as JSON. Each verdict has accused, round, "
             "stage, entry, score, weights_read, allowance, basis, assumes, threshold, error_bound, "
-            "tests, suspect_sha256, ledger_head, and the sentences delivery and bindings.",
+            "tests, suspect_sha256, ledger_head, and the sentences delivery, bindings and notes.",
         ),
     ] = False,
 ) -> None:

@@ -16,7 +16,7 @@ from fedwitness.theorem.threshold import DEFAULT_ERROR_BOUND
 from fedwitness.verification.bundles.limits import is_readable
 from fedwitness.verification.bundles.scoring import Examination, Scored
 from fedwitness.verification.statistics.scoring import Assumption, Basis
-from fedwitness.verification.verdict import check_error_bound
+from fedwitness.verification.verdict import CLIPPED_BY_SITES, check_error_bound
 from fedwitness.watermark.keys import CopyKey
 
 # What a signed but senseless ledger, or such a tensor, can raise on its way through the arithmetic.
@@ -52,6 +52,7 @@ class CheckedVerdict:
     delivery: str  # what shows that the accused got the copy
     bindings: list[str]  # what shows when its entry was written
     assumes: Assumption | None = None  # where the basis is "conditional"
+    notes: tuple[str, ...] = ()  # what else the error bound rests on
 
     def to_json(self) -> dict[str, Any]:
         """The fields, as `check-verdict --json` prints them."""
@@ -143,6 +144,7 @@ def described(bundle: Bundle, copy: Copy, scored: Scored, error_bound: float, ro
         ledger_head=evidence.chain.head,
         delivery=delivery(evidence, copy),
         bindings=bindings(evidence, copy, roots),
+        notes=(CLIPPED_BY_SITES,) * (evidence.settings.aggregation.secure and copy.stage != "release"),
     )
 
 

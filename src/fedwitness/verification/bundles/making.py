@@ -176,7 +176,7 @@ class _Attempts:
         digests = {
             n: m.digests if isinstance(m, Excerpt) else patchwork.digests(m) for n, m in stored.items()
         }
-        base = evidence.interface.with_aliases(evidence.base())
+        base = evidence.interface.whole(self._reader.references.whole_near(0)[1], evidence.base())
         for levels in self._selections():
             excerpts = {
                 number: Excerpt({n: patchwork.cut(model, n, at) for n, at in levels.items()}, digests[number])

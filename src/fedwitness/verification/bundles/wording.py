@@ -32,6 +32,7 @@ def paragraphs(checked: CheckedVerdict) -> list[str]:
         "with the root of the number of weights read, and a bundle shows as few as prove the verdict. So "
         "`trace`, which has the whole unmarked model, usually prints a higher score and a lower threshold.",
         f"{basis_in_words(checked)} {RESTS_ON_LEDGER}",
+        *(f"Note: {note}." for note in checked.notes),
         checked.delivery,
         *checked.bindings,
         CANNOT_SHOW,

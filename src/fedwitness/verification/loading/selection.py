@@ -23,7 +23,7 @@ from fedwitness.verification.loading.stored import Tensors
 MAX_STATES = 4  # a model, its average, a teacher and a best-so-far; each one more takes a whole search
 _NAMED_IN_NOTE = 20  # missing tensors: all those of a new head, without a page for a missing shard
 # Cosines of lines that one file may cost: some seconds' worth, and more for each value of the run's model.
-_EFFORT, _EFFORT_PER_VALUE = 2_000_000_000, 20
+_EFFORT, _EFFORT_PER_VALUE = 1_500_000_000, 10
 
 
 @dataclass
@@ -46,7 +46,8 @@ def select(
     tensors, notes = plain_weights(_unwrapped(tensors, template), template.tensors)
     effort = Effort(_EFFORT + _EFFORT_PER_VALUE * sum(tensor.size for tensor in template.floats.values()))
     tensors = unflattened(template, tensors, replace(effort))
-    alike = likenesses(template.matrices, {n: t for n, t in tensors.items() if t.dtype.is_floating_point})
+    real = {name: tensor for name, tensor in tensors.items() if tensor.dtype.is_floating_point}
+    alike = likenesses(template.matrices, real, replace(effort))
     weights = {other for each in alike.values() for other in each} | template.tensors.keys()
     search = AdapterSearch(template, {n: t for n, t in tensors.items() if n not in weights}, effort)
     adapters = list(itertools.islice(search.sets(), MAX_STATES))

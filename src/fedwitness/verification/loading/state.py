@@ -46,8 +46,8 @@ class _Explained(InputError):
 class SuspectState(Mapping[str, Tensor]):
     """The tensors that could be placed, under the template's names and in its order.
 
-    Each access reads the file again, and gives a new tensor on the CPU at the suspect's own widths: finite
-    float32, or float64 where that alone can hold the values, or the template's type for counters and masks.
+    Each access gives a tensor on the CPU at the suspect's own widths, which the caller must not change:
+    finite float32, or float64 where that alone can hold the values, or the template's type for counters.
     It raises `InputError` if it meets damage.
     """
 
@@ -74,7 +74,7 @@ class SuspectState(Mapping[str, Tensor]):
                 if tensor.is_floating_point():  # FedAvg makes counters fractional
                     tensor = tensor.double().nan_to_num(0, 0, 0).round()
                 return tensor.reshape(ours.shape).to(ours.dtype, copy=True)
-            tensor = tensor.to(_type_for(tensor), copy=True, memory_format=torch.contiguous_format)
+            tensor = tensor.to(_type_for(tensor)).contiguous()
             if _is_finite(tensor) or not _is_finite(ours.values()):  # a mask holds infinities by design
                 return tensor
             return finite_part(tensor, name)

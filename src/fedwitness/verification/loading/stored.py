@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -49,3 +50,19 @@ class Stored:
 
 
 Tensors = dict[str, Stored]
+
+
+def kept(tensors: Tensors, room: int) -> Tensors:
+    """The same tensors, which stay in memory once they are read, until they fill `room` bytes."""
+    held: dict[str, Tensor] = {}
+
+    def read(name: str) -> Tensor:
+        nonlocal room
+        if name not in held:
+            # The gaps between a strided tensor's values are held too.
+            if (size := (values := tensors[name].read()).untyped_storage().nbytes()) > room:
+                return values
+            held[name], room = values, room - size
+        return held[name]
+
+    return {name: Stored(t.shape, t.dtype, partial(read, name)) for name, t in tensors.items()}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 from torch import Tensor
 
 from fedwitness.errors import InputError
@@ -23,8 +24,10 @@ from fedwitness.verification.loading.in_memory import contents_of
 from fedwitness.verification.loading.limits import Budget
 from fedwitness.verification.loading.selection import select
 from fedwitness.verification.loading.state import SuspectState, explained
+from fedwitness.verification.loading.stored import kept
 from fedwitness.verification.loading.tree import Contents, printable
 
+_KEPT_SHARE = 3  # one part in so many of the free memory may hold a suspect, which is read several times
 Adapters = Mapping[str, OwnAdapter] | None
 
 
@@ -46,7 +49,7 @@ class Suspect:
             raise InputError(f"{purpose} needs a merged model, and the file holds unmerged adapters.")
         if state.missing:
             raise InputError(f"{purpose} needs the whole model, and the file lacks {listed(state.missing)}.")
-        return dict(state)
+        return {name: tensor.clone() for name, tensor in state.items()}
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ def open_suspect(path: Path, like: Mapping[str, Tensor]) -> OpenSuspect:
     """Read a checkpoint, a shard index or a folder as data. It may be only so much larger than `like`."""
     with explained(str(path)):
         contents, folder = read_checkpoint(path, Budget(Template(like, {}).own))
+    contents.tensors = kept(contents.tensors, psutil.virtual_memory().available // _KEPT_SHARE)
     return OpenSuspect(contents, str(path), folder.digest, folder)
 
 

@@ -15,6 +15,9 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from fedwitness.verification.loading.finding.views import spread
+
+WEIGHTS_IN_PLACE = 256  # of each unit: enough to tell whether it has moved
 COMPARED_WEIGHTS = 1024  # of each unit: plenty to tell units apart
 MIN_COLUMN_WEIGHTS = 24  # shorter columns match anything
 # Matching costs the cube of the units. More than these, as in a vocabulary, are taken to be in order.
@@ -73,30 +76,39 @@ class LayerAlignment:
 
     def apply(self, weight: Tensor, rows: slice = slice(None)) -> Tensor:
         """The suspect's weight as (rows, columns, weights of each), in the reference's order."""
+        if self.is_plain:
+            return _blocks(weight, self.columns.width)[rows]
         chosen = replace(self.rows, source=self.rows.source[rows])
         return self.columns.columns_of(chosen.take(_blocks(weight, self.columns.width), 0))
 
 
 def align(
+    suspect: Mapping[str, Tensor], reference: Mapping[str, Tensor], layers: Sequence[str]
+) -> dict[str, LayerAlignment]:
+    """The alignment of each layer that `aligned` gives."""
+    return {layer: found for layer, found, _ in aligned(suspect, reference, layers)}
+
+
+def aligned(
     suspect: Mapping[str, Tensor],
     reference: Mapping[str, Tensor],
     layers: Sequence[str],
     tables: Collection[str] = (),
     vectors_after: Callable[[str, int], list[Tensor]] = lambda layer, units: [],
-) -> dict[str, LayerAlignment]:
+) -> Iterator[tuple[str, LayerAlignment, Tensor]]:
     """Match the layers' units. Both models give a row for each unit, or in `tables` for each token.
 
-    `layers` are in the order in which they run. One that is missing or cannot fit is left out.
+    `layers` are in the order in which they run. One that is missing or cannot fit is left out. Each comes
+    with the suspect's weight, so that a large one is read only once.
     """
-    aligned: dict[str, LayerAlignment] = {}
     earlier: list[Match] = []
     before = torch.Size()
     for position, layer in enumerate(layers):
-        ours = reference[layer].float()
+        ours = reference[layer]
         flattens, channels, before = len(before) > 2 and ours.ndim == 2, before[:1], ours.shape
         if layer not in suspect:
             continue
-        theirs, units = _tamed(suspect[layer]), ours.shape[1]
+        theirs, units = (weight := suspect[layer]), ours.shape[1]
         if ours.shape[2:] != theirs.shape[2:] or ours.ndim != theirs.ndim or not theirs.numel():
             continue
         if flattens and units % channels[0] == 0:
@@ -107,8 +119,10 @@ def align(
         theirs, ours = _blocks(theirs, width), _blocks(ours, units)
         in_order = Match.in_order(len(ours), len(theirs)), Match.in_order(units, width)
         if likeness := _likeness_in_place(theirs, ours):
-            found = LayerAlignment(*in_order, likeness, is_plain=True)
-        elif layer in tables or max(len(ours), len(theirs)) > MAX_MATCHED_ROWS:
+            yield layer, LayerAlignment(*in_order, likeness, ours[0].numel(), is_plain=True), weight
+            continue
+        theirs, ours = _tamed(theirs), ours.float()
+        if layer in tables or max(len(ours), len(theirs)) > MAX_MATCHED_ROWS:
             found = _by_rows(theirs, ours, *in_order)
             earlier.append(found.columns)
         else:
@@ -116,8 +130,7 @@ def align(
             if found.likeness > CERTAIN:  # a residual stream's channels, or a recurrent state, are read again
                 earlier.append(found.columns)
             earlier.extend(_as_columns(found, theirs, ours, partial(vectors_after, layer, len(theirs))))
-        aligned[layer] = replace(found, row_length=ours[0].numel())
-    return aligned
+        yield layer, replace(found, row_length=ours[0].numel()), weight
 
 
 def balanced(blocks: Tensor) -> Tensor:
@@ -139,10 +152,12 @@ def _likeness_in_place(theirs: Tensor, ours: Tensor) -> float:
     """The likeness with no unit moved, or 0 unless nearly every row and column is clearly its own."""
     if theirs.shape != ours.shape:
         return 0.0
-    products, squares = theirs * ours, (theirs.square(), ours.square())
-    for over in (0, 2), (1, 2):
-        sizes = squares[0].sum(over).sqrt() * squares[1].sum(over).sqrt()
-        cosines = (products.sum(over) / sizes)[sizes > 0]
+    # Every unit is tried, but on only some of its weights.
+    for axis, over in (0, (0, 2)), (1, (1, 2)):
+        some = spread(ours.shape[axis], WEIGHTS_IN_PLACE)
+        first, second = _tamed(theirs.index_select(axis, some)), ours.index_select(axis, some).float()
+        sizes = first.square().sum(over).sqrt() * second.square().sum(over).sqrt()
+        cosines = ((first * second).sum(over) / sizes)[sizes > 0]
         if not len(cosines) or (cosines < OWN_COSINE).float().mean() > STRAY_SHARE:
             return 0.0
     return _beyond_chance(float(cosines.mean()), ours[0].numel(), len(ours))

@@ -32,10 +32,13 @@ def levelled(weight: Tensor) -> Tensor:
 
 def _extremes(weight: Tensor) -> tuple[float, float]:
     """How many powers of two the largest value lies from 1, and above the faint rows or columns."""
-    if weight.ndim < 2 or not weight.any():
+    if weight.ndim < 2 or not weight.numel():
         return 0.0, 0.0
-    sizes = weight.abs().reshape(*weight.shape[:2], -1)
-    bits = [peaks[peaks > 0].double().log2() for peaks in (sizes.amax((1, 2)), sizes.amax((0, 2)))]
+    others = [[axis for axis in range(weight.ndim) if axis != kept] for kept in (0, 1)]
+    peaks = [weight.amax(axes).maximum(-weight.amin(axes)) for axes in others]  # with no copy of the layer
+    bits = [each[each > 0].double().log2() for each in peaks]
+    if not len(bits[0]):
+        return 0.0, 0.0
     faint = min(float(each.kthvalue(1 + int(FAINT_SHARE * len(each))).values) for each in bits)
     largest = float(bits[0].max())
     return abs(largest), largest - faint

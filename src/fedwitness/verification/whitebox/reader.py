@@ -23,7 +23,7 @@ from fedwitness.verification.statistics.residual import read_layer, read_layer_s
 from fedwitness.verification.statistics.scoring import Reading, marked_copies
 from fedwitness.verification.verdict import Findings
 from fedwitness.verification.whitebox.adapters import AdapterReader
-from fedwitness.verification.whitebox.alignment import CERTAIN, LayerAlignment, align, balanced
+from fedwitness.verification.whitebox.alignment import CERTAIN, LayerAlignment, aligned, balanced
 from fedwitness.verification.whitebox.blending import Blend
 from fedwitness.verification.whitebox.identity import identical_copies
 from fedwitness.verification.whitebox.matrices import Matrices, plain_state
@@ -118,14 +118,14 @@ class WeightReader:
         last, layout = self.evidence.latest.model, self._layout
         known = [each.model for at in exact[:1] if isinstance(each := self.evidence.entries[at], Copy)]
         suspect = Matrices(layout, state, changes, self._plain(0) if changes else None, despike=True)
-        tried: dict[int, Alignment] = {}
+        tried: dict[int, tuple[Alignment, dict[str, Tensor]]] = {}
         for wanted in [last] if layout.adapters else known or [last, last // 2, last // 8, 0]:
             if (probe := self.references.whole_near(wanted)[0]) not in tried:
                 tried[probe] = self._align(suspect, probe)
-            if self._likeness(tried[probe]) > CERTAIN:
+            if self._likeness(tried[probe][0]) > CERTAIN:
                 break
-        probe, alignment = max(tried.items(), key=lambda each: self._likeness(each[1]))
-        direct = self._blocks(suspect, alignment)
+        probe = max(tried, key=lambda number: self._likeness(tried[number][0]))
+        alignment, direct = tried[probe]
         adapted = self._adapters.read(changes, suspect, Matrices(layout, self.template), alignment)
         if known and self.references.has(known[0]):
             ranked, nearness = sorted(range(last + 1), key=lambda number: abs(number - known[0])), 1.0
@@ -133,8 +133,7 @@ class WeightReader:
             ranked, nearness = rank_models(range(last + 1), self._nearness(Located({}, direct, adapted)))
         if not layout.adapters and not all(each.is_plain for each in alignment.values()):
             nearest = self.references.whole_near(ranked[0])[0]
-            alignment = alignment if nearest == probe else self._align(suspect, nearest)
-            direct = self._blocks(suspect, alignment)
+            alignment, direct = tried.get(nearest) or self._align(suspect, nearest)
         # An adapter's rows are so short that chance alone brings them a good part of the way.
         related = self._is_related(alignment) or bool(adapted and nearness > CERTAIN)
         return Located(alignment, direct, adapted, ranked, related or self._adapters.may_descend(changes))
@@ -240,16 +239,21 @@ class WeightReader:
     def _plain(self, number: int) -> State:
         return plain_state(self._layout, self._whole(number))
 
-    def _align(self, suspect: Matrices, number: int) -> Alignment:
-        reference = Matrices(self._layout, self._plain(number))
-        return align(suspect, reference, self._layout.layers, self._layout.tables, suspect.vectors_after)
-
-    def _blocks(self, suspect: Matrices, alignment: Alignment) -> dict[str, Tensor]:
-        return {
-            layer: alignment[layer].apply(suspect[layer], slice(rows.start, rows.stop)).nan_to_num(0, 0, 0)
-            for layer, window in self._windows.items()
-            if layer in alignment and self._layout.kind(layer).has_units and (rows := window.rows)
-        }
+    def _align(self, suspect: Matrices, number: int) -> tuple[Alignment, dict[str, Tensor]]:
+        """The suspect's alignment to that model, and the blocks of it that fill the layers' windows."""
+        layout, alignment, direct = self._layout, Alignment(), dict[str, Tensor]()
+        reference = Matrices(layout, self._plain(number))
+        for layer, found, weight in aligned(
+            suspect, reference, layout.layers, layout.tables, suspect.vectors_after
+        ):
+            alignment[layer] = found
+            if (
+                layer in self._windows
+                and layout.kind(layer).has_units
+                and (rows := self._windows[layer].rows)
+            ):
+                direct[layer] = found.apply(weight, slice(rows.start, rows.stop)).nan_to_num(0, 0, 0)
+        return alignment, {layer: direct[layer] for layer in self._windows if layer in direct}
 
     def _within(self, blocks: Tensor, layer: str, region: Region) -> Tensor:
         """The region's part of the suspect's `blocks`, which fill the layer's window."""

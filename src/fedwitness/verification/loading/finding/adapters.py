@@ -24,7 +24,7 @@ from fedwitness.verification.loading.state import finite_part
 from fedwitness.verification.loading.stored import Stored, Tensors
 
 _MOST_RANK = 4  # times the run's, as when the adapters of q, k and v were fused
-_MOST_STACKED = 256  # layers in one tensor, as Flax keeps them
+_MOST_STACKED = 8  # factors that are taken out of stacks, for each of the run's adapters
 _SIGMAS, _LEAST_OVERLAP = 5, 0.1  # of the way from chance to one span; trained layers share a little
 _KEPT = 4  # factors for each side of a layer, the likeliest
 # What speaks for a pair, beside an overlap of up to 1 for each factor.
@@ -59,8 +59,11 @@ class AdapterSearch:
 
     def __init__(self, template: Template, tensors: Tensors, effort: Effort) -> None:
         self._template, self._tensors, self._effort = template, tensors, effort
-        self._homes = {part: name for name, t in tensors.items() for part in _parts(name, t)}
-        parts = {part: t for name, tensor in tensors.items() for part, t in _parts(name, tensor).items()}
+        parts, self._homes = Tensors(), dict[str, str]()
+        for name, tensor in tensors.items():
+            room = len(tensors) + _MOST_STACKED * len(template.adapters) - len(parts)
+            parts |= (own := _parts(name, tensor, room if template.adapters else 0))
+            self._homes |= dict.fromkeys(own, name)
         self._factors = {name: _factors(name, tensor) for name, tensor in parts.items()}
         self._partners: dict[str, dict[str, float]] = defaultdict(dict)
         for first, second in itertools.pairwise(parts):  # `down` is usually saved first
@@ -227,12 +230,12 @@ class AdapterSearch:
         return Pair(weight, Factor("", Stored.of(rows)), own_down)
 
 
-def _parts(name: str, tensor: Stored) -> Tensors:
+def _parts(name: str, tensor: Stored, room: int) -> Tensors:
     """The matrices that a tensor may be: itself, flattened as a convolution's factor, or each of a stack."""
     if tensor.ndim < 2 or not tensor.dtype.is_floating_point:
         return {}
     parts = {name: tensor.mapped(lambda t: t.flatten(1), (tensor.shape[0], tensor.size // tensor.shape[0]))}
-    for at in range(tensor.shape[0]) if tensor.ndim == 3 and tensor.shape[0] <= _MOST_STACKED else ():
+    for at in range(tensor.shape[0]) if tensor.ndim == 3 and tensor.shape[0] <= room else ():
         parts[f"{name}.{at}"] = Stored(tensor.shape[1:], tensor.dtype, lambda at=at: tensor.read()[at])  # type: ignore[misc]
     return parts
 

@@ -12,6 +12,7 @@ from fedwitness.verification.loading.stored import Stored, Tensors
 
 _PROBE = 512  # of a matrix's first values, whose signs are looked for
 _SIGMAS, _LEAST_ALIKE = 7, 0.4  # chance reaches neither in a billion places
+_AS_GOOD = 0.8  # of the best fit: the first such place is taken, as blocks may be clones of one another
 _WINDOW = 1 << 16  # places to try at once: the next matrix usually follows after a few biases
 _COST = 32  # of one place, in cosines
 
@@ -71,5 +72,5 @@ def _start(matrix: Stored, values: Tensor, first: int, effort: Effort) -> int | 
         count = float(probe.abs().sum() * signs.abs().mean())  # of the products that are not zero
         sums = oaconvolve(signs.numpy(), probe.flip(0).numpy(), "valid")
         if sums.max() > max(min(_SIGMAS * count**0.5, 0.75 * count), _LEAST_ALIKE * count, 32):
-            return low + int(sums.argmax())
+            return low + int((sums > _AS_GOOD * sums.max()).argmax())
     return None

@@ -23,6 +23,7 @@ from fedwitness.verification.loading.stored import Stored, Tensors
 # Costs are logarithms of distances. A hint outweighs values that are up to three times nearer.
 HINT = math.log(3)
 _CERTAINTY = 10 * HINT
+_IN_TURN = 0.03  # outweighs values where clones differ by less than a sixth of a mark
 _RESIZING = 4 * HINT  # for each factor of e by which a width has changed
 _QUANTILES, _SAMPLE = 33, 1 << 14  # enough to follow a distribution's shape to about 1%
 NEGLIGIBLE = 0.003  # added to a distance: rounding alone moves a tensor that far
@@ -41,6 +42,26 @@ def cheapest(costs: Mapping[str, Mapping[str, float]]) -> Names:
     return {
         ours[a]: names[b] for a, b in zip(*linear_sum_assignment(table), strict=True) if table[a, b] < _NEVER
     }
+
+
+def likeliest(
+    correlations: Mapping[str, Mapping[str, float]], places: Mapping[str, int], names: Names
+) -> Names:
+    """Share out the file's tensors, which lie at `places`, by how like ours they are.
+
+    Blocks that began as clones may differ by less than a mark. Then names decide, or else the file's order,
+    if the clones come at even steps and so were not shuffled.
+    """
+    met: Counter[str] = Counter()
+    costs: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, options in correlations.items():
+        others = sorted(options, key=places.__getitem__)
+        is_even = len({places[b] - places[a] for a, b in itertools.pairwise(others)}) == 1
+        for at, other in enumerate(others):
+            hints = HINT * (names.get(name) == other) + _IN_TURN * (is_even and met[other] == at)
+            costs[name][other] = math.log(1 - options[other] + NEGLIGIBLE) - hints
+        met.update(others)
+    return cheapest(costs)
 
 
 def in_order(ours: Tensors, theirs: Tensors, kind: Callable[[Stored], Hashable]) -> Names:

@@ -15,11 +15,15 @@ from torch.nn.functional import pad
 from fedwitness.verification.loading.finding.views import spread
 
 COMPARED = 64  # values of each line: enough to tell a rounded row from a million others
+SAMPLE_COST = 20_000  # taking a sample of a small tensor lasts as long as so many cosines
+_GATHERING = 16  # and so does the cosine of one row with a line of its own
 _PROBED_VALUES = 2048  # in the first rows that are looked up; each further look takes twice as many
 _MOST_COSINES = 1 << 25  # held at once
 _MOST_ORDERS = 64  # that one look tries on all rows
 _ODDS = 1e4  # against chance giving a match, in all that one look compares
-_NEARER = 0.7  # a row changes its line only for one at this share of the distance, as blocks may be clones
+# A row changes its line for one that is nearer by this share of the way. From one that is clearly like it, it
+# must gain the second figure, since a clone of its block may have a fainter mark.
+_NEARER, _CLEAR_GAIN = 0.3, 0.15
 _SIGNED_BELOW = (
     32  # values: a longer line may have changed its sign, and a shorter one would then fit anything
 )
@@ -47,12 +51,11 @@ def match_lines(ours: Tensor, pool: Tensor, sizes: Tensor, effort: Effort) -> tu
     source, cosines = torch.full((len(ours),), -1), torch.full((len(ours),), -3.0)
     known, holders = ours.any(1), torch.zeros(len(sizes), dtype=torch.bool)
     waiting, count, searched = known.clone(), _PROBED_VALUES // ours.shape[1], pool
-    settled = torch.zeros_like(known)
 
-    def offer(rows: Tensor, to: Tensor, in_runs: bool = False) -> None:
+    def offer(rows: Tensor, to: Tensor, bar: float, in_runs: bool = False) -> None:
         new = _unsigned((ours[rows] * pool[to]).sum(1), ours)
         new = _with_neighbours(new, _SIGNED_BELOW // ours.shape[1]) if in_runs else new
-        nearer = 1 - new < _NEARER * (1 - cosines[rows])
+        nearer = new - (old := cosines[rows]) > torch.where(old > bar, _CLEAR_GAIN, _NEARER * (1 - old))
         source[rows[nearer]], cosines[rows[nearer]] = to[nearer], new[nearer]
 
     while waiting.any():
@@ -70,13 +73,12 @@ def match_lines(ours: Tensor, pool: Tensor, sizes: Tensor, effort: Effort) -> tu
         if not orders and not hits.any():
             break
         for order in orders:
-            rows = ((order >= 0) & (order < len(lines)) & ~settled).nonzero()[:, 0]
-            if len(rows) and effort.allows(
-                16 * len(rows)
-            ):  # gathering is that much slower than a product of matrices
-                offer(rows, lines[order[rows]], in_runs=True)
-                settled |= cosines > max(bar, 0.9)
-        offer(probes[hits], lines[places[hits]])
+            rows = ((order >= 0) & (order < len(lines)) & (cosines < max(bar, 1 - _CLEAR_GAIN))).nonzero()[
+                :, 0
+            ]
+            if len(rows) and effort.allows(_GATHERING * len(rows)):
+                offer(rows, lines[order[rows]], bar, in_runs=True)
+        offer(probes[hits], lines[places[hits]], bar)
         waiting, count = waiting.index_fill(0, probes, False) & (cosines < bar), 2 * count
         holders = _holders(blocks[source[held := known & (source >= 0)]], cosines[held], len(sizes), length)
         if len(lines) == len(pool) and sizes[holders].sum() >= len(ours):  # the others need no further look

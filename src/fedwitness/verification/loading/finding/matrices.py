@@ -4,14 +4,7 @@ import math
 from collections import Counter
 
 from fedwitness.phrases import listed
-from fedwitness.verification.loading.finding.guessing import (
-    HINT,
-    NEGLIGIBLE,
-    Axes,
-    cheapest,
-    fitting,
-    guesses,
-)
+from fedwitness.verification.loading.finding.guessing import Axes, fitting, guesses, likeliest
 from fedwitness.verification.loading.finding.lines import Effort
 from fedwitness.verification.loading.finding.names import Names
 from fedwitness.verification.loading.finding.pieces import Pieces, PieceSearch, joined
@@ -23,6 +16,7 @@ from fedwitness.verification.loading.stored import Tensors
 NEARLY_ALL = 0.75  # of a model: a new head or stem leaves more, and unrelated networks share less
 # Guessing takes quadratic time. This leaves room for a mask and a scale beside each tensor, and a new head.
 _GUESSED_PER_TENSOR, _GUESSED_BESIDES = 4, 64
+_WIDEST = 4  # times our values: a layer with twice the units on both sides. A larger tensor holds others too.
 
 
 class Matrices:
@@ -74,14 +68,9 @@ class Matrices:
         return ours, {name: tensor for name, tensor in self._free.items() if name not in taken}
 
     def _find_whole(self) -> None:
-        costs = {
-            name: {
-                other: math.log(1 - each.correlation + NEGLIGIBLE) - HINT * (self._names.get(name) == other)
-                for other, each in options.items()
-            }
-            for name, options in self._alike.items()
-        }
-        for name, other in cheapest(costs).items():
+        correlations = {n: {o: each.correlation for o, each in self._alike[n].items()} for n in self._alike}
+        places = {name: at for at, name in enumerate(self._free)}
+        for name, other in likeliest(correlations, places, self._names).items():
             if (found := self._alike[name][other]).is_even:
                 self.whole[name] = other, found.turn
 
@@ -97,6 +86,7 @@ class Matrices:
                     whole, self._is_shuffled = self._as_whole(name), True
                     self.whole |= {name: whole} if whole else {}
                     del self.pieces[name]
+        search.untangle()
 
     def _guess(self) -> None:
         ours, theirs = self._left()
@@ -138,7 +128,11 @@ class Matrices:
             if others or piece.turn.mirrored or piece.turn.crop
             else paired_axes(own, shape, piece.turn, theirs)
         )
-        if axes and (turned := tuple(theirs[axis] for axis in axes))[2:] == shape[2:]:
+        if (
+            axes
+            and math.prod(theirs) <= _WIDEST * math.prod(shape)
+            and (turned := tuple(theirs[axis] for axis in axes))[2:] == shape[2:]
+        ):
             return piece.name, Turn(axes, turned)
         return None
 

@@ -1,15 +1,17 @@
 """Matrices that a file holds in pieces, within larger tensors, or with their rows in another order."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from fedwitness.verification.loading.finding.lines import COMPARED, Effort, match_lines
+from fedwitness.verification.loading.finding.guessing import likeliest
+from fedwitness.verification.loading.finding.lines import COMPARED, SAMPLE_COST, Effort, match_lines
 from fedwitness.verification.loading.finding.template import known_values
 from fedwitness.verification.loading.finding.views import (
     Turn,
@@ -25,6 +27,7 @@ from fedwitness.verification.loading.stored import Stored, Tensors
 _SHORTEST_LINE = 4  # values; shorter ones are too many, and tell nothing
 _MOST_STEPS = 4  # different ones from line to line: four gates in another order have that many
 _CLEAR = 0.7  # a mean cosine: lines with two gates of four in place have 0.5, so other ways are tried too
+_ROWS_OF_A_PLACE = 128  # that tell clones apart
 _ORDERS_TRIED = 3  # a layer reads the residual stream, or the units of one of the last two layers
 
 Views = Callable[[tuple[int, ...], tuple[int, ...]], list[Turn]]
@@ -73,6 +76,16 @@ class Pieces(NamedTuple):
         return len(self.parts) == 1 and (not self.is_regular or self.parts[0].turn.shape != self.turn.shape)
 
 
+class _Option(NamedTuple):
+    """One way to find a matrix, with the samples that were compared."""
+
+    mean: float  # of the rows' cosines
+    found: Pieces
+    ours: Tensor
+    pool: Tensor
+    source: Tensor  # for each row, its line in the pool
+
+
 class PieceSearch:
     """Looks up the rows, or else the columns, of the run's matrices among the lines of some tensors."""
 
@@ -80,19 +93,43 @@ class PieceSearch:
         self._tensors, self._effort = tensors, effort
         self._shapes = {tensor.shape for tensor in tensors.values()}
         self._pool = cache(self._lines_of)
+        # For the pieces that could stand for one another: the list that holds each, where, and both samples.
+        self._places: dict[Hashable, list[tuple[list[Piece], int, Tensor, Tensor]]] = defaultdict(list)
         self._orders: dict[int, list[Tensor]] = defaultdict(list)  # of shuffled units, by their number
 
     def find(self, matrix: Stored, within: str | None) -> Pieces | None:
         """The matrix's pieces, in the one tensor `within` or else in any."""
-        best, found = 0.0, None
-        for mean, pieces in self._candidates(matrix, within):
-            if mean > best:
-                best, found = mean, pieces
-            if mean > _CLEAR:
+        best = None
+        for option in self._options(matrix, within):
+            best = option if best is None or option.mean > best.mean else best
+            if best.mean > _CLEAR:
                 break
-        return found and self._noted(found)
+        if best is None:
+            return None
+        for at, (_, turn, _, rows) in enumerate(best.found.parts):
+            some = rows[spread(len(rows), _ROWS_OF_A_PLACE)]
+            place = best.found.parts, at, best.ours[some].flatten(), best.pool[best.source[some]].flatten()
+            self._places[best.found.turn, turn.shape[1], hash(rows.numpy().tobytes())].append(place)
+        if best.mean > _CLEAR:  # or its clones would take the same lines
+            best.pool[best.source[(best.source >= 0) & best.ours.any(1)]] = 0
+        return self._noted(best.found)
 
-    def _candidates(self, matrix: Stored, within: str | None) -> Iterator[tuple[float, Pieces]]:
+    def untangle(self) -> None:
+        """Share out the pieces anew. Found one at a time, clones may have taken each other's."""
+        order = {name: at for at, name in enumerate(self._tensors)}
+        for places in self._places.values():
+            lists, ats, ours, theirs = zip(*places, strict=True)
+            pieces = [parts[at] for parts, at in zip(lists, ats, strict=True)]
+            starts = {str(n): (order[each.name] << 32) + int(each.lines[0]) for n, each in enumerate(pieces)}
+            table = (normalize(torch.stack(ours)) @ normalize(torch.stack(theirs)).T).abs().tolist()
+            options = {
+                str(own): {str(n): each for n, each in enumerate(row) if each >= row[own] / 2}
+                for own, row in enumerate(table)
+            }
+            for own, other in likeliest(options, starts, {}).items():
+                lists[int(own)][ats[int(own)]] = pieces[int(other)]
+
+    def _options(self, matrix: Stored, within: str | None) -> Iterator[_Option]:
         for views_of, (turn, own) in product([turns] if within else [turns, crops], _ways(matrix.shape)):
             # A layer whose inputs were shuffled has no whole lines, but the layer before shows their order.
             orders = [] if within or views_of is crops else self._orders[own[0]][::-1][:_ORDERS_TRIED]
@@ -114,7 +151,7 @@ class PieceSearch:
                     found = Pieces(turn, _split(match[0], views))
                     # Layers side by side are whole. Two models from one seed share only loose ends.
                     if views_of is turns or (match[1] > _CLEAR and len(found.parts[0].rows) == len(rows)):
-                        yield match[1], found
+                        yield _Option(match[1], found, ours, pool, match[0])
 
     def _noted(self, found: Pieces) -> Pieces:
         """Keep the order of a layer's units, if a leaker changed it, as our unit for each of the file's."""
@@ -135,7 +172,7 @@ class PieceSearch:
         for name in [within] if within else self._tensors:
             ways = views_of(self._tensors[name].shape, line)
             # A line's sample is held until the search ends, so it counts for far more than one cosine.
-            cost = sum(turn.shape[0] + 1024 for turn in ways) * 4 * COMPARED
+            cost = sum(SAMPLE_COST + 2 * COMPARED * turn.shape[0] for turn in ways)
             if ways and self._effort.allows(cost) and (values := readable(self._tensors[name])) is not None:
                 views += [(name, turn) for turn in ways]
                 samples += [levelled_lines(turn.of(values)[:, places]) for turn in ways]

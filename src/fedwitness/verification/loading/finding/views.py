@@ -69,7 +69,11 @@ def turns(shape: tuple[int, ...], line: tuple[int, ...]) -> list[Turn]:
     long = [axis for axis, size in enumerate(shape) if size > 1]
     if len(long) == 1:  # a flattened tensor
         size = math.prod(shape)
-        return [] if size % length else [Turn(tuple(range(len(shape))), (size // length, length))]
+        return (
+            []
+            if size % length or size == length
+            else [Turn(tuple(range(len(shape))), (size // length, length))]
+        )
     kernel = tuple(size for size in line[1:] if size > 1)
     found = []
     for count in range(1, len(long) + 1):

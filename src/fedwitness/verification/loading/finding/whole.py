@@ -1,5 +1,6 @@
 """Which of the file's tensors is like which of the run's matrices, in some order of its axes."""
 
+import heapq
 import math
 from collections import defaultdict
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
+from fedwitness.verification.loading.finding.lines import SAMPLE_COST, Effort
 from fedwitness.verification.loading.finding.views import Turn, levelled_lines, readable, spread, turns
 from fedwitness.verification.loading.stored import Tensors
 
@@ -30,7 +32,7 @@ class Likeness(NamedTuple):
 Alike = dict[str, dict[str, Likeness]]
 
 
-def likenesses(ours: Tensors, theirs: Tensors) -> Alike:
+def likenesses(ours: Tensors, theirs: Tensors, effort: Effort) -> Alike:
     """For each of our matrices, the tensors of its size that are more like it than chance allows."""
     samples: dict[tuple[int, ...], dict[str, Tensor]] = defaultdict(dict)
     sizes = {tensor.size for tensor in theirs.values()}
@@ -47,6 +49,8 @@ def likenesses(ours: Tensors, theirs: Tensors) -> Alike:
         ]
         if not ways or (values := readable(tensor)) is None:
             continue
+        if not effort.allows(2 * SAMPLE_COST * len(ways)):  # it may still be one of ours as it stands
+            ways = [(shape, turn) for shape, turn in ways if not turn.moves(tensor.shape)]
         for shape, turn in ways:
             sample = _sample(turn.of(values))
             correlations = stacks[shape] @ normalize(sample.flatten(), dim=0)
@@ -58,7 +62,9 @@ def likenesses(ours: Tensors, theirs: Tensors) -> Alike:
                     found[name][other] = Likeness(
                         correlation, turn._replace(shape=ours[name].shape), _is_even(own, sample, correlation)
                     )
-    return {n: dict(sorted(each.items(), key=lambda pair: -pair[1][0])[:_KEPT]) for n, each in found.items()}
+    return {
+        name: dict(heapq.nlargest(_KEPT, each.items(), lambda pair: pair[1])) for name, each in found.items()
+    }
 
 
 def _sample(matrix: Tensor) -> Tensor:
