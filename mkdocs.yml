@@ -76,6 +76,7 @@ nav:
       - reference/data-and-models.md
       - reference/suspect-files.md
       - reference/architectures.md
+      - reference/layouts.md
       - reference/run-folder.md
       - reference/reports.md
       - reference/benchmarks.md
