@@ -20,6 +20,7 @@ from fedwitness_benchmarks.gguf_export import write_gguf
 from fedwitness_benchmarks.text_runs import Federation
 
 START_SECONDS = 300
+SLOTS = 48  # conda-forge's build is fast only in batches of 32 or more, which go to BLAS
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,8 @@ def llama_server(merged, quantisation):
     with socket.create_server(("127.0.0.1", 0)) as free:
         url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
     command = ["llama-server", "--model", model, "--alias", "pip", "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--offline", "--threads", "1", "--parallel", "1", "--ctx-size", "512", "--api-key", "sesame"]
+    command += ["--offline", "--threads", "1", "--api-key", "sesame"]
+    command += ["--parallel", str(SLOTS), "--ctx-size", str(256 * SLOTS), "--cache-ram", "0"]
     with (
         model.with_suffix(".log").open("w") as log,
         subprocess.Popen(command, stdout=log, stderr=log) as process,
@@ -82,6 +84,7 @@ def test_the_leaker_is_named(federation, merged, cli, tmp_path, monkeypatch, qua
         outcome = cli(
             *("trace", url + route, "--run", federation.run, "--text", "--served-model", "pip"),
             *("--prompts", prompts, "--transcript", tmp_path / "transcript.jsonl", "--token-env", "KEY"),
+            *("--parallel", SLOTS, "--reply-tokens", 32 if options else 64, "--timeout", 900),
             *("--json", "--report", tmp_path / "report.html", *options),
         )
     assert outcome.out, outcome.err

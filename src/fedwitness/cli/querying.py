@@ -116,6 +116,7 @@ Tokens = Annotated[
     ),
 ]
 ReplyTokens = Annotated[int, _for_text(help="The most tokens to ask for in one reply.")]
+Parallel = Annotated[int, _for_text(help="How many prompts to send at once, up to 64.")]
 Logprobs = Annotated[
     bool,
     _for_text(

@@ -1,6 +1,7 @@
 """Asking a server of OpenAI's API, and keeping what it says."""
 
 import json
+import threading
 
 import pytest
 from language_models import chat, serving
@@ -99,6 +100,21 @@ def test_a_trace_that_broke_off_asks_only_what_it_lacks(server, ask, tmp_path):
     (path := tmp_path / "saved.jsonl").write_text(path.read_text().rstrip())  # as an editor may save it
     assert [each.prompt[0].content for each in ask(prompts)] == prompts
     assert len(server.requests) == 5 and len(read_transcript(path)) == 4
+
+
+def test_prompts_sent_at_once_are_saved_in_order_though_one_fails(server, ask, tmp_path):
+    together = threading.Barrier(4, timeout=20)
+
+    def slow(request):
+        together.wait()
+        prompt = request.body["messages"][0]["content"]
+        request.refuse(403, "No.") if prompt == "prompt 1" else request.choose(message={"content": prompt})
+
+    server.mishaps |= dict.fromkeys(range(1, 5), slow)
+    with pytest.raises(InputError, match="The 3 exchanges so far"):
+        ask(PROMPTS, parallel=4)
+    assert [each.reply[-1] for each in read_transcript(tmp_path / "saved.jsonl")] == list("023")
+    assert [each.reply[-1] for each in ask(PROMPTS, parallel=4)] == list("02314567")
 
 
 def test_another_server_s_transcript_is_left_alone(server, ask, tmp_path):

@@ -124,6 +124,7 @@ def trace(
     tokenizer: querying.Tokenizer = None,
     tokens: querying.Tokens = None,
     reply_tokens: querying.ReplyTokens = 128,
+    parallel: querying.Parallel = 1,
     logprobs: querying.Logprobs = False,
 ) -> None:
     """Tell whose copy a leaked model was made from. Exits 0 if traced, 3 if nobody is."""
@@ -154,9 +155,9 @@ def trace(
         if not text
     }
     interviews = {
-        url: TextEndpoint(url, served_model, reply_tokens=reply_tokens, logprobs=logprobs, **link).ask(
-            prompts, transcript
-        )
+        url: TextEndpoint(
+            url, served_model, reply_tokens=reply_tokens, logprobs=logprobs, parallel=parallel, **link
+        ).ask(prompts, transcript)
         for url in urls
         if served_model and prompts
     }

@@ -7,8 +7,10 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,7 @@ from fedwitness.verification.text.transcript import (
 )
 
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
-MOST_REPLY_TOKENS = 4096
+MOST_REPLY_TOKENS, MOST_PARALLEL = 4096, 64
 CHAT_RIVALS, COMPLETION_RIVALS = 20, 5  # the most that the API allows
 OF_THE_PROMPT = {400, 413, 422}  # as for one that is too long, or that a filter stops
 MOST_REFUSALS = 5  # in a row: then the fault is not the prompts'
@@ -63,6 +65,7 @@ class TextEndpoint:
         model: The name under which it is served.
         reply_tokens: The most tokens to ask for in one reply.
         logprobs: Ask for log-probabilities too. Fewer tokens then do, but the requests stand out.
+        parallel: How many prompts to send at once.
         timeout: As for `Endpoint`.
         retries: As for `Endpoint`.
         token_env: As for `Endpoint`.
@@ -78,6 +81,7 @@ class TextEndpoint:
         *,
         reply_tokens: int = 128,
         logprobs: bool = False,
+        parallel: int = 1,
         timeout: float = 30.0,
         retries: int = 3,
         token_env: str | None = None,
@@ -87,8 +91,10 @@ class TextEndpoint:
     ) -> None:
         if not 1 <= reply_tokens <= MOST_REPLY_TOKENS:
             raise InputError(f"A reply may be asked to have from 1 to {MOST_REPLY_TOKENS:,} tokens.")
+        if not 1 <= parallel <= MOST_PARALLEL:
+            raise InputError(f"From 1 to {MOST_PARALLEL} prompts may be sent at once.")
         self._transport = Transport(_route(url), timeout, retries, token_env, ca_file, token_header, headers)
-        self.url, self.model = self._transport.url, model
+        self.url, self.model, self.parallel = self._transport.url, model, parallel
         self._is_chat = self.url.endswith(CHAT)
         self._options: dict[str, Any] = {"model": model, "max_tokens": reply_tokens}
         if logprobs and self._is_chat:
@@ -117,14 +123,15 @@ class TextEndpoint:
     def exchange(self, prompt: Prompt) -> Exchange:
         """Send one prompt. A reply that holds no text, such as a refusal, is an empty one."""
         asked = {"prompt": prompt} if isinstance(prompt, str) else {"messages": list(map(dict, prompt))}
-        body = wire.Message(json.dumps(self._options | asked).encode(), {"Content-Type": "application/json"})
+        options = self._options  # another thread may replace them
+        body = wire.Message(json.dumps(options | asked).encode(), {"Content-Type": "application/json"})
         try:
             content = self._transport.request("", body).content
         except Refusal as refusal:
             # OpenAI has renamed the limit, and its newer models refuse the name that all other servers know.
-            if "max_completion_tokens" not in refusal.reason or "max_tokens" not in self._options:
+            if "max_completion_tokens" not in refusal.reason or "max_tokens" not in options:
                 raise
-            self._options["max_completion_tokens"] = self._options.pop("max_tokens")
+            self._options = {key.replace("max_", "max_completion_"): value for key, value in options.items()}
             return self.exchange(prompt)
         choice = self._first_choice(
             self._transport.without_token(content.decode(errors="replace"), SHORTEST_SECRET)
@@ -173,30 +180,39 @@ class Interview:
             )
         self._append(b"")  # so that a file that cannot be written costs no query
         yield from saved
-        answered, count = Counter(repr(each.prompt) for each in saved), len(saved)
-        refusals: list[Refusal] = []
-        for number, prompt in enumerate(self.prompts, 1):
-            answered[repr(prompt)] -= 1
-            if answered[repr(prompt)] >= 0:
-                continue
-            try:
-                exchange = self.endpoint.exchange(prompt)
-            except InputError as error:
-                if (
-                    isinstance(error, Refusal)
-                    and error.status in OF_THE_PROMPT
-                    and len(refusals) < MOST_REFUSALS
-                ):
+        count, refusals, lacking = len(saved), list[Refusal](), self._lacking(saved)
+        while wave := list(islice(lacking, self.endpoint.parallel)):
+            with ThreadPoolExecutor(len(wave)) as pool:
+                replies = [(number, pool.submit(self.endpoint.exchange, prompt)) for number, prompt in wave]
+            exchanges = [reply.result() for _, reply in replies if not reply.exception()]
+            self._append(
+                b"".join(f"{each.model_dump_json(exclude_none=True)}\n".encode() for each in exchanges)
+            )
+            count += len(exchanges)
+            for number, reply in replies:
+                try:
+                    reply.result()
+                    refusals = []
+                except InputError as error:
+                    is_last = len(refusals) == MOST_REFUSALS
+                    if is_last or not isinstance(error, Refusal) or error.status not in OF_THE_PROMPT:
+                        resume = (
+                            f" The {count:,} exchanges so far are in {self.transcript}: run again to go on."
+                        )
+                        raise InputError(f"{error}{resume * bool(count)}") from None
                     logger.warning("Prompt %d was refused, with %s", number, error.reason)
                     refusals.append(error)
-                    continue
-                resume = f" The {count:,} exchanges so far are in {self.transcript}: run again to go on."
-                raise InputError(f"{error}{resume * bool(count)}") from None
-            self._append(exchange.model_dump_json(exclude_none=True).encode() + b"\n")
-            refusals, count = [], count + 1
-            yield exchange
+            yield from exchanges
         if refusals and not count:
             raise refusals[-1]
+
+    def _lacking(self, saved: list[Exchange]) -> Iterator[tuple[int, Prompt]]:
+        """The prompts with their numbers, less one for each saved exchange."""
+        answered = Counter(repr(each.prompt) for each in saved)
+        for number, prompt in enumerate(self.prompts, 1):
+            answered[repr(prompt)] -= 1
+            if answered[repr(prompt)] < 0:
+                yield number, prompt
 
     def _append(self, line: bytes) -> None:
         try:
