@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fedwitness.verification.loading import suspect_from_tensors
+from fedwitness.errors import InputError
+from fedwitness.verification.loading import selection, suspect_from_tensors
 
 
 def near(state, noise=0.2):
@@ -243,3 +244,64 @@ def test_any_cut_of_any_turn(data):
     cuts = sorted(data.draw(st.sets(st.sampled_from(range(4, len(whole) - 3, 4)), max_size=3)))
     turn = st.permutations(range(whole.ndim))
     assert_found([part.permute(data.draw(turn)) for part in whole.tensor_split(cuts)], state)
+
+
+def test_the_public_model_beside_a_shuffled_copy_does_not_displace_it():
+    public = transformer()
+    shuffled = {
+        n: t[torch.randperm(len(t))][..., torch.randperm(t.shape[-1])] for n, t in near(public).items()
+    }
+    states = suspect_from_tensors(shuffled | anonymous(list(public.values())), public).states.values()
+    for state, truth in zip(states, (shuffled, public), strict=True):
+        assert all(torch.equal(state[name], tensor) for name, tensor in truth.items() if tensor.ndim > 1)
+
+
+def test_swapped_names_mislead_nobody():
+    state = transformer()
+    swapped = {name.translate(str.maketrans("012", "120")): tensor for name, tensor in state.items()}
+    (found,) = suspect_from_tensors(swapped, near(state)).states.values()
+    torch.testing.assert_close(dict(found), dict(state), rtol=0, atol=0)
+
+
+def test_two_square_weights_of_one_module_are_no_adapter():
+    torch.manual_seed(0)
+    ours, theirs = (nn.ModuleDict({"cell": nn.RNN(16, 16)}) for _ in range(2))
+    suspect = suspect_from_tensors(theirs.state_dict(prefix="module."), ours.state_dict())
+    assert suspect.adapters == {"module": {}} and not suspect.states["module"].missing
+
+
+def test_decoys_use_up_the_search_and_not_the_machine(monkeypatch):
+    state = transformer()
+    tensors = anonymous([*phi3(state), *torch.randn(300, 64, 64)])
+    assert not suspect_from_tensors(tensors, near(state)).states["model"].missing
+    monkeypatch.setattr(selection, "_EFFORT", 10_000_000)
+    suspect = suspect_from_tensors(tensors, near(state))
+    assert "0.down.weight" in suspect.states["model"] and "2.up.weight" not in suspect.states["model"]
+    assert any("too many other tensors" in note for note in suspect.notes)
+
+
+SHAPES = st.lists(st.sampled_from([1, 1, 2, 3, 4, 8, 40]), max_size=3)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(SHAPES, st.sampled_from(["weight", "bias", "running_var"])), min_size=1, max_size=6),
+    st.data(),
+)
+def test_odd_shapes_are_placed_or_refused_but_never_taken_for_damage(layers, data):
+    torch.manual_seed(0)
+    state = {f"{at // 2}.{leaf}": torch.randn(shape) for at, (shape, leaf) in enumerate(layers)}
+    edits = [
+        lambda t: t,
+        torch.flatten,
+        lambda t: t.transpose(0, -1),
+        lambda t: torch.stack([t, t]),
+        torch.Tensor.long,
+    ]
+    tensors = {name: data.draw(st.sampled_from(edits))(tensor) for name, tensor in state.items()}
+    try:
+        states = suspect_from_tensors(tensors, state).states.values()
+    except InputError as error:
+        assert "damaged" not in str(error)
+    else:
+        assert all(each[name].shape == each.shape(name) for each in states for name in each)

@@ -15,6 +15,7 @@ from fedwitness.verification.loading.finding.adapters import AdapterSearch
 from fedwitness.verification.loading.finding.flat import unflattened
 from fedwitness.verification.loading.finding.lines import Effort
 from fedwitness.verification.loading.finding.models import Model, find_models
+from fedwitness.verification.loading.finding.names import namesakes
 from fedwitness.verification.loading.finding.template import LowRank, Template, is_matrix
 from fedwitness.verification.loading.finding.whole import likenesses
 from fedwitness.verification.loading.state import SuspectState, explained
@@ -48,7 +49,9 @@ def select(
     tensors = unflattened(template, tensors, replace(effort))
     real = {name: tensor for name, tensor in tensors.items() if tensor.dtype.is_floating_point}
     alike = likenesses(template.matrices, real, replace(effort))
-    weights = {other for each in alike.values() for other in each} | template.tensors.keys()
+    named = (pair for each in namesakes(template, tensors).values() for pair in each.items())
+    weights = {other for name, other in named if tensors[other].size == template.tensors[name].size}
+    weights |= {other for each in alike.values() for other in each}
     search = AdapterSearch(template, {n: t for n, t in tensors.items() if n not in weights}, effort)
     adapters = list(itertools.islice(search.sets(), MAX_STATES))
     rest = {name: tensor for name, tensor in tensors.items() if name not in search.sources}

@@ -146,7 +146,7 @@ def _orders(
 
 def _splits(size: int) -> Tensor:
     """Each pair of factors whose product divides `size`."""
-    numbers = torch.arange(2, size // 2 + 1)
+    numbers = torch.arange(size // 2 + 1)[2:]
     factors = numbers[size % numbers == 0]
     pairs = torch.cartesian_prod(factors, factors)
     return pairs[size % pairs.prod(1) == 0]

@@ -23,6 +23,9 @@ class Matrices:
     """Where the run's matrices lie among the real tensors `free`, whose `names` may be ours."""
 
     def __init__(self, template: Template, free: Tensors, names: Names, alike: Alike, effort: Effort) -> None:
+        self._is_named = len(names) >= NEARLY_ALL * len(template.floats)  # and so by no coincidence
+        if self._is_named:
+            free = _without_rivals(free, names, alike)
         self._template, self._ours, self._free, self._names = template, template.matrices, free, names
         self._alike = {name: {o: each for o, each in alike[name].items() if o in free} for name in alike}
         self.whole: dict[str, tuple[str, Turn]] = {}
@@ -93,7 +96,7 @@ class Matrices:
         found = [*self.whole.items(), *((name, w) for name in self.pieces if (w := self._as_whole(name)))]
         usual: Axes = Counter(filter(None, (self._axes(name, *whole) for name, whole in found)))
         placed: Names = {}
-        if len(self._names) >= NEARLY_ALL * len(self._template.floats):  # so the names are no coincidence
+        if self._is_named:
             named = ((name, other) for name in ours if (other := self._names.get(name)) in theirs)
             placed = {name: other for name, other in named if fitting(ours[name], theirs[other], usual)}
         rest = {
@@ -101,12 +104,8 @@ class Matrices:
         }
         spare = {name: t for name, t in theirs.items() if is_matrix(t) and name not in placed.values()}
         if len(spare) <= _GUESSED_PER_TENSOR * len(self._template.tensors) + _GUESSED_BESIDES:
-            may_be_resized = (
-                self._is_shuffled
-                or not self.by_values
-                or any(each.has_moved for each in self.pieces.values())
-            )
-            placed |= guesses(rest, spare, self._names, self._alike, usual, may_be_resized)
+            has_moved = self._is_shuffled or any(each.has_moved for each in self.pieces.values())
+            placed |= guesses(rest, spare, self._names, self._alike, usual, has_moved or not self.by_values)
         # The layers that fit in only one way come first, and show how a square one is turned.
         for name in sorted(placed, key=lambda name: len(set(ours[name].shape)) < ours[name].ndim):
             likeness = self._alike[name].get(placed[name])
@@ -123,18 +122,11 @@ class Matrices:
         """If the pieces are of one tensor: that, and the turn that gives it our axes but moves no unit."""
         (own, (piece, *others)), shape = self.pieces[name], self._ours[name].shape
         theirs = self._free[piece.name].shape
-        axes = (
-            None
-            if others or piece.turn.mirrored or piece.turn.crop
-            else paired_axes(own, shape, piece.turn, theirs)
-        )
-        if (
-            axes
-            and math.prod(theirs) <= _WIDEST * math.prod(shape)
-            and (turned := tuple(theirs[axis] for axis in axes))[2:] == shape[2:]
-        ):
-            return piece.name, Turn(axes, turned)
-        return None
+        if others or piece.turn.mirrored or piece.turn.crop or math.prod(theirs) > _WIDEST * math.prod(shape):
+            return None
+        axes = paired_axes(own, shape, piece.turn, theirs) or ()
+        turned = tuple(theirs[axis] for axis in axes)
+        return (piece.name, Turn(axes, turned)) if axes and turned[2:] == shape[2:] else None
 
     def _leave_units(self) -> None:
         """Leave units where a leaker put them, and undo only what a converter did.
@@ -154,3 +146,20 @@ class Matrices:
             if found.is_in_place or (is_shuffled and not found.is_strided):
                 self.whole[name] = whole
                 del self.pieces[name]
+
+
+def _without_rivals(free: Tensors, names: Names, alike: Alike) -> Tensors:
+    """Leave to another copy the tensors that could only displace a namesake.
+
+    Or a leaker could shuffle its copy, and put the public model's weights beside it.
+    """
+    known = {other for each in alike.values() for other in each}
+    is_held = {
+        name: (own := names.get(name)) in free and (own in each or own not in known)
+        for name, each in alike.items()
+    }
+    needed = {other for name, each in alike.items() if not is_held[name] for other in each} | {
+        *names.values()
+    }
+    whole = {other for each in alike.values() for other, likeness in each.items() if likeness.is_even}
+    return {name: tensor for name, tensor in free.items() if name in needed or name not in whole}

@@ -130,7 +130,8 @@ class PieceSearch:
                 lists[int(own)][ats[int(own)]] = pieces[int(other)]
 
     def _options(self, matrix: Stored, within: str | None) -> Iterator[_Option]:
-        for views_of, (turn, own) in product([turns] if within else [turns, crops], _ways(matrix.shape)):
+        kinds: list[Views] = [turns] if within else [turns, crops]
+        for views_of, (turn, own) in product(kinds, _ways(matrix.shape)):
             # A layer whose inputs were shuffled has no whole lines, but the layer before shows their order.
             orders = [] if within or views_of is crops else self._orders[own[0]][::-1][:_ORDERS_TRIED]
             for order in (torch.arange(own[0]), *orders):
@@ -143,11 +144,9 @@ class PieceSearch:
                 known = (rows := turn.of(values)).any(0)[columns].nonzero()
                 span = range(int(known[0]), int(known[-1]) + 1) if len(known) else range(1)
                 views, pool = (self._lines_of if within else self._pool)(within, views_of, line, span)
-                ours, sizes = (
-                    levelled_lines(rows[:, columns[_places(span)]]),
-                    [each.shape[0] for _, each in views],
-                )
-                if views and (match := match_lines(ours, pool, torch.tensor(sizes), self._effort)):
+                ours = levelled_lines(rows[:, columns[_places(span)]])
+                sizes = torch.tensor([each.shape[0] for _, each in views])
+                if views and (match := match_lines(ours, pool, sizes, self._effort)):
                     found = Pieces(turn, _split(match[0], views))
                     # Layers side by side are whole. Two models from one seed share only loose ends.
                     if views_of is turns or (match[1] > _CLEAR and len(found.parts[0].rows) == len(rows)):

@@ -131,9 +131,12 @@ class Vectors:
 
     def _fits(self, name: str, other: str) -> bool:
         ours, theirs = self._wanted[name], self._free[other]
-        is_real = theirs.dtype.is_floating_point or not ours.dtype.is_floating_point
         may_differ = ours.ndim == theirs.ndim and (self._is_resized or ours.ndim > 1)
-        return is_real and (theirs.size in (ours.size, self._sizes[name]) or may_differ)
+        if not ours.dtype.is_floating_point:
+            return theirs.size == ours.size
+        return theirs.dtype.is_floating_point and (
+            theirs.size in (ours.size, self._sizes[name]) or may_differ
+        )
 
     def _shaped(self, name: str, other: str) -> Stored:
         ours, theirs = self._wanted[name], self._free[other]
@@ -149,7 +152,7 @@ class Vectors:
             bias = self.tensors.get(name) if own else self.tensors.pop(name, None)
             if norm in self.tensors or bias is None:
                 continue
-            profile = _profile(bias.read())
+            profile = _profile(bias.values())
             if own and 2 * _distances(own.read(), profile) < _distances(self._fused(name), profile):
                 continue  # it was simply left out
             identity = {leaf: Stored.of(torch.full((bias.size,), value)) for leaf, value in _IDENTITY.items()}
