@@ -13,6 +13,7 @@ from fedwitness.errors import EvidenceError, InputError
 from fedwitness.evidence import paths
 from fedwitness.evidence.anchors import anchors_of, ordinary_inputs
 from fedwitness.evidence.entries import Copy, Stage, Strength
+from fedwitness.evidence.gains import release_gain
 from fedwitness.evidence.origins import id_of
 from fedwitness.evidence.recording import Recorder
 from fedwitness.models.interface import Batch
@@ -171,12 +172,8 @@ class Issuer:
 
         A language model's is measured at its first release, unless the operator chose a budget.
         """
-        run, settings, number = self.run, self._settings, self.number
-        if settings.release_budget:
-            return settings.release_budget / settings.budget
-        if paths.MODEL_CONFIG not in run.start.files or not settings.suits_itself_to_text:
-            return 1.0
-        if gain := run.of_kind(Strength).where(model=number)[-1].release_gain:
+        run, number = self.run, self.number
+        if gain := release_gain(run, number):
             return gain
         # No client can have the empty name, so these codes are nobody's.
         specimens = (marker.mark(CopyId("", at, "train"), 0, 1) for at in range(SPECIMENS))

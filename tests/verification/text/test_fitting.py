@@ -53,7 +53,7 @@ def test_a_rounding_shares_its_tool_s_error(name, tool):
     torch.manual_seed(0)
     (width, rounder), weight = ROUNDINGS[name], torch.randn(32, 256)
     weight[0] = 0
-    ours, theirs = rounder(weight.view(-1, width)).view_as(weight), tool(weight)
+    ours, theirs = rounder(blocks := weight.view(-1, width))(blocks).view_as(weight), tool(weight)
     assert (ours - theirs).square().sum() < 0.02 * (weight - theirs).square().sum()
 
 

@@ -54,7 +54,7 @@ SERVED = {
 # Leakers for each way of serving. `standard` has what an hour of one core allows.
 TRIALS = {
     "smoke": {TINY: [1, 0, 0, 1]},
-    "standard": {"SmolLM2": [5, 5, 5, 3, 3, 3, 3, 1, 1, 1], "distilgpt2": [3, 3, 3, 2, 2, 2, 2]},
+    "standard": {"SmolLM2": [10] * 10, "distilgpt2": [10] * 7},
     "full": {name: [10] * len(SERVED) for name in MODELS},
 }
 NULL_TOKENS, LEVELS = 1500, (2, 3, 4)

@@ -7,6 +7,7 @@ copy's code, whatever is fitted on the way.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.anchors import anchors_of
+from fedwitness.evidence.gains import release_gain
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models.evaluation import device_of, dtype_of, on_device_of
 from fedwitness.models.outputs import main_scores
@@ -24,7 +26,7 @@ from fedwitness.tensors import State
 from fedwitness.verification.references import References
 from fedwitness.verification.statistics.scoring import LayerReading, Reading
 from fedwitness.verification.text.passages import LONGEST_PASSAGE, Passage, Repeats, reply_tokens
-from fedwitness.verification.text.rounding import ROUNDINGS, rounded_forms
+from fedwitness.verification.text.rounding import ROUNDINGS, Rounding
 from fedwitness.verification.text.sampler import CLEARLY_BETTER, Picks, Sampler, binned
 from fedwitness.verification.whitebox.nearness import rank_models
 from fedwitness.watermark.code.calibration import calibrate
@@ -33,6 +35,7 @@ from fedwitness.watermark.metric import Metric
 # Each step would gain so many nats on its own tokens, were they to count in full. Tuned on SmolLM2.
 STEP_NATS, STEP_TOKENS = 30.0, 256
 REMEMBERED_PICKS = 1024  # enough to tell the samplers apart
+HEAD_START = 10.0  # in nats. A mark alone often makes the round before its own fit better by a few.
 ROUNDING_BATCH = 4  # after so many, the picks tell whether the server's model is nearly the reference
 LEAST_DIFFERENCE = 1e-4  # in squared log-probabilities: what rounding alone leaves
 
@@ -44,7 +47,6 @@ class Fit:
     weights: State
     sampler: Sampler
     log_likelihood: float
-    rounding: str = ""
 
 
 class TextReader:
@@ -58,17 +60,19 @@ class TextReader:
         self._evidence, self._references, self._layout = evidence, references, evidence.marked_layout
         self._model = model if _is_fast(model) else widened_model(borrowed(model))
         self.context = context_of(model) or evidence.interface.inputs[0].shape[-1]
+        released = [copy.model for copy in evidence.copies.where(stage="release")]
+        self._likeliest = references.whole_near(released[-1] if released else evidence.latest.model)[0]
         self.ranked: list[int] = []  # the run's models, the likeliest first
+        self.rounding = ""  # how the reference is rounded, in words
+        self._slopes: dict[str, Tensor] = {}  # of rounded weights, against a change before the rounding
         self._repeats, self._energies = Repeats(), list[float]()
         self._picks: Picks | None = None
         self._taken = 0
 
     def mean_likelihood(self, passages: Sequence[Passage]) -> float:
-        """How well the latest model explains a token of the first replies, in nats."""
-        latest = self._references.whole_near(self._evidence.latest.model)[1]
-        return self._fit(self._runnable(latest), _first(passages)).log_likelihood / reply_tokens(
-            _first(passages)
-        )
+        """How well the likeliest model explains a token of the first replies, in nats."""
+        fit = self._fit(self._state(self._likeliest), first := _first(passages))
+        return fit.log_likelihood / reply_tokens(first)
 
     def read(self, passages: Sequence[Passage]) -> None:
         """Take the stand-in one step further for each batch of the passages."""
@@ -77,20 +81,17 @@ class TextReader:
         for batch in _batches(passages):
             if self._taken == ROUNDING_BATCH and self._picks and not self.fit.sampler.is_sharp(self._picks):
                 self._try_roundings(batch)
-            leaves = {
-                self._layout.coded(layer): self._stand_in(layer).requires_grad_() for layer in self._code
+            changes = {
+                layer: self._shaped(layer, code).requires_grad_() for layer, code in self._code.items()
             }
+            weights = torch.tensor([each for passage in batch for each in self._repeats.weights(passage)])
             with probing(self._model), torch.enable_grad():
-                logits, tokens = self._logits(self.fit.weights | leaves, batch)
-                weights = torch.tensor([each for passage in batch for each in self._repeats.weights(passage)])
-                surprise = self._surprise(logits.detach().float(), tokens, batch).mul_(
-                    weights[:, None].to(logits.device)
-                )
-                gradients = torch.autograd.grad(
-                    logits, list(leaves.values()), surprise.to(logits), allow_unused=True
-                )
-            found = {name: g.to_dense() for name, g in zip(leaves, gradients, strict=True) if g is not None}
-            self._step(found, float(weights.square().sum()))
+                stand_in = self.fit.weights | dict(map(self._changed, changes, changes.values()))
+                logits, tokens = self._logits(stand_in, batch)
+                surprise = self._surprise(logits.detach().float(), tokens, batch)
+                surprise = surprise.mul_(weights[:, None].to(surprise)).to(logits)
+                found = torch.autograd.grad(logits, list(changes.values()), surprise, materialize_grads=True)
+            self._step(dict(zip(changes, found, strict=True)), float(weights.square().sum()))
 
     def reading(self) -> Reading:
         """For each carrier, the code that would make the stand-in of the reference."""
@@ -100,43 +101,58 @@ class TextReader:
         }
 
     def _choose_reference(self, passages: Sequence[Passage]) -> None:
-        """Find the round and the rounding that explain these first replies best."""
-        best: list[Fit] = []
+        """Find the round that explains these first replies best. The likeliest beforehand has a head start."""
+        samplers: dict[int, Sampler] = {}
 
         def nearness(number: int) -> float | None:
             if not (weights := self._references.whole(number)):
                 return None
             fit = self._fit(self._runnable(weights), passages)
-            best[:] = [max([*best, fit], key=lambda each: each.log_likelihood)]
-            return fit.log_likelihood
+            samplers[number] = fit.sampler
+            return fit.log_likelihood + HEAD_START * (number == self._likeliest)
 
         self._references.note_missing()
-        self._references.whole_near(self._evidence.latest.model)  # refuses a run that has none
         numbers = range(self._evidence.latest.model + 1)
         whole = rank_models(numbers, nearness)[0]
         self.ranked = whole + sorted(set(numbers) - set(whole), key=lambda number: abs(number - whole[0]))
-        (self.fit,) = best
+        self._start(Fit(self._state(whole[0]), samplers[whole[0]], 0.0))
+
+    def _try_roundings(self, batch: Sequence[Passage]) -> None:
+        """Start afresh from the first rounded reference that explains the batch clearly better, if any.
+
+        Rounding may have misled the choice of the round, and only the right round is rounded alike.
+        """
+        to_beat = self._fit(self.fit.weights, batch).log_likelihood + CLEARLY_BETTER
+        for number, tool in product(dict.fromkeys([self._likeliest, self.ranked[0]]), ROUNDINGS):
+            whole, best = {**self._model.state_dict(), **self._state(number)}, None
+            for merged in (True, False) if self._layout.adapters else (True,):
+                rounding = Rounding(self._layout, whole, tool, merged)
+                if (fit := self._fit(rounding.weights(), batch)).log_likelihood > to_beat:
+                    to_beat, best = fit.log_likelihood, (rounding, fit.sampler)
+            if best:
+                self.ranked.insert(0, self.ranked.pop(self.ranked.index(number)))
+                gain = release_gain(self._evidence, number) or 1.0
+                amplitudes = {layer: gain * each for layer, each in self._amplitudes().items()}
+                weights, self._slopes = best[0].expected(amplitudes)
+                self.rounding = best[0].description
+                return self._start(Fit(weights, best[1], to_beat))
+
+    def _start(self, fit: Fit) -> None:
+        """Begin a stand-in at that reference."""
+        self.fit, self._picks, self._energies, self._repeats = fit, None, [], Repeats()
         self._shapes = self._code_shapes()
         self._code = {
-            layer: torch.zeros_like(
-                self._layout.carrier(layer, self.fit.weights).flatten(1), dtype=torch.float32
-            )
+            layer: torch.zeros_like(self._layout.carrier(layer, fit.weights).flatten(1), dtype=torch.float32)
             for layer in self._shapes
         }
 
-    def _try_roundings(self, batch: Sequence[Passage]) -> None:
-        """Go on with the first rounding of the reference that explains the batch clearly better, if any."""
-        plain = self._fit(self.fit.weights, batch)
-        whole = {**self._model.state_dict(), **plain.weights}
-        for rounding in ROUNDINGS:
-            forms = rounded_forms(self._layout, whole, rounding)
-            fits = (
-                replace(self._fit(plain.weights | changed, batch), rounding=how) for how, changed in forms
-            )
-            best = max(fits, key=lambda each: each.log_likelihood)
-            if best.log_likelihood > plain.log_likelihood + CLEARLY_BETTER:
-                self.fit, self._picks, self._energies = best, None, []
-                return
+    def _state(self, number: int) -> State:
+        return self._runnable(self._references.whole_near(number)[1])
+
+    def _amplitudes(self) -> dict[str, float]:
+        """Those of the model nearest to the reference that has marked copies."""
+        recorded = {number: each for number, each in self._evidence.amplitudes.items() if each}
+        return recorded[min(recorded, key=lambda number: abs(number - self.ranked[0]))]
 
     @torch.no_grad()
     def _fit(self, weights: State, passages: Sequence[Passage]) -> Fit:
@@ -151,9 +167,7 @@ class TextReader:
     def _code_shapes(self) -> dict[str, tuple[float, Metric | None]]:
         """For each carrier, the amplitude and the softening that turn a code into a change of weights."""
         evidence, layout, nearest = self._evidence, self._layout, self.ranked[0]
-        coded = [number for number, amplitudes in evidence.amplitudes.items() if amplitudes]
-        amplitudes = evidence.amplitudes[min(coded, key=lambda number: abs(number - nearest))]
-        metrics: dict[str, Metric] = {}
+        amplitudes, metrics = self._amplitudes(), dict[str, Metric]()
         if not all(map(layout.is_white, layout.carriers)):
             model = widened_model(borrowed(self._model))
             weights = {
@@ -168,17 +182,21 @@ class TextReader:
         amplitude, metric = self._shapes[layer]
         return amplitude * (metric.soften(rows) if metric else rows)
 
-    def _stand_in(self, layer: str) -> Tensor:
-        stored = self.fit.weights[self._layout.coded(layer)]
-        change = self._shaped(layer, self._code[layer]).reshape(self._layout.as_coded(layer, stored).shape)
-        return (stored + self._layout.as_stored(layer, change, stored.shape)).to(stored)
+    def _changed(self, layer: str, rows: Tensor) -> tuple[str, Tensor]:
+        """The name and the value of the reference's tensor that such a change to the carrier moves."""
+        layout, weights = self._layout, self.fit.weights
+        stored = weights[layout.coded(layer)]
+        change = layout.as_stored(layer, rows.reshape(layout.as_coded(layer, stored).shape), stored.shape)
+        if layer not in self._slopes:
+            return layout.coded(layer), (stored + change).to(stored)
+        if adapter := layout.adapters.get(layer):
+            factors = weights | {adapter.up: (adapter.scale * change).to(stored)}
+            change = layout.upright(layer, factors[adapter.b] @ factors[adapter.a].to(stored))
+        weight = weights[name := layout.weight(layer)]
+        return name, weight.addcmul(self._slopes[layer], change.to(weight))
 
-    def _step(self, gradients: State, tokens: float) -> None:
-        slopes = {
-            layer: self._shaped(layer, self._layout.carrier(layer, gradients).flatten(1).float())
-            for layer in self._code
-            if self._layout.coded(layer) in gradients  # an expert that no token reached has none
-        }
+    def _step(self, gradients: dict[str, Tensor], tokens: float) -> None:
+        slopes = {layer: self._shaped(layer, each.to_dense()) for layer, each in gradients.items()}
         energy = sum(float(slope.square().sum()) for slope in slopes.values())
         if not 0 < energy < float("inf"):
             return

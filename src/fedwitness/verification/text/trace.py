@@ -155,7 +155,7 @@ class _RunTrace:
 
     def note(self) -> str:
         """What the text was read against."""
-        after, rounding = self.evidence.checkpoints[self.reader.ranked[0]].round, self.reader.fit.rounding
+        after, rounding = self.evidence.checkpoints[self.reader.ranked[0]].round, self.reader.rounding
         return f"the text was read against the unmarked model of round {after}, {rounding or 'not rounded'}"
 
     def curve(self, clients: Sequence[ClientResult], tokens: int) -> list[dict[str, Any]]:
