@@ -101,7 +101,7 @@ class TextReader:
         }
 
     def _choose_reference(self, passages: Sequence[Passage]) -> None:
-        """Find the round that explains these first replies best. The likeliest beforehand has a head start."""
+        """Find the round that explains these first replies best. The likeliest has a head start."""
         samplers: dict[int, Sampler] = {}
 
         def nearness(number: int) -> float | None:
