@@ -25,6 +25,7 @@ ROUNDING = 1e-9  # relative: more than a norm, and a product, in float64 can be 
 CHUNK = 1 << 16  # values that stay in the cache
 LEVELS = 2**VOTE_BITS
 METRIC_STEPS, LARGEST_METRIC = 2**28, 2.0**34  # their product fits in a word
+METRIC_DECIMALS = 7  # that the rounding of the terms leaves right, so that a mean of ones is 1
 HALF_PRECISION = 2**-7  # a client may hold a frozen tensor in bfloat16
 FROZEN = (
     "it changes {}, which is frozen in the server's model and cannot thaw under secure sums. Give it "
@@ -121,6 +122,6 @@ def means_in(total: Blocks, share: float) -> Metrics:
     means: Metrics = {}
     for label in sorted(total.keys() - {PARAMETERS, STATISTICS}):
         record, name, is_list = LABEL.validate_json(label)
-        values = (total[label] / (share * METRIC_STEPS)).tolist()
+        values = (total[label] / (share * METRIC_STEPS)).round(METRIC_DECIMALS).tolist()
         means.setdefault(record, {})[name] = values if is_list else values[0]
     return means
