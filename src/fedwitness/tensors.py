@@ -56,6 +56,14 @@ def norm(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts))
 
 
+def in_float64(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Apply an elementwise function in float64, and round back. Only a small part is wide at a time."""
+    result, size = tensor.new_empty(tensor.shape), 1 << (24 if tensor.is_cuda else 16)
+    for out, part in zip(result.view(-1).split(size), tensor.reshape(-1).split(size), strict=True):
+        out.copy_(function(part.double()))
+    return result
+
+
 def digest(state: Mapping[str, Any], read: Callable[[str], Tensor] | None = None) -> str:
     """SHA-256 of names, dtypes, shapes and values: the same whatever file or message carries them.
 
