@@ -12,6 +12,7 @@ import pytest
 from runs import small_settings
 
 from fedwitness.errors import EvidenceError, InputError
+from fedwitness.evidence import paths
 from fedwitness.evidence.checking import check_everything
 from fedwitness.evidence.groups import group_folder
 from fedwitness.evidence.outputs import write_folder
@@ -20,6 +21,7 @@ from fedwitness.evidence.recording import Recorder
 from fedwitness.models import build_model
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.starting import start_run
+from fedwitness.tensors import digest
 
 SHAPE = (1, 12, 12)
 NETWORK = """
@@ -82,6 +84,20 @@ def test_evidence_does_not_grow_with_clients_times_model_size(run):
 def test_a_run_has_one_writer(run):
     with Recorder(run), pytest.raises(InputError, match="Another fedwitness process"):
         Recorder(run)
+
+
+def test_a_writer_notices_a_change_to_a_model_that_it_has_checked(run):
+    with Recorder(run) as recorder:
+        number = recorder.latest.model
+        assert digest(recorder.weights(number)) == recorder.latest.digest
+        path = run / paths.model_file(number)
+        before = path.stat()
+        with path.open("r+b") as file:
+            file.seek(-4, os.SEEK_END)
+            file.write(b"evil")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        with pytest.raises(EvidenceError, match="is not the model that the ledger records"):
+            recorder.weights(number)
 
 
 def test_resuming_rebuilds_what_follows_the_ledger(run, shared_run):

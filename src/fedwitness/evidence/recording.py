@@ -83,6 +83,7 @@ class Recorder(Evidence):
         if not (folder / paths.SIGNING_KEY).is_file():
             raise InputError(f"{folder} is not a run folder that can be written to: it has no signing key.")
         self._origin: tuple[int, str | None] = -1, None
+        self._sound: dict[int, tuple[int, ...]] = {}  # by model, its file's stamp when written or checked
         self.last_copies: dict[str, Copy] = {}  # by client, of those that this process has recorded
         self.after_commit: list[Callable[[], None]] = []
         self.before_close: list[Callable[[], None]] = []
@@ -158,8 +159,10 @@ class Recorder(Evidence):
         """Store the next unmarked model. It counts once its ledger entry is written, and not before."""
         number = len(self.checkpoints)
         write_tensors(self.folder / paths.model_file(number), state)
+        stamp = self._stamp(number)
         patches = self.patchwork.root(state) if self.latest.patches else None
         checkpoint = self.record(Checkpoint(model=number, digest=digest(state), patches=patches, **fields))
+        self._sound[number] = stamp
         self._show_latest()
         if checkpoint.finishes_round:
             with (self.folder / paths.METRICS).open("a", encoding="utf-8") as file:
@@ -167,6 +170,22 @@ class Recorder(Evidence):
         for duty in self.after_commit:
             duty()
         return checkpoint
+
+    def weights(self, model: int) -> State:
+        """The unmarked model of that number. A file is not hashed again until something touches it."""
+        stamp = self._stamp(model)
+        if stamp and stamp == self._sound.get(model) and not self.is_pruned(model):
+            state = self.stored_tensors(paths.model_file(model))
+            return {name: state[name] for name in self.start.tensors}
+        state, self._sound[model] = super().weights(model), stamp
+        return state
+
+    def _stamp(self, model: int) -> tuple[int, ...]:
+        """What any write to the model's file changes. Empty if there is no such file."""
+        with suppress(OSError):
+            found = (self.folder / paths.model_file(model)).stat()
+            return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        return ()
 
     def _show_latest(self) -> None:
         latest, shown = self.folder / paths.model_file(self.latest.model), self.folder / paths.GLOBAL
