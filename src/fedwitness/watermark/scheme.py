@@ -39,8 +39,6 @@ class Scheme:
             return inputs
         if self._format is None:
             self._format = _fastest_format(model, inputs)
-        if self._format == torch.channels_last:
-            return inputs.contiguous(memory_format=self._format)
         return inputs.clone(memory_format=self._format)  # one channel passes for contiguous in either format
 
     def triggers(self, client: str, count: int | None = None) -> Tensor:
