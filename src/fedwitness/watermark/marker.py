@@ -15,6 +15,7 @@ from fedwitness.tensors import State
 from fedwitness.watermark.code.calibration import Calibration, calibrate, coded_size
 from fedwitness.watermark.code.distillation import DistillationCode, sample_of
 from fedwitness.watermark.keys import CopyId
+from fedwitness.watermark.layout import weight_name
 from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers.closed_form import ClosedFormSolver
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
@@ -58,6 +59,8 @@ class Marker:
         self._calibration = calibration or calibrate(scheme, model, self._weights, anchors, budget, trained)
         if code:
             self.amplitudes = self._calibration.amplitudes
+        if previous and (layer := scheme.layout.feature_layer):  # the rest need not stay in memory
+            previous = {weight_name(layer): previous[weight_name(layer)].clone()}
         # One for training copies and one for the others, each built when it is first needed.
         shared = scheme, model, self._weights, self._calibration, anchors, previous or reference
         self._closed_form = cache(partial(ClosedFormSolver, *shared))
@@ -70,19 +73,20 @@ class Marker:
     def mark(self, copy: CopyId, index: int, clients: int, gain: float = 1.0) -> State:
         """The copy for the client with decoder row `index`, of `clients` so far. `gain` scales its code."""
         scheme = self._scheme
+        has_triggers, is_training = scheme.layout.feature_layer is not None, copy.stage == "train"
+        # Before the copy exists, since setting the solver up takes much memory too.
+        solver = (
+            self._closed_form(for_training=is_training) if has_triggers and not self._paper_solver else None
+        )
         changed = {scheme.layout.coded(layer): self._coded(copy, layer, gain) for layer in self.amplitudes}
-        if scheme.layout.feature_layer is not None:
-            weights, rows = self._weights | changed, scheme.decoder(clients)
-            if self._paper_solver:
-                triggers = scheme.as_inputs(scheme.triggers(copy.client), self._model)
-                changed |= self._paper_solver.solve(
-                    self._model, scheme.layout, weights, triggers, rows, index
-                )
-            else:
-                solver = self._closed_form(for_training=copy.stage == "train")
-                is_early = copy.stage == "train" and copy.round <= scheme.recipe.triggers.warm_up_rounds
-                if solver.lasts or not (is_early and self.amplitudes):
-                    changed |= solver.solve(weights, copy.client, rows[index])
+        is_early = is_training and copy.round <= scheme.recipe.triggers.warm_up_rounds
+        if solver and (solver.lasts or not (is_early and self.amplitudes)):
+            changed |= solver.solve(self._weights | changed, copy.client, scheme.decoder(clients)[index])
+        elif has_triggers and self._paper_solver:
+            triggers = scheme.as_inputs(scheme.triggers(copy.client), self._model)
+            changed |= self._paper_solver.solve(
+                self._model, scheme.layout, self._weights | changed, triggers, scheme.decoder(clients), index
+            )
         if self._against_distillation and copy.stage == "release":  # training would reveal all of it
             changed |= self._taught_head(copy, self._weights | scheme.interface.with_aliases(changed))
         changed = scheme.interface.with_aliases(changed)
