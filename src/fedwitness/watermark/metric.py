@@ -16,17 +16,23 @@ class Metric:
 
     @classmethod
     def fit(
-        cls, inputs: Tensor, rank: int, ridge: float, update: Tensor | None = None, weight: float = 1.0
+        cls,
+        inputs: Tensor,
+        rank: int,
+        ridge: float,
+        update: Tensor | None = None,
+        weight: float = 1.0,
+        start: Tensor | None = None,
     ) -> Self:
         """Fit the metric to `inputs`, a sample a row. `ridge` is relative to the mean of C's diagonal.
 
         `update` is what training last added to the layer's weight. Each of its rows is a weighted sum of
         the clients' real inputs, so it shows directions that made-up samples miss. Its norm counts as
-        `weight` times that of the samples.
+        `weight` times that of the samples. `start` has some of the samples, if `inputs` only shares their C.
         """
         samples, floor = len(inputs), ridge * float(inputs.square().mean()) + 1e-30
         # One step of subspace iteration from the samples themselves: no random start, so it repeats.
-        start = _spread(inputs, rank)
+        start = _spread(inputs, rank) if start is None else start
         if update is not None and (length := float(update.norm())) > 1e-20:
             rows = update.flatten(1) / length * weight * inputs.norm()
             some = _spread(rows, rank // 2)
@@ -60,6 +66,10 @@ class Metric:
 
 
 def _spread(rows: Tensor, count: int) -> Tensor:
+    return spread_out(rows, min(count, rows.shape[1]))
+
+
+def spread_out(rows: Tensor, count: int) -> Tensor:
     """At most `count` evenly spaced rows."""
-    count = max(1, min(count, *rows.shape))
+    count = max(1, min(count, len(rows)))
     return rows[:: len(rows) // count][:count]

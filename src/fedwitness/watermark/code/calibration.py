@@ -15,12 +15,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedwitness.models.discovery import refusal
 from fedwitness.models.interface import Batch
+from fedwitness.models.kinds import DENSE
 from fedwitness.models.outputs import has_class_logits, predictions_in
 from fedwitness.models.running import probing
 from fedwitness.models.watching import in_batches, patches, watching
 from fedwitness.tensors import State
+from fedwitness.watermark.code.gradients import Gradient, Tape
 from fedwitness.watermark.layout import Layout, family_of
-from fedwitness.watermark.metric import Metric
+from fedwitness.watermark.metric import Metric, spread_out
 from fedwitness.watermark.scheme import Scheme
 
 # For the noise alone. An untrained classifier's scores hardly spread, and it has no accuracy to lose.
@@ -79,28 +81,28 @@ def calibrate(
     effects: dict[str, float] = {}
     slopes: dict[str, float] = {}  # the effects that white codes would have
 
-    def fit(layer: str, rows: Tensor) -> Metric:
-        if layer == layout.feature_layer:
-            return Metric.fit(rows, recipe.feature_rank, recipe.feature_ridge)
-        return Metric.fit(rows, recipe.rank, recipe.ridge)
+    def rank_and_ridge(layer: str) -> tuple[int, float]:
+        is_feature = layer == layout.feature_layer
+        return (recipe.feature_rank, recipe.feature_ridge) if is_feature else (recipe.rank, recipe.ridge)
 
-    def fit_to_gradient(layer: str, gradient: Tensor) -> None:
+    def fit_to_gradient(layer: str, gradient: Gradient) -> None:
         # Each row is a weighted sum of the layer's inputs, whatever kind of layer it is.
-        metrics[layer] = fit(layer, gradient[gradient.norm(dim=1).argsort(descending=True)[: recipe.samples]])
+        strongest, (rank, ridge) = gradient.strongest(recipe.samples), rank_and_ridge(layer)
+        start = strongest.rows(partial(spread_out, count=min(rank, gradient.right.shape[1])))
+        metrics[layer] = Metric.fit(strongest.condensed, rank, ridge, start=start)
 
-    def note_effect(layer: str, gradient: Tensor) -> None:
-        effects[layer], slopes[layer] = float(metrics[layer].soften(gradient).norm()), float(gradient.norm())
+    def note_effect(layer: str, gradient: Gradient) -> None:
+        rows = gradient.condensed
+        effects[layer], slopes[layer] = float(metrics[layer].soften(rows).norm()), float(rows.norm())
 
     with probing(model):
         samples = _sample_inputs(scheme, model, weights, anchors[0]) if interface.classes else {}
-        metrics = {layer: fit(layer, rows) for layer, rows in samples.items()}
-        differentiate = partial(_differentiate, scheme, model, weights, few)
-        if unsampled := [
-            layer for layer in layout.carriers if not (layer in metrics or layout.is_white(layer))
-        ]:
-            differentiate(unsampled, "directions", fit_to_gradient)
-        metrics |= {n: Metric.plain(layout.carrier(n, weights)) for n in layout.changed if n not in metrics}
-        spread, slope = differentiate(layout.changed, "sensitivity", note_effect, trained)
+        metrics = {layer: Metric.plain(layout.carrier(layer, weights)) for layer in layout.changed}
+        metrics |= {layer: Metric.fit(rows, *rank_and_ridge(layer)) for layer, rows in samples.items()}
+        unsampled = [layer for layer in layout.carriers if not (layer in samples or layout.is_white(layer))]
+        directions = _Pass("directions", unsampled, fit_to_gradient)
+        sensitivity = _Pass("sensitivity", layout.changed, note_effect, trained)
+        spread, slope = _differentiate(scheme, model, weights, few, directions, sensitivity)
 
     for layer, guess in _guessed_effects(scheme, weights, slopes, spread).items():
         slope = math.sqrt(slope**2 + max(0.0, guess**2 - slopes.get(layer, 0.0) ** 2))
@@ -133,7 +135,7 @@ def coded_size(layout: Layout, layer: str, weights: State) -> float:
     """The root mean square of the layer's coded values. For one that starts at zero, that of a fresh one."""
     weight, adapter = layout.carrier(layer, weights), layout.adapters.get(layer)
     starts_at_zero = layout.kind(layer).starts_at_zero and not (adapter and adapter.local and adapter.flipped)
-    return weight[0].numel() ** -0.5 if starts_at_zero or not weight.any() else rms(weight)
+    return weight[0].numel() ** -0.5 if starts_at_zero or not (size := rms(weight)) else size
 
 
 def _guessed_effects(
@@ -207,91 +209,91 @@ def _change_in(
     """The code's effect in that trial over the outputs' spread, and its entry of `Calibration.responses`."""
     effects = []
 
-    def note_effect(layer: str, gradient: Tensor) -> None:
-        effects.append(amplitudes[layer] * float(metrics[layer].soften(gradient).norm()))
+    def note_effect(layer: str, gradient: Gradient) -> None:
+        effects.append(amplitudes[layer] * float(metrics[layer].soften(gradient.condensed).norm()))
 
     with probing(model):
-        spread, slope = _differentiate(
-            scheme, model, trial.weights, trial.batch, amplitudes, "sensitivity", note_effect, trained
-        )
+        sensitivity = _Pass("sensitivity", amplitudes, note_effect, trained)
+        spread, slope = _differentiate(scheme, model, trial.weights, trial.batch, sensitivity)
     # A model that overflows on such inputs is not given them.
     is_usable = spread > 0 and math.isfinite(spread + slope)
     return (math.hypot(*effects) / spread, (slope, spread)) if is_usable else (0.0, (0.0, 0.0))
 
 
+@dataclass(frozen=True)
+class _Pass:
+    """One backward pass, under the random signs of its `purpose`."""
+
+    purpose: str
+    layers: Collection[str]  # whose gradients `take` gets, with a row for each of the code's
+    take: Callable[[str, Gradient], None]
+    others: Collection[str] = ()  # further tensors, which count in the whole gradient
+
+
 @torch.enable_grad()
 def _differentiate(
-    scheme: Scheme,
-    model: nn.Module,
-    weights: State,
-    anchors: Batch,
-    layers: Collection[str],
-    purpose: str,
-    take: Callable[[str, Tensor], None],
-    others: Collection[str] = (),
+    scheme: Scheme, model: nn.Module, weights: State, anchors: Batch, *passes: _Pass
 ) -> tuple[float, float]:
-    """Give `take` each layer's gradient of the outputs under random signs.
+    """Run the model once, and then each of the `passes` back through it.
 
-    Returns the outputs' spread, and the norm of the whole gradient, that of the tensors `others` included.
-    A gradient's norm then estimates the root mean square effect of a code of amplitude 1 in that layer.
-    Each is let go once it is taken, since together they are as large as the model.
+    Returns the outputs' spread, and the norm of the last pass's whole gradient. A gradient's norm estimates
+    the root mean square effect of a code of amplitude 1 in that layer.
     """
-    layout, leaves, norms = scheme.layout, {}, []
-
-    def pass_on(layer: str | None, leaf: Tensor) -> None:
-        if leaf.grad is None:  # the layer ran on an empty batch, as a mask head does if nothing was found
-            return
-        gradient, leaf.grad = leaf.grad.to_dense(), None
-        with torch.no_grad():
-            norms.append(float(gradient.norm()))
-            if layer is not None:
-                take(layer, layout.as_coded(layer, gradient).flatten(1))
-
-    for name, layer in (dict.fromkeys(others) | {layout.coded(each): each for each in layers}).items():
-        leaf = leaves[name] = weights[name].detach().requires_grad_()
-        leaf.register_post_accumulate_grad_hook(partial(pass_on, layer))
     try:
         try:
-            spread = _backpropagate(scheme, model, weights | leaves, anchors, list(leaves.values()), purpose)
+            return _backpropagate(scheme, model, weights, anchors, passes)
         except RuntimeError as error:
             if "inplace operation" not in str(error):
                 raise
-            norms.clear()
-            with (
-                allow_mutation_on_saved_tensors()
-            ):  # it is slow, and only a cache that is overwritten needs it
-                spread = _backpropagate(
-                    scheme, model, weights | leaves, anchors, list(leaves.values()), purpose
-                )
+            with allow_mutation_on_saved_tensors():  # it is slow, and only an overwritten cache needs it
+                return _backpropagate(scheme, model, weights, anchors, passes)
     except torch.linalg.LinAlgError:
         raise
     except Exception as error:
         raise refusal(
             f"it fails on made-up inputs like the example, or on watermark.anchors: {error!r}"
         ) from error
-    return spread, math.hypot(*norms)
 
 
 def _backpropagate(
-    scheme: Scheme, model: nn.Module, weights: State, anchors: Batch, leaves: list[Tensor], purpose: str
-) -> float:
-    """Give the `leaves` their gradients of the outputs under random signs, and return the outputs' spread."""
-    output = scheme.interface.run(model, anchors, weights)
+    scheme: Scheme, model: nn.Module, weights: State, anchors: Batch, passes: Sequence[_Pass]
+) -> tuple[float, float]:
+    layout, norms = scheme.layout, list[float]()
+    layers = {layout.coded(layer): layer for each in passes for layer in each.layers}
+    tape = Tape({name: weights[name] for name in (*layers, *(n for each in passes for n in each.others))})
+    upright = {name for name, layer in layers.items() if layout.kind(layer) is DENSE}
+    with tape.recording(model, upright):
+        output = scheme.interface.run(model, anchors, weights | tape.leaves)
     # An output that a mask has ruled out does not move.
     found = [t.masked_fill(t.isneginf(), 0) if t.min().isneginf() else t for t in predictions_in(output)]
     are_scores = bool(scheme.interface.classes or has_class_logits(output))
     found = [centred(t) if are_scores and not at else t for at, t in enumerate(found)]
     parts = [t for t in found if t.requires_grad] or found[:1]
     spreads = [rms(t if are_scores and t is found[0] else t - t.mean()) or rms(t) for t in parts]
-    if parts and parts[0].requires_grad:
+
+    def pass_on(to: _Pass, name: str, gradient: Gradient) -> None:
+        if to is passes[-1]:
+            norms.append(float(gradient.condensed.norm()))
+        if (layer := layers.get(name)) is not None:
+            is_whole = gradient.left is None
+            to.take(
+                layer, Gradient(layout.as_coded(layer, gradient.right).flatten(1)) if is_whole else gradient
+            )
+
+    for each in passes if parts and parts[0].requires_grad else ():
         # Each further output counts as much as the first, relative to its own spread.
         slopes = [
-            scheme.keys.stream(purpose, *[at][:at]).gaussian(*part.shape).sign_().to(part)
+            scheme.keys.stream(each.purpose, *[at][:at]).gaussian(*part.shape).sign_().to(part)
             * ((spreads[0] / spread if spread else 1) / math.sqrt(part.numel() * len(parts)))
             for at, (part, spread) in enumerate(zip(parts, spreads, strict=True))
         ]
-        torch.autograd.backward(parts, slopes, inputs=leaves)
-    return spreads[0] if spreads else 0.0
+        if names := dict.fromkeys((*each.others, *map(layout.coded, each.layers))):
+            # Given the slopes themselves, torch would take half a second to import SymPy.
+            total = torch.stack(
+                [(part * slope).sum() for part, slope in zip(parts, slopes, strict=True)]
+            ).sum()
+            tape.backward(total, names, partial(pass_on, each), again=each is not passes[-1])
+    return spreads[0] if spreads else 0.0, math.hypot(*norms)
 
 
 def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Tensor) -> dict[str, Tensor]:

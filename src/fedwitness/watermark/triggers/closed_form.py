@@ -112,7 +112,8 @@ class ClosedFormSolver:
         draws = (
             self._scheme.keys.stream("slopes").gaussian(self._recipe.slope_draws, *scores.shape).to(scores)
         )
-        slopes = torch.cat([torch.autograd.grad(scores, outputs[-1], d, retain_graph=True)[0] for d in draws])
+        totals = ((scores * draw).sum() for draw in draws)
+        slopes = torch.cat([torch.autograd.grad(each, outputs[-1], retain_graph=True)[0] for each in totals])
         rows = (slopes.movedim(1, -1) if isinstance(self._module, nn.Conv2d) else slopes).flatten(0, -2)
         return scores.detach(), rows[:: len(rows) // self._recipe.slope_samples | 1]
 
