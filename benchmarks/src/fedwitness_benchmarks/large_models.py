@@ -27,6 +27,7 @@ SHAPES = {
     "1B": (2048, 8192, 16, 32, 8, 16384),
 }
 COPIES = 3  # timed after the first, which also calibrates the round
+LEAKER = "recipient"  # gets a release, and no copy to train
 SAMPLING_SECONDS = 0.02  # shorter than filling the largest tensor takes
 
 Figures = dict[str, float]
@@ -47,9 +48,10 @@ def _mark(shape: str, folder: Path) -> Figures:
         marking = []
         for client in range(1 + COPIES):
             copy, started = None, time.perf_counter()  # a server lets each copy go once it is sent
-            copy = issuer.issue(f"client-{client}", 0, "release")
+            copy = issuer.issue(f"client-{client}", 1, "train")
             marking.append(time.perf_counter() - started)
-    assert copy
+        copy = None
+        copy = issuer.issue(LEAKER, 0, "release")
     started = time.perf_counter()
     write_tensors(folder / "leak.safetensors", copy)
     figures["writing"] = time.perf_counter() - started
@@ -60,7 +62,7 @@ def _mark(shape: str, folder: Path) -> Figures:
 def _trace(folder: Path) -> Figures:
     figures, started = dict[str, float](), time.perf_counter()
     with _peak(figures, "tracing bytes"):
-        if trace(folder / "leak.safetensors", folder / "run").accused != [f"client-{COPIES}"]:
+        if trace(folder / "leak.safetensors", folder / "run").accused != [LEAKER]:
             raise RuntimeError("The timed trace did not name the leaker.")
     return figures | {"tracing": time.perf_counter() - started}
 

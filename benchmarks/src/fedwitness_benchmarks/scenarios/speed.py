@@ -8,6 +8,7 @@ from fedwitness_benchmarks import tasks, timing
 from fedwitness_benchmarks.harness import Bench
 
 MARKED_CLIENTS = 40  # as in `main`
+SHORT_STEPS = 5  # a tenth of an epoch, so that the server's fixed work shows
 
 
 def run(bench: Bench) -> None:
@@ -24,10 +25,12 @@ def run(bench: Bench) -> None:
         f"marking-{model}": partial(timing.marking, on_cpu(table), 3 if smoke else MARKED_CLIENTS)
         for model, table in brief.items()
     }
-    backends = ["inline"] if smoke else ["inline", "ray"]
-    for backend in backends:
-        change = {"rounds": 2 if smoke else 11, "simulation": {"backend": backend}}
-        jobs[f"round-{backend}"] = partial(timing.rounds, on_cpu(tasks.fashion(bench), change))
+    rounds: dict[str, tasks.Table] = {"inline": {}}
+    if not smoke:
+        rounds |= {"ray": {"simulation": {"backend": "ray"}}, "short": {"training": {"steps": SHORT_STEPS}}}
+    for kind, change in rounds.items():
+        settings = on_cpu(tasks.fashion(bench), {"rounds": 2 if smoke else 11}, change)
+        jobs[f"round-{kind}"] = partial(timing.rounds, settings)
     sizes = [(2, 1), (20, 2)] if smoke else [(40, 20), (2000, 100)]
     jobs["trace"] = partial(timing.tracing, *(sized(*size) for size in sizes))
     # Tiny images and few triggers save time, and leave the 45 MB of weights as they are.
@@ -44,8 +47,8 @@ def run(bench: Bench) -> None:
         for model in reversed(brief)
     ]
     rows += [
-        _row(f"a round, {backend}: default against Flower's FedAvg", "s", results[f"round-{backend}"])
-        for backend in backends
+        _row(f"a round, {kind}: default against Flower's FedAvg", "s", results[f"round-{kind}"])
+        for kind in rounds
     ]
     rows.append(_row(f"trace, clients and rounds: {sizes[1]} against {sizes[0]}", "s", results["trace"]))
     if not smoke:
