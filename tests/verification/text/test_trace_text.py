@@ -180,6 +180,16 @@ def test_a_training_copy_pays_its_allowance(tuned):
     assert best.allowance >= Accounts(evidence).whole(evidence.entries[best.entry]).mu - 1e-3 > 0
 
 
+def test_without_noise_a_training_copy_pays_the_measured_allowance(tmp_path):
+    sharing = get_peft_model_state_dict, set_peft_model_state_dict
+    model, settings = with_lora(writer()), {"aggregation": {"noise": 0}}
+    received, _ = federate(model, example(), tmp_path / "run", *sharing, rounds=1, settings=settings)
+    set_peft_model_state_dict(model, received[0])
+    verdict = fedwitness.trace_text(written_by(model, 16, rivals=20), tmp_path / "run", tokenizer=tokenizer())
+    assert (verdict.accused, verdict.clients[0].basis) == (["client-0"], "measured")
+    assert verdict.clients[0].allowance > 1
+
+
 def test_a_default_release_traces_from_its_greedy_text_at_four_bits(tmp_path):
     federate(with_lora(writer()), example(), tmp_path / "run", rounds=1)
     model = PeftModel.from_pretrained(

@@ -19,6 +19,7 @@ from fedwitness.models import pretrained
 from fedwitness.verification.text.transcript import Exchange, Message, Prompt, Rivals
 
 LONGEST_PASSAGE = 1024  # in tokens. Its logits take a gigabyte at a large vocabulary.
+SHORTEST_PASSAGE = 8  # so that a quarter of it is still the first token and one more
 CHARACTERS_A_TOKEN = 32  # a bound for real text, so that nothing far beyond a limit is tokenised
 MOST_MATCHED, MOST_RIVALS = 4096, 20  # of a reply's tokens with log-probabilities, and of those for each
 REPEATED = 3  # a token that follows the same so many as an earlier one tells little that is new
@@ -46,7 +47,7 @@ class Splitter:
 
     def __init__(self, tokenizer: Any, vocabulary: int, context: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._longest = min(context, LONGEST_PASSAGE)
+        self._longest = min(max(context, SHORTEST_PASSAGE), LONGEST_PASSAGE)
         self.has_template = bool(getattr(tokenizer, "chat_template", None))
 
     def passages(self, exchange: Exchange, as_chat: bool, most: int) -> Iterator[Passage]:
@@ -105,7 +106,7 @@ class Splitter:
 
     def _shortened(self, tokens: list[int], count: int) -> list[int]:
         """The last tokens, after the very first, on which attention has learnt to rest."""
-        return tokens if len(tokens) <= max(count, 2) else tokens[:1] + tokens[1 - max(count, 2) :]
+        return tokens if len(tokens) <= count else tokens[:1] + tokens[1 - count :]
 
     def _rivals(self, reply: list[int], given: Sequence[Rivals]) -> list[dict[int, float]]:
         """The server's log-probabilities, wherever it split the reply as we do."""

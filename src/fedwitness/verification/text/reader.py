@@ -249,9 +249,10 @@ def _is_fast(model: nn.Module) -> bool:
 
 
 def _first(passages: Sequence[Passage]) -> Sequence[Passage]:
-    """About one step's worth of the passages, of which a long reply gives many."""
+    """About one step's worth of the passages. Long replies give many, and short ones mostly prompts."""
     starts = (passages[:count] for count in range(1, len(passages)))
-    return next((each for each in starts if reply_tokens(each) >= STEP_TOKENS), passages)
+    enough = (p for p in starts if reply_tokens(p) >= STEP_TOKENS or sum(map(len, p)) >= 2 * LONGEST_PASSAGE)
+    return next(enough, passages)
 
 
 def _batches(passages: Sequence[Passage]) -> Iterator[list[Passage]]:

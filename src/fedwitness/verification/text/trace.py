@@ -235,4 +235,4 @@ def _ending(pairs: object, read: int, budget: int | None, is_safe: bool) -> Iter
     elif isinstance(pairs, Interview):
         yield "the prompts ran out before the budget did; add more, and run again to go on"
     if isinstance(pairs, Interview):
-        yield f"every exchange is in {pairs.transcript}; trace that with --text to repeat this offline"
+        yield f"to repeat this offline, trace {pairs.transcript} with --text --tokens {budget}"
