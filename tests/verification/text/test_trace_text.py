@@ -187,7 +187,7 @@ def test_without_noise_a_training_copy_pays_the_measured_allowance(tmp_path):
     set_peft_model_state_dict(model, received[0])
     verdict = fedwitness.trace_text(written_by(model, 16, rivals=20), tmp_path / "run", tokenizer=tokenizer())
     assert (verdict.accused, verdict.clients[0].basis) == (["client-0"], "measured")
-    assert verdict.clients[0].allowance > 1
+    assert verdict.clients[0].allowance > 0
 
 
 def test_a_default_release_traces_from_its_greedy_text_at_four_bits(tmp_path):

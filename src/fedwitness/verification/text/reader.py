@@ -128,7 +128,8 @@ class TextReader:
             for merged in (True, False) if self._layout.adapters else (True,):
                 rounding = Rounding(self._layout, whole, tool, merged)
                 if (fit := self._fit(rounding.weights(), batch)).log_likelihood > to_beat:
-                    to_beat, best = fit.log_likelihood, (rounding, fit.sampler)
+                    # Merged text fits both about alike where the code outweighs the adapter.
+                    to_beat, best = fit.log_likelihood + CLEARLY_BETTER, (rounding, fit.sampler)
             if best:
                 self.ranked.insert(0, self.ranked.pop(self.ranked.index(number)))
                 gain = release_gain(self._evidence, number) or 1.0
