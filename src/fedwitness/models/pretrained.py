@@ -2,13 +2,16 @@
 
 import importlib
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from fedwitness.errors import InputError
 from fedwitness.models.adapters import merged_name, survives_merging
+from fedwitness.overrides import overridden
 
 CONFIG, SOURCE = "config.json", "_name_or_path"
 # By these a configuration could have code imported or fetched. The run's weights are never quantised.
@@ -39,6 +42,18 @@ def context_of(model: Any) -> int | None:
     return getattr(getattr(model, "config", None), "max_position_embeddings", None)
 
 
+@contextmanager
+def _offline() -> Iterator[None]:
+    """PEFT imports bitsandbytes if it is there, and that would fetch a kernel from the hub as it loads."""
+    library("transformers")
+    with (
+        overridden(library("huggingface_hub.constants"), HF_HUB_OFFLINE=True),
+        overridden(logging.getLogger("bitsandbytes.backends.cpu.ops"), disabled=True),
+    ):
+        yield
+
+
+@_offline()
 def build(config: bytes, adapter_config: bytes | None, state: Mapping[str, Tensor]) -> nn.Module:
     """The causal language model whose whole state_dict is `state`. It shares those tensors."""
     transformers = library("transformers")

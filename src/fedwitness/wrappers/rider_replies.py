@@ -98,7 +98,7 @@ class RiderReplies:
             if self._noise:  # beside votes and level: whether it has the usual form, its stand-in, and signs
                 signs = 1 + len(changes) * bool(changes.keys() - signed)
                 self._noise.charge(client, 2 * VOTE_BITS + LEVEL_BITS + 2 + signs)
-        shown = {}
+        shown: dict[str, ArrayRecord] = {}
         for step in filter(None, (mean.finish() for mean in means.values())):
             for group, changes in self._noised(step, bound, unit):
                 # Noise must not take a second moment, or a count, below zero.
