@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 import time
+import tracemalloc
 from base64 import b64encode
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime, timedelta
@@ -23,7 +24,7 @@ from flwr.proto.message_pb2 import (
     ObjectTree,
     PullObjectRequest,
 )
-from flwr.supercore.inflatable.inflatable_object import get_object_tree
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
 from flwr.superlink.main import create_app
 
 from fedwitness.deployment.common.address import Address
@@ -42,7 +43,7 @@ from fedwitness.deployment.coordinator.gate import MAX_REQUEST_BYTES, Gate
 from fedwitness.deployment.coordinator.link import Link
 from fedwitness.deployment.coordinator.link_grid import MAX_DELIVERIES, LinkGrid
 from fedwitness.deployment.coordinator.serving import public_port
-from fedwitness.deployment.coordinator.unpacking import is_plain
+from fedwitness.deployment.coordinator.unpacking import is_plain, reassemble
 from fedwitness.deployment.provisioning.folder import provision, revoke
 from fedwitness.deployment.site import supernode
 from fedwitness.deployment.site.supernode import free_port
@@ -210,6 +211,20 @@ def test_a_small_upload_that_repeats_its_parts_counts_at_its_full_size(box, monk
     assert "more than the limit" in box.grid.pull_messages(sent)[0].error.reason
 
 
+def test_an_array_cannot_be_made_of_other_arrays():
+    """Flower would join their data, and each level would multiply the size."""
+    inner, outer = Array(np.ones(LIMIT // 2, np.uint8)), Array(np.ones(1, np.uint8))
+    outer.__dict__["_chunks"] = [(inner.object_id, inner)] * 1000
+    contents = {name: each.deflate() for name, each in get_all_nested_objects(outer).items()}
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="cannot be unpacked"):
+            reassemble(outer.object_id, contents, contents.__getitem__, LIMIT)
+        assert tracemalloc.get_traced_memory()[1] < 100 * LIMIT
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_tree_of_objects_cannot_hide_its_depth():
     def tree(name, *children):
         return ObjectTree(object_id=name, children=children)
@@ -315,7 +330,8 @@ def checks(outcome):
 
 def test_the_doctor_passes_a_sound_site_and_server(box, cli):
     outcome = cli("doctor", box.kit("a").folder, "--data", box.data, "--json")
-    expected = {"kit", "address", "TLS", "key", "clock", "versions", "model", "data", "training", "output"}
+    expected = {"kit", "address", "TLS", "key", "clock", "versions"}
+    expected |= {"code", "model", "data", "training", "output"}
     assert {name for name, check in checks(outcome).items() if check["passed"]} == expected
     assert (
         outcome.code

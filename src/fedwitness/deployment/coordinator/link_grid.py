@@ -167,15 +167,18 @@ class LinkGrid(GridBase):
             parcel.failure = Error(ErrorCode.UNKNOWN, "the reply names objects that do not exist")
 
     def _open(self, parcel: Parcel) -> Message:
-        contents = {} if parcel.failure else {each: self._store.get(each) or b"" for each in parcel.objects}
-        root, sent = parcel.reply or "", parcel.envelope.metadata
-        self._discard(parcel)
-        if parcel.failure:
-            return Message(parcel.failure, reply_to=parcel.envelope)
+        sent = parcel.envelope.metadata
         try:
-            reply = reassemble(root, contents, self.reply_limit)
+            if parcel.failure:
+                return Message(parcel.failure, reply_to=parcel.envelope)
+            root = parcel.reply or ""
+            reply = reassemble(
+                root, parcel.objects, lambda each: self._store.get(each) or b"", self.reply_limit
+            )
         except ValueError as error:
             return Message(Error(ErrorCode.UNKNOWN, str(error)), reply_to=parcel.envelope)
+        finally:
+            self._discard(parcel)
         if reply.metadata.reply_to_message_id != sent.message_id:
             return Message(
                 Error(ErrorCode.UNKNOWN, "the reply is to another message"), reply_to=parcel.envelope

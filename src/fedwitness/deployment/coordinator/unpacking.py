@@ -1,7 +1,7 @@
 """A reply's objects, which a site may have built to be far larger than what it uploaded."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from flwr.app import Array, Message
 
@@ -13,6 +13,7 @@ from fedwitness.flower._internals import (
 )
 
 MESSAGE_DEPTH = 5  # message, records, record, array, chunk
+CHUNK = "ArrayChunk"
 NAME_BYTES = 64  # what an array costs if it is empty
 
 
@@ -29,11 +30,27 @@ def is_plain(tree: ObjectTree) -> bool:
     return check(tree, 1)
 
 
-def reassemble(root: str, contents: dict[str, bytes], limit: int) -> Message:
-    """Rebuild a message whose arrays come to at most `limit` bytes, or raise ValueError."""
+def reassemble(root: str, objects: Iterable[str], read: Callable[[str], bytes], limit: int) -> Message:
+    """Rebuild a message whose arrays come to at most `limit` bytes, or raise ValueError.
+
+    The chunks of only one array are in memory at a time.
+    """
     try:
-        _within(limit, (size for content in contents.values() for size in _chunk_sizes(content, contents)))
-        message = inflate_object_from_contents(root, contents)
+        chunk_sizes, arrays, others = dict[str, int](), dict[str, bytes](), dict[str, bytes]()
+        for name in objects:
+            kind, _, _ = get_object_head_values_from_object_content(content := read(name))
+            if kind == CHUNK:
+                chunk_sizes[name] = len(content)
+            else:
+                (arrays if kind == Array.__qualname__ else others)[name] = content
+        _within(limit, (chunk_sizes[each] for content in arrays.values() for each in _chunks_of(content)))
+        whole = {
+            name: inflate_object_from_contents(
+                name, {name: content} | {c: read(c) for c in {*_chunks_of(content)}}
+            )
+            for name, content in arrays.items()
+        }
+        message = inflate_object_from_contents(root, others, objects=whole)
         if not isinstance(message, Message):
             raise ValueError("it is not a message")
         records = message.content.array_records.values() if message.has_content() else []
@@ -43,13 +60,9 @@ def reassemble(root: str, contents: dict[str, bytes], limit: int) -> Message:
     return message
 
 
-def _chunk_sizes(content: bytes, contents: dict[str, bytes]) -> list[int]:
-    kind, children, _ = get_object_head_values_from_object_content(content)
-    if kind != Array.__qualname__:
-        return []
-    return [
-        len(contents[children[at]]) for at in json.loads(get_object_body(content, Array))["arraychunk_ids"]
-    ]
+def _chunks_of(array: bytes) -> list[str]:
+    _, children, _ = get_object_head_values_from_object_content(array)
+    return [children[at] for at in json.loads(get_object_body(array, Array))["arraychunk_ids"]]
 
 
 def _within(limit: int, sizes: Iterable[int]) -> None:
