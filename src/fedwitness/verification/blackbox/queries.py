@@ -20,12 +20,13 @@ from fedwitness.watermark.recipe import AnchorRecipe
 CELL_SIZES = (1, 2, 1, 3, 2, 4)
 BALANCING_STEPS = 6
 BATCH_VALUES = 1 << 17
+CPU_BATCH_VALUES = 3 << 14  # a larger batch's activations leave the cache, and take fresh pages every time
 CHOICE = 4  # given inputs looked at for each query: more would gain little
 
 
 def batch_size_for(images: Tensor) -> int:
     """How many such images go in a batch, so that a backward pass fits in memory."""
-    return max(8, BATCH_VALUES // images[0].numel())
+    return max(8, (CPU_BATCH_VALUES if images.is_cpu else BATCH_VALUES) // images[0].numel())
 
 
 def opening_queries(keys: Keys, budget: int, shape: Shape, recipe: AnchorRecipe) -> Tensor:

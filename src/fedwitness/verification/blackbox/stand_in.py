@@ -55,8 +55,9 @@ class StandIn:
 
     def fit(self, images: Tensor, answers: Tensor, steps: int) -> None:
         """Move towards the most probable weights, given the answers. It goes on from the last fit."""
-        parameters, size = list(self._free.values()), batch_size_for(images)
+        parameters = list(self._free.values())
         images, answers = images.to(parameters[0].device), answers.to(parameters[0].device)
+        size = batch_size_for(images)
         history = min(40, max(4, HISTORY_VALUES // sum(p.numel() for p in parameters)))
         optimiser = torch.optim.LBFGS(
             parameters, max_iter=steps, history_size=history, line_search_fn="strong_wolfe"
