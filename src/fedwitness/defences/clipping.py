@@ -8,7 +8,7 @@ from typing import Self
 
 from fedwitness.settings import Settings
 from fedwitness.settings.aggregation import AggregationSettings
-from fedwitness.tensors import State, norm
+from fedwitness.tensors import State, in_float64, norm
 
 # The "auto" update clip, in typical norms. Honest clients with more data, or other data, go past twice.
 AUTO_UPDATE_MULTIPLE = 3.0
@@ -40,7 +40,7 @@ def clip(tensors: State, bound: float | None) -> tuple[State, float]:
 
     # Rounding to the tensors' own types must not carry the result past the bound.
     factor = bound / length * (1 - max(1e-6, *(torch.finfo(t.dtype).eps for t in tensors.values())))
-    return {name: (tensor.double() * factor).to(tensor.dtype) for name, tensor in tensors.items()}, length
+    return {name: in_float64(lambda part: part * factor, tensor) for name, tensor in tensors.items()}, length
 
 
 @dataclass(frozen=True)

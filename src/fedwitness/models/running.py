@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,6 +26,14 @@ def borrowed(model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module] | None =
         if not value.is_leaf:
             memo[id(value)] = value.detach()
     return copy.deepcopy(model, memo)
+
+
+def forget_weights(model: nn.Module) -> None:
+    """Set the state's parameters on the CPU to zeros, which take no memory until they are written to."""
+    for parameter in model.state_dict(keep_vars=True).values():
+        if type(parameter) is nn.Parameter and parameter.is_cpu and parameter.numel():
+            zeros = torch.from_numpy(np.zeros(parameter.nbytes, np.uint8))  # torch would write each zero
+            parameter.data = zeros.view(parameter.dtype).view(parameter.shape)
 
 
 def widened(tensor: Tensor) -> Tensor:

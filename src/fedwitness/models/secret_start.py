@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fedwitness.models.building import build_model
 from fedwitness.randomness import SecretRandom, gaussian_noise, uniform_noise
 from fedwitness.settings.task import ModelSettings
-from fedwitness.tensors import State, state_of
+from fedwitness.tensors import State, in_float64
 
 _aten = torch.ops.aten
 # Every initialiser of torch.nn.init draws through one of these.
@@ -24,7 +24,7 @@ _NORMAL = (_aten.normal_, _aten.randn, _aten.randn_like)
 def secret_weights(settings: ModelSettings, input_shape: tuple[int, ...], classes: int) -> State:
     """The model's usual initialisation, drawn from the operating system even if its factory sets a seed."""
     with _SecretDraws():
-        return state_of(build_model(settings, input_shape, classes, SecretRandom().getrandbits(63)))
+        return dict(build_model(settings, input_shape, classes, SecretRandom().getrandbits(63)).state_dict())
 
 
 class _SecretDraws(TorchDispatchMode):
@@ -42,5 +42,7 @@ class _SecretDraws(TorchDispatchMode):
         given = args[1:] if kind in (_aten.uniform_, _aten.normal_) else ()
         first, second = (*given, *(0.0, 1.0)[len(given) :])[:2]
         if kind in _UNIFORM:
-            return result.copy_(first + (second - first) * uniform_noise(result.shape).double())
-        return result.copy_(first + gaussian_noise(result.shape, second))
+            return result.copy_(
+                in_float64(lambda part: first + (second - first) * part, uniform_noise(result.shape))
+            )
+        return result.copy_(gaussian_noise(result.shape, second).add_(first))

@@ -30,7 +30,7 @@ class Changes:
     """Turns a round's replies into changes. Unless `may_differ`, replies are known to hold weights."""
 
     def __init__(self, issuer: Issuer, may_differ: bool) -> None:
-        self._issuer, self._run, self._reference = issuer, issuer.run, issuer.reference
+        self._issuer, self._run = issuer, issuer.run
         run, ties = issuer.run, tied_names(issuer.model)
         parameters = dict(issuer.model.named_parameters(remove_duplicate=False))
         self._trained = set(run.start.trainable)
@@ -54,17 +54,26 @@ class Changes:
         self._forms, self._movers, self._replies = Counter[bool](), Counter[str](), 0
         self._omitted, self._edited = set[str](), set[str]()
 
+    @property
+    def _reference(self) -> State:
+        """Not kept here: a finished round would hold its model in memory beside the next."""
+        return self._issuer.reference
+
     def of(self, reply: Mapping[str, Tensor], sent: State) -> tuple[State, State]:
-        """The reply's changes to the parameters and to the statistics. Raises BadReply."""
+        """The reply's changes to the parameters and to the statistics. Raises BadReply.
+
+        Their tensors are taken out of `sent`, so that a large model is not held a third time.
+        """
         given = screen_tensors(reply, sent, self._may_omit(reply))
         form = holds_differences(given, sent, self._trained) if self.asks_form else self.differences
         # Against the copy sent: otherwise the client's mark would settle in the global model.
-        base = sent if self._run.settings.aggregation.rebase else self._reference
+        reference = None if self._run.settings.aggregation.rebase else self._reference
 
         def change(name: str, widest: bool = False) -> Tensor:
-            value = given[name] if name in given else torch.zeros_like(base[name])
+            copy = sent.pop(name)
+            value = given[name] if name in given else torch.zeros_like(copy)
             value = value.double() if widest else widened(value)
-            return value if form or name not in given else value - base[name]
+            return value if form or name not in given else value - (reference[name] if reference else copy)
 
         def moves(name: str) -> bool:
             return name in given and bool(given[name].any() if form else _differs(given[name], sent[name]))

@@ -170,7 +170,10 @@ class Engine:
                 self.round.misfits.add(client)
 
     def accept(self, client: str, arrays: ArrayRecord, examples: object, counted: bool = True) -> None:
-        """Add the client's update to the training round, or raise BadReply."""
+        """Add the client's update to the training round, or raise BadReply.
+
+        The record is emptied to save memory, unless it is an app's, whose code may want it again.
+        """
         names = {key: name for name, key in self._keys.items()} | {CHOSEN: CHOSEN, SIGNS: SIGNS}
         if stray := arrays.keys() - names.keys():
             raise Misfit(f"tensor {min(stray)!r:.80} is not part of the model")
@@ -178,6 +181,8 @@ class Engine:
             tensors = from_record(arrays)
         except ValueError as error:
             raise BadReply(str(error)) from error
+        if not self.run.wrapped:
+            arrays.clear()
         reply = self.run.interface.as_pairs({names[key]: each for key, each in tensors.items()})
         self.training.accept(client, reply, examples, counted)
 

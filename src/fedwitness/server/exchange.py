@@ -34,14 +34,15 @@ def exchange(
     wait = getattr(grid, "wait_for_reply", lambda _, seconds: sleep(seconds))
     while True:
         message = next(unsent, None) if len(sent_at) < window else None
-        if message is not None:
+        if pushed := message is not None:
             # A rejected push gives an empty id in deployment, and none in simulation.
             sent_at |= {each: time.monotonic() for each in grid.push_messages([message]) if each}
+            del message  # it is as large as the model
         elif not sent_at:
             return
         replies = list(grid.pull_messages(list(sent_at))) if sent_at else []
         polled = time.monotonic()
-        if message is None and not replies:
+        if not pushed and not replies:
             wait(list(sent_at), pause)
             pause = min(1.2 * pause, LONGEST_PAUSE)
         else:

@@ -20,6 +20,7 @@ from fedwitness.evidence.model_code import code_digest
 from fedwitness.flower.records import RELEASE
 from fedwitness.models import accuracy
 from fedwitness.models.plain import load_state
+from fedwitness.models.running import borrowed
 from fedwitness.secure.messages import text_in
 from fedwitness.server.budget import expected_clients, is_exhausted, secretly_sampled
 from fedwitness.server.engine import Engine
@@ -170,7 +171,9 @@ class Federation:
     def _score(self, round: TrainingRound, state: State) -> float | None:
         if self.test_data is None or not len(self.test_data.y_test):
             return None
-        load_state(self.issuer.model, state)
-        if self.adversary and (success := self.adversary.success(self.issuer.model)) is not None:
+        model = borrowed(self.issuer.model)
+        own = model.state_dict()
+        load_state(model, {name: t.to(own[name]) for name, t in state.items()}, assign=True)  # with no copy
+        if self.adversary and (success := self.adversary.success(model)) is not None:
             round.record_figure("attack_success", success)
-        return accuracy(self.issuer.model, self.test_data.x_test, self.test_data.y_test)
+        return accuracy(model, self.test_data.x_test, self.test_data.y_test)

@@ -2,28 +2,21 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
 
-import safetensors.torch
-
-from fedwitness.evidence.recording import serialised
-from fedwitness.files import nameless_file
+from fedwitness.server.shelf import Place, Shelf
 from fedwitness.tensors import State, size_in_bytes
 
-IN_MEMORY_BYTES = 256 << 20  # all the copies of a small model, and little beside a large one
-
-
-class _OnDisk(NamedTuple):
-    start: int
-    size: int
-    reference: State  # for the tensors that the mark left alone
+IN_MEMORY_BYTES = 64 << 20  # all the copies of a small model, and little beside a large one
 
 
 class HeldCopies:
     """Keeps each copy that is out until its reply arrives."""
 
     def __init__(self, folder: Path) -> None:
-        self._file, self._copies = nameless_file(self, folder), dict[str, State | _OnDisk]()
+        self._shelf = Shelf(folder)
+        self._copies: dict[
+            str, State | tuple[State, Place]
+        ] = {}  # or the reference, and what differs from it
         self._in_memory = 0
 
     @property
@@ -35,17 +28,14 @@ class HeldCopies:
             self._copies[client] = copy
             self._in_memory += size_in_bytes(copy)
             return
-        marked = serialised({name: each for name, each in copy.items() if each is not reference[name]})
-        self._copies[client] = _OnDisk(self._file.seek(0, 2), self._file.write(marked), reference)
+        marked = {name: each for name, each in copy.items() if each is not reference[name]}
+        self._copies[client] = reference, self._shelf.put(marked)
 
     def take(self, client: str) -> State:
-        """Give the client's copy, and forget it."""
+        """Give the client's copy in a dict of its own, and forget it."""
         held = self._copies[client]
         self.forget(client)
-        if not isinstance(held, _OnDisk):
-            return held
-        self._file.seek(held.start)
-        return held.reference | safetensors.torch.load(self._file.read(held.size))
+        return dict(held) if isinstance(held, dict) else held[0] | self._shelf.get(held[1])
 
     def forget(self, client: str) -> None:
         if isinstance(held := self._copies.pop(client, None), dict):

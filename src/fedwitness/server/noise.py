@@ -18,7 +18,7 @@ from fedwitness.evidence.entries import NO_BOUND, Disclosure
 from fedwitness.evidence.reading import Evidence
 from fedwitness.evidence.recording import Recorder
 from fedwitness.randomness import rounded_noise
-from fedwitness.tensors import State, norm
+from fedwitness.tensors import State, in_float64, norm
 
 # One round's noise moves the outputs by this many times what a copy's code may. `bench escape` measures
 # what that costs. Training repairs most of it, which a released copy's code never gets.
@@ -65,9 +65,8 @@ def calibrated_noise(run: Evidence, sensitivity: float, is_classifier: bool, gai
 class Noise:
     """One round's noise, of deviation `sigma`. Its `effect` on the outputs sets the buffers' noise."""
 
-    def __init__(self, run: Recorder, round: int, reference: State, sigma: float, effect: float) -> None:
-        self.sigma, self._run, self._round, self._reference = sigma, run, round, reference
-        self.effect = effect
+    def __init__(self, run: Recorder, round: int, sigma: float, effect: float) -> None:
+        self.sigma, self.effect, self._run, self._round = sigma, effect, run, round
         self._squares, self._bits = defaultdict[str, float](float), defaultdict[str, float](float)
         self.unmoved: set[str] = set()  # parameters that no reply changed, and so got no noise
 
@@ -87,21 +86,21 @@ class Noise:
         slack = FLOAT_ERROR * norm(moved.values()) / sigma + math.sqrt(count) / GRID
         for client in clients:
             self._squares[client] += (influence(client) / sigma + slack) ** 2
-        return {name: _noised(each, sigma).to(each.dtype) for name, each in moved.items()}
+        return {name: _noised(each, sigma) for name, each in moved.items()}
 
     def _buffer_sigma(self, buffers: int) -> float:
         return STATISTICS_SHARE * (self.effect or self._run.settings.watermark.budget) / math.sqrt(buffers)
 
-    def cover_buffers(self, step: State, clients: Collection[str], influences: BufferInfluence) -> State:
-        """Add noise to the buffers' `step`, in each buffer's own units. Counters just go up by one."""
-        counters = {
-            n: torch.ones_like(t) for n, t in step.items() if not self._reference[n].is_floating_point()
-        }
+    def cover_buffers(
+        self, step: State, reference: State, clients: Collection[str], influences: BufferInfluence
+    ) -> State:
+        """Add noise to the buffers' `step` from `reference`, in their own units. Counters go up by one."""
+        counters = {n: torch.ones_like(t) for n, t in step.items() if not reference[n].is_floating_point()}
         moved = self._moved({n: t for n, t in step.items() if n not in counters}, clients)
         if not moved:
             return step | counters
         sigma = self._buffer_sigma(len(moved))
-        before = {name: self._reference[name].double() for name in step}
+        before = {name: reference[name].double() for name in step}
         values = {name: before[name] + change for name, change in moved.items()}
         # A mean's unit is the deviation beside it, so the variances come first.
         noised = {
@@ -148,8 +147,12 @@ class Noise:
 
 def _noised(values: Tensor, sigma: float) -> Tensor:
     """The sum is of whole numbers: the last bits of a sum of floats tell which numbers were added."""
-    steps = values.double().mul(GRID / sigma).round_()
-    return steps.add_(rounded_noise(values.shape, GRID)).mul_(sigma / GRID)
+
+    def noised(part: Tensor) -> Tensor:
+        steps = part.mul(GRID / sigma).round_()
+        return steps.add_(rounded_noise(part.shape, GRID)).mul_(sigma / GRID)
+
+    return in_float64(noised, values)
 
 
 def _rounded_up(mu: float) -> float:

@@ -12,7 +12,7 @@ from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.recording import Recorder
 from fedwitness.evidence.upkeep import look_after
 from fedwitness.models.plain import plain
-from fedwitness.models.running import borrowed
+from fedwitness.models.running import borrowed, forget_weights
 from fedwitness.server.budget import check_setup
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.own_code import load_own_code
@@ -55,6 +55,7 @@ def open_run(
         if run.latest.model == 0 and settings.watermark.enabled and settings.watermark.common_mark:
             run.commit(issuer.with_common_mark(issuer.reference), round=0, rule="initial")
         if not app:  # a wrapper has yet to learn what its app shares, and from which weights
+            forget_weights(issuer.model)  # it is always run with a model of the run's, or a copy
             rehearse(issuer, data.test_inputs)
         look_after(run, settings.evidence)
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""Before a run's first copy: make one for nobody, save it, trace it, and see that it still works."""
+"""Before a run's first copy: make one for nobody, see that it still works, save it, and trace it."""
 
 import math
 import tempfile
@@ -47,11 +47,13 @@ def rehearse(issuer: Issuer, inputs: Tensor | None = None) -> None:
     if run.copies or not (settings.enabled and settings.has_code):
         return
     entry, copy = issuer.specimen()
-    with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=run.folder) as folder:
-        _check_trace(issuer, entry, write_copy(run, copy, Path(folder, _file_name(run))))
     if settings.solver != "paper":  # whose copies change as much as its settings say
         real = [] if inputs is None or not len(inputs) else [as_inputs(inputs[spread(len(inputs), INPUTS)])]
         _check_outputs(issuer, copy, real or issuer.anchors)
+    with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=run.folder) as folder:
+        saved = write_copy(run, copy, Path(folder, _file_name(run)))
+        del copy  # the trace reads another into memory
+        _check_trace(issuer, entry, saved)
 
 
 def _file_name(run: Evidence) -> str:

@@ -23,7 +23,7 @@ _warned_of_groups: dict[Path, set[Topic]] = defaultdict(set)  # a run's groups s
 class Round:
     """Tracks the copies, drops and scores of one stage. `TrainingRound` adds the updates."""
 
-    keeps_copies = True  # until their replies arrive
+    keeps_copies = False  # until their replies arrive. Only an update is taken against its copy.
 
     def __init__(self, issuer: Issuer, number: int, stage: Stage) -> None:
         self.issuer, self.number, self.stage = issuer, number, stage
@@ -44,7 +44,7 @@ class Round:
         return fresh
 
     def copy_for(self, client: str) -> State:
-        """Issue the client's copy, and keep it until the reply."""
+        """Issue the client's copy, and await its reply."""
         with self.costs.spent("marking"):
             copy = self.issuer.issue(client, self.number, self.stage)
             self._outstanding.put(client, copy if self.keeps_copies else {}, self.issuer.reference)
@@ -52,7 +52,7 @@ class Round:
         return copy
 
     def settle(self, client: str) -> State:
-        """Give the copy that the client was sent, and forget it: only one reply to it counts."""
+        """Give what was kept of the client's copy, and forget it: only one reply to it counts."""
         return self._outstanding.take(client)
 
     @property

@@ -26,7 +26,7 @@ from fedwitness.server.limits import Applied, Limits
 from fedwitness.server.noise import LEVEL_BITS, Noise, calibrated_noise
 from fedwitness.server.output_kind import FACT, holds_class_scores, shows_softmax
 from fedwitness.server.rounds import Round
-from fedwitness.server.rules.base import Rule, Step, Update
+from fedwitness.server.rules.base import Decided, Rule, Step, Update
 from fedwitness.server.rules.topagg import TopAgg
 from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.tensors import State, norm, size_in_bytes, tied_names
@@ -49,6 +49,8 @@ class TrainingRound(Round):
     `gain` is how many times the rule enlarges noise that it is given, as a server's momentum does.
     `may_differ` says that the replies might hold differences or gradients, and not weights.
     """
+
+    keeps_copies = True
 
     def __init__(
         self, issuer: Issuer, number: int, rule: Rule, gain: float = 1.0, may_differ: bool = False
@@ -76,7 +78,7 @@ class TrainingRound(Round):
         """What hides the clients' codes. None without it, and in a private run, whose rule adds its own."""
         if not self.covered or self._run.settings.privacy:
             return None
-        return Noise(self._run, self.number, self.issuer.reference, *self._level())
+        return Noise(self._run, self.number, *self._level())
 
     def _level(self) -> tuple[float, float]:
         """The noise's deviation, and its effect on the outputs."""
@@ -179,10 +181,11 @@ class TrainingRound(Round):
             self._observe_outputs()
         applied, backlog = self._limits.close(self.issuer.reference), self._backlog
         self._backlog = Backlog(self._run.folder)
-        for update in backlog.drain():
+        for update in backlog:
             self._flushed, self._widest = True, max(self._widest, applied.update_clip or 0)
             bound = applied.clips.get(update.client, applied.update_clip)
             self._add(replace(update, weight=applied.weights[update.client]), bound)
+            del update  # before the next is read
         return replace(applied, update_clip=applied.update_clip and max(applied.update_clip, self._widest))
 
     def _decide(self) -> None:
@@ -222,7 +225,9 @@ class TrainingRound(Round):
             for client in step.remembered:
                 noise.charge(client, LEVEL_BITS * self._bounds.noise_calibrated)
         if step.buffer_influence:
-            buffers = noise.cover_buffers(buffers, self.accepted, step.buffer_influence())
+            buffers = noise.cover_buffers(
+                buffers, self.issuer.reference, self.accepted, step.buffer_influence()
+            )
         noise.settle()
         return replace(step, parameters=parameters, buffers=buffers, influence=None, buffer_influence=None)
 
@@ -242,7 +247,9 @@ class TrainingRound(Round):
             self._charge_private_round(step)
             self._suit_private_sites(step, applied)
             state, model_norm = self._take(step, applied.model_clip, sigma)
-            if not all(state[name].isfinite().all() for name in step.parameters):
+            # The round outlives its end, and would hold the aggregate in memory.
+            self.rule = Decided(self.rule.name, None)
+            if not math.isfinite(norm(state[name] for name in step.parameters)):
                 logger.warning(
                     "round %d: the aggregate is not finite, so the model stays as it was", self.number
                 )
@@ -299,15 +306,17 @@ class TrainingRound(Round):
         # The bound was set for the tensors that are trained from the start.
         clipped, length = clip({name: moved[name] for name in self._run.start.trainable}, rho)
         moved |= clipped
+        del clipped
         if self.noise:
             if rho is not None and length > rho:  # the clip never moves two models apart, so influences hold
-                step = replace(step, parameters={name: t - reference[name] for name, t in moved.items()})
+                step = replace(step, parameters={name: t.sub_(reference[name]) for name, t in moved.items()})
+            del moved  # each state here is as large as the model
             step = self.with_noise(step)
-            moved = {name: reference[name] + change for name, change in step.parameters.items()}
+            changes, step = dict(step.parameters), replace(step, parameters={})
+            moved = {name: reference[name] + changes.pop(name) for name in list(changes)}
         elif sigma:
-            moved = {
-                name: value + gaussian_noise(value.shape, sigma).to(value) for name, value in moved.items()
-            }
+            for value in moved.values():
+                value += gaussian_noise(value.shape, sigma).to(value)
         return self.model_with(moved, step.buffers), length
 
     def model_with(self, parameters: State, buffer_changes: State) -> State:

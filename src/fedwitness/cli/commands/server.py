@@ -1,3 +1,5 @@
+import ctypes
+import platform
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +8,9 @@ import typer
 
 from fedwitness.reports.terminal import progress, say, timed_log
 from fedwitness.signals import sigterm_as_exit
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+LARGE_BLOCK = 4 << 20
 
 
 def server(
@@ -29,6 +34,7 @@ def server(
     from fedwitness.settings import load_settings
 
     settings = load_settings(config)
+    _give_back_large_blocks()
     with sigterm_as_exit(), timed_log():
         if control_port:
             from fedwitness.deployment.hosting import host
@@ -48,6 +54,18 @@ def server(
     say("\n".join(dict.fromkeys(privacy_statement(Evidence.open(each)) for each in run_folders(out))))
     say(f"The run is in {out}. It holds the secret keys: keep it private.")
     require_delivered(missed)
+
+
+def _give_back_large_blocks() -> None:
+    """Have glibc return each large block to the system when it is freed.
+
+    Left alone, it learns to keep blocks of up to 32 MB, in a heap for each thread. Flower's chunks of 5 MiB
+    then leave hundreds of megabytes behind.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK)
+        libc.mallopt(M_TRIM_THRESHOLD, 4 * LARGE_BLOCK)  # or the heap would shrink after every small tensor
 
 
 def register(app: typer.Typer) -> None:

@@ -1,6 +1,5 @@
 """All of the server's side, in one process: the SuperLink, its gate and the round loop."""
 
-import copy
 import logging
 import socket
 import time
@@ -10,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from flwr.serverapp import Grid
+from torch import nn
 
 from fedwitness.deployment.common import roster
 from fedwitness.deployment.common.address import Address
@@ -30,7 +30,9 @@ from fedwitness.errors import InputError
 from fedwitness.evidence.creation import is_run
 from fedwitness.evidence.groups import group_counts, group_runs
 from fedwitness.files import is_disk_full
+from fedwitness.models import build_model
 from fedwitness.models.plain import load_state
+from fedwitness.models.running import forget_weights
 from fedwitness.models.secret_start import secret_weights
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import open_run
@@ -109,6 +111,7 @@ def opened_runs(
     check_groups(LiveRoster(federation).current()[0], settings)
     if settings.clients.groups == 1 and group_counts(out):
         raise InputError(f"{out} was started with clients.groups = {max(group_counts(out))}.")
+    forget_weights(task.model)  # from here on it only gives shapes
     with ExitStack() as stack:
         runs = []
         for folder, own in (
@@ -133,12 +136,19 @@ def _explaining_a_full_disk(out: Path) -> Iterator[None]:
 
 
 def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:
-    """Open or resume a run. A new one starts from weights that no site can build, unlike `task.model`."""
-    model = task.model
+    """Open or resume a run, with a model of its own."""
+    tests = task.test_data.x_test if task.test_data else None
+    data, shape = KnownData(encoding=task.encoding, test_inputs=tests), task.input_shape
+    return open_run(
+        out, settings, _first_model(out, settings, task), shape, task.classes, resume=True, data=data
+    )
+
+
+def _first_model(out: Path, settings: Settings, task: Task) -> nn.Module:
+    """A new run starts from weights that no site can build, unless the settings give some."""
+    model = build_model(settings.model, task.input_shape, task.classes)
     if not (is_run(out) or settings.model.weights):
-        model, public = copy.deepcopy(model), model.state_dict()
-        secret = secret_weights(settings.model, task.input_shape, task.classes)
-        load_state(model, secret)
+        public, secret = model.state_dict(), secret_weights(settings.model, task.input_shape, task.classes)
         matrices = (name for name in trainable_names(model) if secret[name].ndim > 1)
         known = [name for name in matrices if secret[name].equal(public[name])]
         if known and settings.watermark.enabled:
@@ -148,9 +158,8 @@ def open_deployed_run(out: Path, settings: Settings, task: Task) -> Issuer:
                 len(known),
                 known[0],
             )
-    tests = task.test_data.x_test if task.test_data else None
-    data = KnownData(encoding=task.encoding, test_inputs=tests)
-    return open_run(out, settings, model, task.input_shape, task.classes, resume=True, data=data)
+        load_state(model, secret)
+    return model
 
 
 def listen_address(members: LiveRoster, listen: str | None) -> Address:

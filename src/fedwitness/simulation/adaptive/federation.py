@@ -34,7 +34,7 @@ class TappedEngine(Engine):
         return copy
 
     def accept(self, client: str, arrays: ArrayRecord, examples: object, counted: bool = True) -> None:
-        super().accept(client, arrays, examples, counted)
+        super().accept(client, ArrayRecord(dict(arrays)), examples, counted)
         if self.watching and isinstance(examples, int):
             self.replies[client] = Reply(self._copies[client], from_record(arrays), examples)
 

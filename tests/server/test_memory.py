@@ -1,0 +1,63 @@
+"""What the server lets go of. Each of these is as large as the model."""
+
+import weakref
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+from fedwitness.models.running import forget_weights
+from fedwitness.server.opening import open_run
+from fedwitness.server.rounds import Round
+from fedwitness.server.rules.mean import Mean
+from fedwitness.server.shelf import Shelf
+from fedwitness.server.training_round import TrainingRound
+from fedwitness.settings import parse_settings
+
+
+@pytest.fixture
+def issuer(tmp_path):
+    model = nn.Sequential(nn.Linear(40, 60), nn.ReLU(), nn.Linear(60, 3))
+    issuer = open_run(tmp_path / "run", parse_settings({"device": "cpu"}), model, (40,), 3)
+    assert all(each.any() for each in model.parameters())  # the caller's model keeps its weights
+    with issuer.run:
+        yield issuer
+
+
+def test_a_finished_round_holds_neither_its_aggregate_nor_its_first_model(issuer):
+    round = TrainingRound(issuer, 1, Mean())
+    round.accept("a", {name: t + 0.01 for name, t in round.copy_for("a").items()}, 100)
+    round.flush()
+    held = [weakref.ref(state["0.weight"]) for state in (issuer.reference, round.rule.finish().parameters)]
+    assert round.noise and round.finish(lambda _: None) and issuer.reference
+    assert [each() for each in held] == [None, None]
+
+
+def test_a_copy_that_brings_no_update_is_not_kept(issuer):
+    round = Round(issuer, 1, "evaluate")
+    sent = weakref.ref(round.copy_for("a")["0.weight"])
+    assert sent() is None and list(round.outstanding) == ["a"]
+
+
+def test_forgotten_weights_take_no_memory_and_can_be_written_again():
+    model = nn.Sequential(nn.Linear(4096, 4096), nn.BatchNorm1d(4096))
+    model.append(model[0])
+    before = psutil.Process().memory_info().rss
+    forget_weights(model)
+    assert before - psutil.Process().memory_info().rss > model[0].weight.nbytes / 2
+    assert not model[0].weight[-1].any() and model[1].running_var.all()
+    nn.init.ones_(model[0].bias)
+    assert model[2].bias.all() and not model[1].bias.any()
+
+
+def test_states_come_off_a_shelf_whole_and_in_any_order(tmp_path):
+    def state():
+        return {"turned": torch.rand(3, 5).T, "half": torch.rand(()).bfloat16(), "empty": torch.rand(0, 2)}
+
+    shelf, states = Shelf(tmp_path), [state(), state(), {}, state()]
+    places = [shelf.put(each) for each in states[:3]]
+    shelf.get(places[0])
+    places.append(shelf.put(states[3]))
+    for place, put in reversed(list(zip(places, states, strict=True))):
+        torch.testing.assert_close(shelf.get(place), put, rtol=0, atol=0)
