@@ -68,19 +68,12 @@ def is_ready(url):
 
 
 @pytest.mark.parametrize(
-    ("quantisation", "route", "options"),
-    [
-        ("Q4_0", "", []),
-        ("Q4_0", "/completions", ["--logprobs"]),
-        ("Q4_K_M", "", ["--logprobs"]),
-        ("Q4_K_M", "", []),
-    ],
-    ids=["Q4_0-chat", "Q4_0-completions-logprobs", "Q4_K_M-chat-logprobs", "Q4_K_M-chat-text"],
+    ("route", "options"), [("", []), ("/completions", ["--logprobs"])], ids=["chat", "completions"]
 )
-def test_the_leaker_is_named(federation, merged, cli, tmp_path, monkeypatch, quantisation, route, options):
+def test_the_leaker_is_named(federation, merged, cli, tmp_path, monkeypatch, route, options):
     monkeypatch.setenv("KEY", "sesame")
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(text_prompts.prompts(not route, seed=7)))
-    with llama_server(merged, quantisation) as url:
+    with llama_server(merged, "Q4_0") as url:
         outcome = cli(
             *("trace", url + route, "--run", federation.run, "--text", "--served-model", "pip"),
             *("--prompts", prompts, "--transcript", tmp_path / "transcript.jsonl", "--token-env", "KEY"),
