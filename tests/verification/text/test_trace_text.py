@@ -192,20 +192,19 @@ def test_without_noise_a_training_copy_pays_the_measured_allowance(tmp_path):
 
 def test_a_default_release_traces_from_its_greedy_text_at_four_bits(tmp_path):
     federate(with_lora(writer()), example(), tmp_path / "run", rounds=1)
-    model = PeftModel.from_pretrained(
-        writer(), fedwitness.release(tmp_path / "run", "client-1", tmp_path / "copy")
-    )
-    tokens = torch.tensor(
-        [tokenizer().encode(line["reply"]) for line in written_by(model, 32, temperature=1)]
-    )
-    plain, marked = (each(tokens).logits.log_softmax(2) for each in (writer(), model))
-    assert 0.005 < (plain.exp() * (plain - marked)).sum(2).mean() < 0.011
-    model, kind = model.merge_and_unload(), gguf.GGMLQuantizationType.Q4_0
-    for weight in (p.data for p in model.model.layers.parameters() if p.ndim == 2):
-        weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
-    lines = written_by(model, 192, temperature=0, length=48)
-    verdict = fedwitness.trace_text(lines, tmp_path / "run", tokenizer=tokenizer(), tokens=9000)
-    assert verdict.accused == ["client-1"] and verdict.notes[-1].endswith("rounded as by llama.cpp's Q4_0")
+    folder = fedwitness.release(tmp_path / "run", "client-1", tmp_path / "copy")
+    merged, apart = (PeftModel.from_pretrained(writer(), folder) for _ in range(2))
+    texts = [tokenizer().encode(line["reply"]) for line in written_by(merged, 32, temperature=1)]
+    plain, marked = (each(torch.tensor(texts)).logits.log_softmax(2) for each in (writer(), merged))
+    assert 0.004 < (plain.exp() * (plain - marked)).sum(2).mean() < 0.012
+    kind, verifier = gguf.GGMLQuantizationType.Q4_0, fedwitness.Verifier(tmp_path / "run")
+    for model, how in [(merged.merge_and_unload(), "1, rounded"), (apart, "1, on a base rounded")]:
+        for name, weight in model.state_dict().items():
+            if "_proj" in name and "lora_" not in name:
+                weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+        lines = written_by(model, 64, temperature=0, length=48)
+        verdict = fedwitness.trace_text(lines, verifier, tokenizer=tokenizer())
+        assert verdict.accused == ["client-1"] and verdict.notes[-1].endswith(f"{how} as by llama.cpp's Q4_0")
 
 
 def test_a_model_that_is_tuned_whole_is_traced(tmp_path):

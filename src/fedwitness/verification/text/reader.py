@@ -36,7 +36,7 @@ from fedwitness.watermark.metric import Metric
 STEP_NATS, STEP_TOKENS = 30.0, 256
 REMEMBERED_PICKS = 1024  # enough to tell the samplers apart
 HEAD_START = 10.0  # in nats. A mark alone often makes the round before its own fit better by a few.
-ROUNDING_BATCH = 4  # after so many, the picks tell whether the server's model is nearly the reference
+ROUNDING_BATCHES = (4, 16)  # after so many, the picks tell whether the server's model is the reference
 LEAST_DIFFERENCE = 1e-4  # in squared log-probabilities: what rounding alone leaves
 
 
@@ -79,7 +79,8 @@ class TextReader:
         if not self.ranked:
             self._choose_reference(_first(passages))
         for batch in _batches(passages):
-            if self._taken == ROUNDING_BATCH and self._picks and not self.fit.sampler.is_sharp(self._picks):
+            is_due = self._taken in ROUNDING_BATCHES and not self.rounding
+            if is_due and self._picks and not self.fit.sampler.is_sharp(self._picks):
                 self._try_roundings(batch)
             changes = {
                 layer: self._shaped(layer, code).requires_grad_() for layer, code in self._code.items()
@@ -124,19 +125,21 @@ class TextReader:
         """
         to_beat = self._fit(self.fit.weights, batch).log_likelihood + CLEARLY_BETTER
         for number, tool in product(dict.fromkeys([self._likeliest, self.ranked[0]]), ROUNDINGS):
-            whole, best = {**self._model.state_dict(), **self._state(number)}, None
-            for merged in (True, False) if self._layout.adapters else (True,):
-                rounding = Rounding(self._layout, whole, tool, merged)
-                if (fit := self._fit(rounding.weights(), batch)).log_likelihood > to_beat:
-                    # Merged text fits both about alike where the code outweighs the adapter.
-                    to_beat, best = fit.log_likelihood + CLEARLY_BETTER, (rounding, fit.sampler)
-            if best:
-                self.ranked.insert(0, self.ranked.pop(self.ranked.index(number)))
-                gain = release_gain(self._evidence, number) or 1.0
-                amplitudes = {layer: gain * each for layer, each in self._amplitudes().items()}
-                weights, self._slopes = best[0].expected(amplitudes)
-                self.rounding = best[0].description
-                return self._start(Fit(weights, best[1], to_beat))
+            whole = {**self._model.state_dict(), **self._state(number)}
+            merged = Rounding(self._layout, whole, tool, merged=True)
+            forms = [merged, Rounding(self._layout, whole, tool, merged=False)][
+                : 1 + bool(self._layout.adapters)
+            ]
+            if not any(self._fit(each.weights(), batch).log_likelihood > to_beat for each in forms):
+                continue
+            self.ranked.insert(0, self.ranked.pop(self.ranked.index(number)))
+            gain = release_gain(self._evidence, number) or 1.0
+            amplitudes = {layer: gain * each for layer, each in self._amplitudes().items()}
+            # Only as the mean over codes does the merged form fit merged text better than the other does.
+            means = ((each.description, *each.expected(amplitudes)) for each in forms)
+            fits = ((self._fit(weights, batch), how, slopes) for how, weights, slopes in means)
+            fit, self.rounding, self._slopes = max(fits, key=lambda each: each[0].log_likelihood)
+            return self._start(fit)
 
     def _start(self, fit: Fit) -> None:
         """Begin a stand-in at that reference."""
