@@ -70,6 +70,7 @@ def trace_endpoint(
         inputs: Ordinary inputs to ask about, in place of made-up images. Only they can show a student. A
             function gets those that are no images as float32.
     """
+    _keep_freed_memory()
     verifier = run if isinstance(run, Verifier) else Verifier(run)
     runs, model = verifier.runs, _queryable_model(verifier)
     owners = [evidence for evidence in runs if evidence.settings.watermark.common_mark]
@@ -133,6 +134,14 @@ def tests_of(evidence: Evidence, given_inputs: bool) -> int:
     """The most tests that tracing one suspect's answers could make in this run."""
     views = views_of(len(evidence.scheme.layout.carriers)) * looks_for(given_inputs)
     return len(evidence.copies) * views + (len(released_copies(evidence)) if given_inputs else 0)
+
+
+def _keep_freed_memory() -> None:
+    """Free one large block, untouched. glibc then keeps twice that much for reuse, as mallopt(3) says.
+
+    Otherwise it gives back each batch's activations, and a quarter of a trace goes on fresh pages.
+    """
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
 
 
 def _queryable_model(verifier: Verifier) -> nn.Module:
