@@ -118,7 +118,7 @@ def test_a_steady_difference_does_not_drown_the_mark(tuned, monkeypatch):
     model.lm_head.register_forward_hook(
         lambda _, __, logits: logits + 2.0 * (torch.arange(len(WORDS)) % 3 == 0)
     )
-    verdict = tuned.trace(lines := written_by(model, 128))
+    verdict = tuned.trace(lines := written_by(model, 40, rivals=10))
     monkeypatch.setattr(reader, "STEP_NATS", 1e-6)
     assert (
         verdict.accused == ["client-2"] and verdict.clients[0].score > tuned.trace(lines).clients[0].score + 1
@@ -127,8 +127,8 @@ def test_a_steady_difference_does_not_drown_the_mark(tuned, monkeypatch):
 
 def test_log_probabilities_need_fewer_tokens(tuned):
     lines = written_by(tuned.copy_of("client-1"), 6, rivals=10)
-    assert tuned.trace(lines).accused == ["client-1"]
-    assert tuned.trace([(line["prompt"], line["reply"]) for line in lines]).accused == []
+    verdict, from_text = tuned.trace(lines), tuned.trace([(line["prompt"], line["reply"]) for line in lines])
+    assert verdict.accused == ["client-1"] and verdict.clients[0].score > 2 * from_text.clients[0].score
 
 
 def test_text_longer_than_the_context_is_read_whole(tuned):

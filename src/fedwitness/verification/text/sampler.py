@@ -16,7 +16,8 @@ BINS, BINS_PER_ROOT = 192, 32
 GAPS = ((torch.arange(BINS) + 0.5) / BINS_PER_ROOT).square()
 # A cut-off moves by less than a token's own logit does, since its neighbours hold most of the tail.
 CUT_SLOPE = 0.7
-GREEDY = 0.2  # below this temperature. The greedy text of a rounded model fits 0.3 or more.
+# Between these temperatures lies the greedy text of a rounded model, which may seem to have a sharp cut-off.
+GREEDY, SAMPLED = 0.15, 0.45
 CLEARLY_BETTER = 5.0  # in nats: seldom reached by chance
 
 Cut = tuple[str, float]
@@ -86,7 +87,7 @@ class Sampler:
     def is_sharp(self, picks: Picks) -> bool:
         """Whether the picks follow the logits so closely that the server's model can differ only a little."""
         sharp, *_, blurred = (replace(self, blur=each).log_likelihood(picks) for each in CHOICES["blur"])
-        return self.temperature < GREEDY or sharp > blurred + CLEARLY_BETTER
+        return self.temperature < GREEDY or (self.temperature > SAMPLED and sharp > blurred + CLEARLY_BETTER)
 
     def surprise(self, picks: Picks, bins: Tensor, tokens: Tensor) -> Tensor:
         """The gradient of the log-likelihood with respect to the logits. A stray token counts for nothing."""
