@@ -51,10 +51,10 @@ SERVED = {
     "another 4-bit rounding, greedy": (Serving(0.0, text_servers.groups_of_64), MANY),
     "log-probabilities, temperature 0.7": (Serving(0.7, logprobs=True), FEW),
 }
-# Leakers for each way of serving. `standard` has what an hour of one core allows.
+# Leakers for each way of serving. `standard` has what about an hour of one core allows.
 TRIALS = {
     "smoke": {TINY: [1, 0, 0, 1]},
-    "standard": {"SmolLM2": [10] * 10, "distilgpt2": [10] * 7},
+    "standard": {"SmolLM2": [8, 8, 10, 5, 5, 4, 4, 1, 1, 1], "distilgpt2": [2, 2, 2, 2, 2, 2, 1]},
     "full": {name: [10] * len(SERVED) for name in MODELS},
 }
 NULL_TOKENS, LEVELS = 1500, (2, 3, 4)
