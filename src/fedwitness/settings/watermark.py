@@ -22,7 +22,7 @@ class WatermarkSettings(Section):
     release_budget: float | None = Field(None, gt=0, le=1)
     """The same for released copies, which nobody trains on. By default it is `budget`. But if that is left as
     it is too, a Hugging Face language model's releases are marked at 0.008 nats a token, measured on the
-    model's own text, so that text can be traced. That costs under 1% of perplexity."""
+    model's own text, so that text can be traced. That costs 0.8 to 1% of perplexity."""
     solver: Literal["closed-form", "paper"] = "closed-form"
     """How triggers are taught: in closed form, or by the DUW paper's gradient steps."""
     code: bool | None = None
