@@ -41,10 +41,12 @@ class Riders:
     def split(self, arrays: ArrayRecord) -> tuple[ArrayRecord, ArrayRecord]:
         """The model's arrays among the app's own, by name or else at their start, and the riders."""
         names, keys = self._engine.run.start.tensors, self._engine.keys
-        if len(arrays) > len(names) and not keys <= arrays.keys():
+        if len(arrays) <= len(names):
+            return arrays, ArrayRecord()
+        if not keys <= arrays.keys():
             keys = {key for key in arrays if keys_by_name(names, [key])}
             keys = keys if len(keys) == len(names) else {*list(arrays)[: len(names)]}
-        return apart(arrays, keys) if len(arrays) > len(names) else (arrays, ArrayRecord())
+        return apart(arrays, keys)
 
     def hold(self, arrays: ArrayRecord) -> ArrayRecord:
         """Keep the riders of the app's global arrays, and give the model's."""

@@ -76,7 +76,6 @@ class Swap:
             return message
         key = self._key_of_model(message.content)
         arrays = message.content.array_records[key]
-        model, riders = apart(arrays, {*self._model})
         client = witness.name_of(message.metadata.dst_node_id, grid)
         if not witness.training_open and not witness.evaluation_open:
             if message.metadata.message_type.partition(".")[0] == MessageType.TRAIN:
@@ -84,10 +83,10 @@ class Swap:
                     f"{self._name} has clients train without a call of self.configure_train. Their marks "
                     "would settle in the global model, so it cannot be wrapped."
                 )
-            witness.begin_aside(client, model)
+            witness.begin_aside(client, apart(arrays, {*self._model})[0])
         self._arrays_key = key
         sent = engine.send(client, message, key)
-        if riders:
+        if len(arrays) > len(self._model):  # riders share the record
             sent.content[key] = ArrayRecord({**arrays, **sent.content.array_records[key]})
         return sent
 
