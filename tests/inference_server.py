@@ -20,7 +20,22 @@ class Refuse(Exception):
     """A model raises it with a status and a message."""
 
 
-class Handler(BaseHTTPRequestHandler):
+class Replying(BaseHTTPRequestHandler):
+    """Answers with JSON or bytes, and logs nothing."""
+
+    def reply(self, document, status=200, **headers):
+        content = document if isinstance(document, bytes) else json.dumps(document).encode()
+        self.send_response_only(status)
+        for name, value in (headers | {"Content_Length": len(content)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+class Handler(Replying):
     def do_GET(self):
         self.serve("", self.metadata)
 
@@ -86,17 +101,6 @@ class Handler(BaseHTTPRequestHandler):
             described.append(output)
         head = json.dumps({"model_version": self.server.version, "outputs": described}).encode()
         self.reply(head + tensors, **({JSON_LENGTH: len(head)} if tensors else {}))
-
-    def reply(self, document, status=200, **headers):
-        content = document if isinstance(document, bytes) else json.dumps(document).encode()
-        self.send_response_only(status)
-        for name, value in (headers | {"Content_Length": len(content)}).items():
-            self.send_header(name.replace("_", "-"), str(value))
-        self.end_headers()
-        self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
 
 
 @contextmanager

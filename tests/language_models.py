@@ -6,10 +6,11 @@ The server is written from the API's reference, without fedwitness's code.
 import json
 import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from itertools import product
 
 import torch
+from inference_server import Replying
 
 WORDS = ["<end>", "<user>", "<assistant>", "<system>", *(f"w{n}" for n in range(92))]
 TEMPLATE = "{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}<assistant> "
@@ -78,7 +79,7 @@ def written_by(model, count=48, *, temperature=0.8, as_chat=True, length=32, riv
     return lines
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(Replying):
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(self)
@@ -118,17 +119,6 @@ class Handler(BaseHTTPRequestHandler):
 
     def refuse(self, status, message, **headers):
         self.reply({"error": {"message": message, "type": "invalid_request_error"}}, status, **headers)
-
-    def reply(self, body, status=200, **headers):
-        content = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(content)}).items():
-            self.send_header(name.replace("_", "-"), str(value))
-        self.end_headers()
-        self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
 
 
 @contextmanager
