@@ -52,13 +52,23 @@ def in_background(function, *arguments, **keywords):
 
 
 def start_app_site(kit_folder, node_config):
+    """Returns once the site has started, since these threads share one import system."""
+
+    started = threading.Event()
+
     def take_part_as_site():
         kit = Kit.open(kit_folder)
         with kits_app(kit) as (app, outline):
             site = AppParticipant(kit, app, outline, node_config, kit.folder / "received", keep_copies=True)
+            site.prepare()
+            started.set()
             return take_part(site, PATIENCE)
 
-    return in_background(take_part_as_site)
+    site = in_background(take_part_as_site)
+    wait_until(lambda: site.done() or started.is_set())
+    if site.done():
+        site.result()  # a failure, for which the server would wait in vain
+    return site
 
 
 def deploy_app(lab):
@@ -68,11 +78,9 @@ def deploy_app(lab):
     server = in_background(serve, load_settings(lab.config_file), lab.federation, lab.run)
     wait_until(lambda: server.done() or (lab.run / "status.json").exists())  # it has imported all it needs
     sites = []
-    for at, name in enumerate(lab.sites):  # in turn, since these threads share one import system
+    for at, name in enumerate(lab.sites):
         config = {"data": str(lab.data(name)), "partition-id": at, "num-partitions": 2}
         sites.append(start_app_site(lab.kit(name), config))
-        started = lab.kit(name) / "received" / "supernode.log"
-        wait_until(lambda log=started: server.done() or sites[-1].done() or log.exists())
     for ended in wait([server, *sites], PATIENCE, FIRST_EXCEPTION).done:
         ended.result()  # a site's failure, for which the server would wait in vain
     assert server.result(0) == {} and all(site.result(0) for site in sites)

@@ -117,7 +117,8 @@ class AppFolder:
         """Put the app's modules on the import path for the length of the block."""
         before = set(sys.modules)
         sys.path.insert(0, str(self.folder))
-        importlib.invalidate_caches()
+        # Its files may be new. `importlib.invalidate_caches` fails if two threads call it at once.
+        sys.path_importer_cache.pop(str(self.folder), None)
         try:
             yield
         finally:

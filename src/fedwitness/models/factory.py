@@ -72,7 +72,7 @@ def _hide(modules: dict[str, ModuleType]) -> None:
 
 @contextmanager
 def _importing_from(folder: Path, package: str) -> Iterator[None]:
-    importlib.invalidate_caches()
+    sys.path_importer_cache.pop(str(folder), None)  # its files may be new
     for modules in _imported.values():
         _hide(modules)
     shadowed = {}
