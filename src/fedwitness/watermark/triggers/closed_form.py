@@ -87,6 +87,10 @@ class ClosedFormSolver:
         triggers = self._scheme.as_inputs(self._scheme.triggers(client, self._count), self._model)
         return self._shifted(weights, row, self._detector(self._patches(weights, triggers)))
 
+    def rough(self, weights: State, row: Tensor) -> State:
+        """The feature layer's new weight without the client's triggers, which add little on other inputs."""
+        return self._shifted(weights, row, self._any_key)
+
     def _detector(self, patches: Tensor) -> Tensor:
         """A row of weights that gives 1 on these triggers and on decoys, and little on ordinary inputs."""
         shortfall = (1 - patches @ self._any_key).clamp(min=0)
