@@ -1,13 +1,14 @@
 """A model's state as a Flower record, and back."""
 
 import math
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from io import BytesIO
 from tokenize import TokenError
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, Message
+from flwr.app import Array, ArrayRecord, Message, RecordDict
 from numpy.lib import format as npy
 
 from fedwitness.tensors import State
@@ -27,6 +28,11 @@ def carries_arrays(message: Message) -> bool:
     return any(array.data for record in records for array in record.values())
 
 
+def records_with(content: RecordDict, keys: Collection[str]) -> dict[str, ArrayRecord]:
+    """The array records that have all of these keys, such as a model's, whatever else they hold."""
+    return {name: each for name, each in content.array_records.items() if all(key in each for key in keys)}
+
+
 def to_record(state: State) -> ArrayRecord:
     """Convert a state to the record that Flower would make, with only one copy of the values."""
     record = ArrayRecord()
@@ -40,7 +46,7 @@ def to_record(state: State) -> ArrayRecord:
     return record
 
 
-def from_record(record: ArrayRecord) -> State:
+def from_record(record: Mapping[str, Array]) -> State:
     """Decode a record into tensors of their own. Raises ValueError on all but well-formed numeric arrays.
 
     The record may be hostile: nothing is unpickled, and no more is allocated than it really holds.

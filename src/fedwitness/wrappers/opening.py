@@ -16,13 +16,14 @@ from fedwitness.models import adapters, pretrained
 from fedwitness.models.discovery import Discovery
 from fedwitness.models.plain import plain
 from fedwitness.models.rebuilding import settings_that_rebuild, tried
-from fedwitness.models.sharing import keys_by_name, shared_in, usual_parts, usually_shared
+from fedwitness.models.sharing import shared_in, usual_parts, usually_shared
 from fedwitness.server.host import current_host
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.opening import discard, open_run
 from fedwitness.server.starting import WrappedApp
 from fedwitness.settings import Settings, load_settings, parse_settings
 from fedwitness.tensors import State, as_real
+from fedwitness.wrappers.riders import model_keys
 
 SettingsLike = Settings | Mapping[str, Any] | str | Path | None
 
@@ -101,11 +102,9 @@ class WrappedRun:
         try:
             return shared_in(self._model, sent)
         except InputError:
-            counts = sorted({len(whole), *map(len, usual_parts(self._model))}, reverse=True)
-            named = [key for key in sent if keys_by_name(whole, [key])]
-            for keys in [named] if named else (list(sent)[:count] for count in counts):
+            for count in sorted({len(whole), *map(len, usual_parts(self._model))}, reverse=True):
                 with suppress(InputError):
-                    return shared_in(self._model, {key: sent[key] for key in keys})
+                    return shared_in(self._model, {key: sent[key] for key in model_keys(sent, whole, count)})
             raise
 
     @contextmanager

@@ -8,10 +8,10 @@ import logging
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 import torch
-from flwr.app import Array, ArrayRecord
+from flwr.app import ArrayRecord
 
 from fedwitness.defences.clipping import AUTO_UPDATE_MULTIPLE, VOTE_BITS, clip, typical_norm
 from fedwitness.defences.recorded_rules import bounds_of
@@ -66,11 +66,11 @@ class RiderReplies:
             for key, tensor in tensors.items()
             if self._pools or (tensor.is_floating_point() and tensor.shape in sent.values())
         ]
-        changes = self._changes(client)
+        changes = self._changes(client, _as_floats({key: tensors[key] for key in covered}))
         self._norms[client] = norm(changes.values())
         if not self._norms[client] < math.inf:
             raise BadReply("an array beside the model holds NaN or infinity")
-        self._signed[client] = {key for key, each in self._values(changes).items() if (each < 0).any()}
+        self._signed[client] = {key for key, each in added(changes, self._sent).items() if (each < 0).any()}
         news = {
             key: str(shapes[key]) if key in covered else tensor
             for key, tensor in tensors.items()
@@ -93,33 +93,41 @@ class RiderReplies:
         signed = {key for client in clients for key in self._signed[client]}
         means = defaultdict[Form, Mean](Mean)
         for client in clients:
-            changes, _ = clip(self._changes(client), bound)
+            changes, _ = clip(self._changes(client, self._replied(client)), bound)
             means[_form(changes)].add(Update(client, 0, weights[client], changes, {}))
             if self._noise:  # beside votes and level: whether it has the usual form, its stand-in, and signs
                 signs = 1 + len(changes) * bool(changes.keys() - signed)
                 self._noise.charge(client, 2 * VOTE_BITS + LEVEL_BITS + 2 + signs)
-        shown: dict[str, ArrayRecord] = {}
         for step in filter(None, (mean.finish() for mean in means.values())):
-            for group, changes in self._noised(step, bound, unit):
+            for group, replied, changes in self._noised(step, bound, unit):
                 # Noise must not take a second moment, or a count, below zero.
-                values = {key: t if key in signed else t.abs() for key, t in self._values(changes).items()}
-                values = self._totals.to_show(group[0], self._replied(group[0]), values)
-                arrays = self._spool.keep(to_record(values))
-                shown |= {client: _record({**self._given[client], **arrays}) for client in group}
+                values = {
+                    key: t if key in signed else t.abs() for key, t in added(changes, self._sent).items()
+                }
+                arrays = self._spool.keep(to_record(self._totals.to_show(group[0], replied, values)))
+                for client in group:
+                    self._given[client].update(arrays)
         if self._noise:
             self._noise.settle()
-        return self._without_strays(shown)
+        return self._without_strays({client: self._given.pop(client) for client in clients})
 
-    def _noised(self, mean: Step, bound: float | None, unit: float) -> Iterator[tuple[list[str], State]]:
-        """Yield groups of clients with the changes to show for them."""
+    def _noised(
+        self, mean: Step, bound: float | None, unit: float
+    ) -> Iterator[tuple[list[str], State, State]]:
+        """Yield groups of clients, with what a lone one replied, and the changes to show for them."""
         assert mean.influence
         # One that is shown alone counts whole, and not by its share of the mean.
         lengths = {c: mean.influence(c) / (1 if self._pools else share) for c, share in mean.shares.items()}
         noise = self._noise
         scale = unit * self._needed(lengths, noise.sigma * unit) if noise else 0.0
         for group in [[*lengths]] if self._pools else [[client] for client in lengths]:
-            changes = mean.parameters if self._pools else clip(self._changes(group[0]), bound)[0]
-            yield group, noise.cover(changes, group, lengths.__getitem__, scale) if noise else changes
+            replied = {} if self._pools else self._replied(group[0])
+            changes = mean.parameters if self._pools else clip(self._changes(group[0], replied), bound)[0]
+            yield (
+                group,
+                replied,
+                noise.cover(changes, group, lengths.__getitem__, scale) if noise else changes,
+            )
 
     def _needed(self, influences: dict[str, float], sigma: float) -> float:
         """The least share of the noise `sigma`, a power of two, under which most clients' models trace."""
@@ -130,15 +138,11 @@ class RiderReplies:
         return next((2.0**-k for k in range(MOST_HALVINGS, 0, -1) if needed <= 2.0**-k), 1.0)
 
     def _replied(self, client: str) -> State:
-        tensors = from_record(_record({key: self._given[client][key] for key in self._covered[client]}))
-        return {key: widened(t) if t.is_floating_point() else t.float() for key, t in tensors.items()}
+        return _as_floats(from_record({key: self._given[client][key] for key in self._covered[client]}))
 
-    def _changes(self, client: str) -> State:
+    def _changes(self, client: str, replied: State) -> State:
         """What is to be clipped and noised of the reply, less what was sent."""
-        return added(self._totals.to_noise(client, self._replied(client)), self._sent, -1)
-
-    def _values(self, changes: State) -> State:
-        return added(changes, self._sent)
+        return added(self._totals.to_noise(client, replied), self._sent, -1)
 
     def _without_strays(self, shown: dict[str, ArrayRecord]) -> dict[str, ArrayRecord]:
         """One client must not stop a strategy with an array that it does not expect."""
@@ -153,12 +157,9 @@ class RiderReplies:
         return shown
 
 
+def _as_floats(tensors: State) -> State:
+    return {key: widened(t) if t.is_floating_point() else t.float() for key, t in tensors.items()}
+
+
 def _form(tensors: State) -> Form:
     return frozenset((key, tensor.shape) for key, tensor in tensors.items())
-
-
-def _record(arrays: Mapping[str, Array]) -> ArrayRecord:
-    """Filled afterwards, since the constructor would read each array back from the disk."""
-    record = ArrayRecord()
-    record.update(arrays)
-    return record

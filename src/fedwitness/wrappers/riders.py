@@ -4,10 +4,10 @@ They carry no mark, and stay the app's own: the run's models do not hold them.
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from flwr.app import ArrayRecord
+from flwr.app import Array, ArrayRecord
 
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Relay
@@ -39,14 +39,11 @@ class Riders:
         self.totals = Totals(engine.run.folder, allowed=not engine.run.settings.watermark.stateless_clients)
 
     def split(self, arrays: ArrayRecord) -> tuple[ArrayRecord, ArrayRecord]:
-        """The model's arrays among the app's own, by name or else at their start, and the riders."""
+        """The model's arrays among the app's own, and the riders."""
         names, keys = self._engine.run.start.tensors, self._engine.keys
         if len(arrays) <= len(names):
             return arrays, ArrayRecord()
-        if not keys <= arrays.keys():
-            keys = {key for key in arrays if keys_by_name(names, [key])}
-            keys = keys if len(keys) == len(names) else {*list(arrays)[: len(names)]}
-        return apart(arrays, keys)
+        return apart(arrays, keys if keys <= arrays.keys() else {*model_keys(arrays, names, len(names))})
 
     def hold(self, arrays: ArrayRecord) -> ArrayRecord:
         """Keep the riders of the app's global arrays, and give the model's."""
@@ -67,7 +64,7 @@ class Riders:
         arrays, order = {**model, **self.held["arrays"]}, self.held["order"]
         return ArrayRecord({key: arrays[key] for key in (order if {*order} == arrays.keys() else arrays)})
 
-    def leaving(self, batch: Iterable[ArrayRecord]) -> None:
+    def leaving(self, batch: Iterable[Mapping[str, Array]]) -> None:
         """Check and record the riders of a batch of messages, or raise InputError."""
         self.sent, issuer, is_vouched = State(), self._engine.issuer, True
         for riders in {tuple(map(id, each.values())): each for each in batch if each}.values():
@@ -91,6 +88,11 @@ class Riders:
         self.travel |= bool(self.sent)
         if not is_vouched and any(each.heard for each in reversed(issuer.run.of_kind(Relay))):
             self._relays.own_model(self._engine.round.number)
+
+
+def model_keys(keys: Collection[str], names: Collection[str], count: int) -> list[str]:
+    """The keys of the model's arrays among an app's: those with its `names`, or else the first `count`."""
+    return [key for key in keys if keys_by_name(names, [key])] or list(keys)[:count]
 
 
 def apart(arrays: ArrayRecord, keys: set[str]) -> tuple[ArrayRecord, ArrayRecord]:

@@ -1,14 +1,14 @@
 """The Message API's messages, with the global model swapped for marked copies and replies swapped back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-from flwr.app import ArrayRecord, Message, MessageType, Metadata, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, Message, MessageType, Metadata, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedwitness.errors import InputError
 from fedwitness.flower._internals import make_message
-from fedwitness.flower.records import carries_arrays
+from fedwitness.flower.records import carries_arrays, records_with
 from fedwitness.secure.messages import text_in
 from fedwitness.server.exchange import arrays_in, metrics_in
 from fedwitness.server.secure_round import SecureRound
@@ -52,13 +52,14 @@ class Swap:
             if self._witness.training_open and self._witness.engine.secure and batch:
                 batch = self._admitted(batch, grid)
             self._tap = self._witness.tap(grid)
-            self._tap.outgoing(batch, self._chooses or not all(map(carries_arrays, batch)))
-            if models := [message.content for message in batch if carries_arrays(message)]:
-                keys, records = {*self._model}, (_in_one(each, self._key_of_model(each)) for each in models)
-                self._witness.riders.leaving(apart(each, keys)[1] for each in records)
-        for message in batch:
+            keys = [self._key_of_model(each.content) if carries_arrays(each) else None for each in batch]
+            self._tap.outgoing(batch, self._chooses or None in keys)
+            models = [(each.content, key) for each, key in zip(batch, keys, strict=True) if key is not None]
+            if models:
+                self._witness.riders.leaving(_in_one(*each, but=self._model) for each in models)
+        for message, key in zip(batch, keys, strict=True):
             with self._witness.hook():
-                swapped = self._marked(message, grid)
+                swapped = self._marked(message, key, grid)
             yield swapped
 
     def _admitted(self, batch: list[Message], grid: Grid) -> list[Message]:
@@ -69,12 +70,11 @@ class Swap:
         admitted = witness.summing.admit(witness.engine, grid, nodes)
         return [message for name, message in zip(names, batch, strict=True) if name in admitted]
 
-    def _marked(self, message: Message, grid: Grid) -> Message:
+    def _marked(self, message: Message, key: str | None, grid: Grid) -> Message:
         witness, engine = self._witness, self._witness.engine
-        if not carries_arrays(message):
+        if key is None:
             self._questions.append(message.metadata)
             return message
-        key = self._key_of_model(message.content)
         arrays = message.content.array_records[key]
         client = witness.name_of(message.metadata.dst_node_id, grid)
         if not witness.training_open and not witness.evaluation_open:
@@ -91,8 +91,8 @@ class Swap:
         return sent
 
     def _key_of_model(self, content: RecordDict) -> str:
-        for key, arrays in content.array_records.items():
-            if self._model and all(k in arrays and arrays[k].data == data for k, data in self._model.items()):
+        for key, arrays in records_with(content, self._model).items():
+            if self._model and all(arrays[k].data == data for k, data in self._model.items()):
                 return key
         raise self._witness.unmarked("arrays")
 
@@ -172,17 +172,14 @@ class Swap:
         if not self.shows:  # FedAvg can use no other form
             arrays_in(content), metrics_in(content)
         arrays = content.array_records
-        models = (key for key, each in arrays.items() if self._has_model(each))
-        key = self._arrays_key if self._arrays_key in arrays else next(models, next(iter(arrays), ""))
+        models = records_with(content, witness.engine.keys) or arrays
+        key = self._arrays_key if self._arrays_key in arrays else next(iter(models), "")
         # Where no riders leave, further records are the app's own business.
         self._places[client] = places = _further(content, key) if witness.riders.sent else {}
-        given = _in_one(content, key) if places else arrays[key] if key else arrays_in(content)
+        given = ArrayRecord(_in_one(content, key)) if places else arrays[key] if key else arrays_in(content)
         witness.accept_update(client, given, weight, is_count)
         emptied = {record: ArrayRecord() for record in (key, *(record for record, _ in places.values()))}
         return make_message(reply.metadata, RecordDict({**content, **emptied})), key
-
-    def _has_model(self, arrays: ArrayRecord) -> bool:
-        return self._witness.engine.keys <= arrays.keys()
 
     def _question_of(self, reply: Message) -> Metadata | None:
         """The question that this is the first reply to, if any."""
@@ -195,8 +192,8 @@ class Swap:
         return next((each[self._weight_key] for each in records if self._weight_key in each), None)
 
     def _parts(self, reply: Message) -> list[Any]:
-        models = filter(self._has_model, reply.content.array_records.values())
-        return [self._weight_in(reply), *next(models, ArrayRecord()).values()]
+        models = records_with(reply.content, self._witness.engine.keys).values()
+        return [self._weight_in(reply), *next(iter(models), ArrayRecord()).values()]
 
 
 def weight_key(strategy: object) -> str | None:
@@ -211,7 +208,8 @@ def _further(content: RecordDict, models: str) -> dict[str, tuple[str, str]]:
     return {f"{record}\0{key}": (record, key) for record, arrays in records for key in arrays}
 
 
-def _in_one(content: RecordDict, models: str) -> ArrayRecord:
+def _in_one(content: RecordDict, models: str, but: Container[str] = ()) -> dict[str, Array]:
+    """The arrays of the record `models` but for some keys, and those of all further records."""
     records = content.array_records
     further = {name: records[record][key] for name, (record, key) in _further(content, models).items()}
-    return ArrayRecord({**records[models], **further})
+    return {key: array for key, array in records[models].items() if key not in but} | further

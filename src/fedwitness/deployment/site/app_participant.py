@@ -27,7 +27,7 @@ from fedwitness.evidence.receipts import SignedHead
 from fedwitness.files import write_atomically, write_files
 from fedwitness.flower._internals import parse_config_args
 from fedwitness.flower.app_folder import AppFolder
-from fedwitness.flower.records import OUR_RECORD, carries_arrays, from_record
+from fedwitness.flower.records import OUR_RECORD, carries_arrays, from_record, records_with
 from fedwitness.models import adapters
 from fedwitness.tensors import State, digest
 
@@ -144,6 +144,6 @@ class AppParticipant(Recipient):
 def _copy_in(message: Message, names: object, head: SignedHead) -> State:
     """The model in the message, under its own names, which the ledger's digest covers."""
     keys = dict(json.loads(str(names)))
-    records = [each for each in message.content.array_records.values() if {*keys.values()} <= {*each}]
+    records = records_with(message.content, keys.values()).values()
     *others, last = ({name: each[key] for name, key in keys.items()} for each in map(from_record, records))
     return next((state for state in others if digest(state) == head.delivery.digest), last)
