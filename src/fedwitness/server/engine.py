@@ -1,7 +1,6 @@
 """The round engine. Simulations, deployments and both strategy wrappers send and receive through it."""
 
 import json
-import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,8 +10,6 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, Metadata, RecordDict
 
 from fedwitness.defences.mean_scores import mean_scores
-from fedwitness.defences.notices import NO_NOISE
-from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.errors import InputError
 from fedwitness.evidence.entries import Stage
 from fedwitness.evidence.evaluations import Evaluation, record_evaluation
@@ -27,14 +24,11 @@ from fedwitness.server.rounds import Round
 from fedwitness.server.rules.base import Rule
 from fedwitness.server.rules.table import rule_for
 from fedwitness.server.screening import BadReply, Misfit
-from fedwitness.server.secure_round import ANNOUNCED, SecureRound
+from fedwitness.server.secure_round import SecureRound
 from fedwitness.server.signatures import Signatures
 from fedwitness.server.summed_round import SecAggRound
 from fedwitness.server.training_round import TrainingRound
 from fedwitness.tensors import State, digest
-from fedwitness.watermark.coverage import coverage, coverage_warning
-
-logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -44,9 +38,11 @@ class Engine:
     it puts in a message are that client's marked copy, and are in the ledger by then.
     """
 
-    def __init__(self, issuer: Issuer) -> None:
+    def __init__(self, issuer: Issuer, under_secagg: bool = False) -> None:
+        """`under_secagg` says that the app runs Flower's secure aggregation."""
         self.issuer, self.run = issuer, issuer.run
-        self.under_secagg = False  # whether the app runs Flower's secure aggregation
+        own_kind = SecureRound if self.run.settings.aggregation.secure else TrainingRound
+        self.under_secagg, self._kind = under_secagg, SecAggRound if under_secagg else own_kind
         self.programs = Programs(self.run)
         self._keys = {name: name for name in self.run.start.tensors}  # each tensor's key in messages
         self.begin(self.run.latest.round, "evaluate")
@@ -61,22 +57,11 @@ class Engine:
         self, number: int, rule: Rule | None = None, gain: float = 1.0, may_differ: bool = False
     ) -> TrainingRound:
         """Begin a training round. `rule` replaces the settings' one, and `TrainingRound` has the rest."""
-        if not hasattr(self, "training") and (layout := self.run.layout):
-            # Printed, since a log's INFO lines are usually off.
-            if not self.run.settings.clients.group:  # the groups' layouts are all alike
-                print(f"fedwitness: {coverage(layout, self.run.interface)}", file=sys.stderr)
-            if warning := coverage_warning(layout):
-                logger.warning("%s", warning)
-            if self.run.settings.watermark.has_code and not (bounds_of(self.run).covers or self.under_secagg):
-                logger.warning("%s", NO_NOISE)
-        if (aggregation := self.run.settings.aggregation).secure:
-            if not (hasattr(self, "training") or self.run.settings.clients.group):
-                print(f"fedwitness: {ANNOUNCED.format(aggregation.min_sites)}", file=sys.stderr)
-            training: TrainingRound = SecureRound(self.issuer, number, self._keys, gain)
-        elif self.under_secagg:
-            training = SecAggRound(self.issuer, number, may_differ)
-        else:
-            training = TrainingRound(self.issuer, number, rule or rule_for(self.issuer), gain, may_differ)
+        training = self._kind(
+            self.issuer, number, rule or rule_for(self.issuer), gain, may_differ, self._keys
+        )
+        if not hasattr(self, "training"):
+            training.announce()
         self.round, self.training, self._sent = training, training, {}
         return training
 
@@ -104,12 +89,8 @@ class Engine:
         self.claim(client)
         self.programs.note(self.round, *plain.content.config_records.values(), self.round.request)
         content = RecordDict({**plain.content, key: self.copy_for(client)})
-        _add_to_config(content, self.request_of(client))
+        _add_to_config(content, self.round.request_of(client))
         return self.post(client, make_message(plain.metadata, content))
-
-    def request_of(self, client: str) -> Mapping[str, int | float | str]:
-        """Give the further settings that go with the client's copy."""
-        return self.secure.request_of(client) if self.secure else self.round.request
 
     def post(self, client: str, message: Message) -> Message:
         """Note that `message` carries the client's copy. A site also gets the ledger's head to sign for."""

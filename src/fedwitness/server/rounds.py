@@ -51,6 +51,10 @@ class Round:
         self.costs.moved(client, sent=size_in_bytes(copy))
         return copy
 
+    def request_of(self, client: str) -> Mapping[str, int | float | str]:
+        """Give the further settings that go with the client's copy."""
+        return self.request
+
     def settle(self, client: str) -> State:
         """Give what was kept of the client's copy, and forget it: only one reply to it counts."""
         return self._outstanding.take(client)

@@ -27,14 +27,13 @@ from fedwitness.server.issuer import Issuer
 from fedwitness.server.limits import Applied
 from fedwitness.server.noise import LEVEL_BITS
 from fedwitness.server.output_kind import MOST_SUM
-from fedwitness.server.rules.base import Step
+from fedwitness.server.rules.base import Rule, Step
 from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.server.secure_sums import Ask, SecureSums
 from fedwitness.server.summed_round import NOT_MASKED, SummedRound
 from fedwitness.tensors import State, norm
 from fedwitness.theorem.outlook import expected_score
 
-RULE = "secure-mean"
 # At which of its six steps the site left, if at any, and whether each of the two sums was a possible one.
 STEP_BITS = 3 + 2
 # A hostile site may guess the others' votes and cancel them. That raises a clip at most this many times.
@@ -52,15 +51,15 @@ MOST_UNITS = 50  # that the logarithm of a variance moves in a round, so that th
 
 
 class SecureRound(SummedRound):
-    """Takes each site's `offer` in place of its update, and then gets their mean with `sum_up`.
+    """Takes each site's `offer` in place of its update, and then gets their mean with `sum_up`."""
 
-    `keys` has each tensor's key in messages.
-    """
-
+    name = "secure-mean"
     keeps_copies = False  # each site takes its own off its reply
 
-    def __init__(self, issuer: Issuer, number: int, keys: Mapping[str, str], gain: float = 1.0) -> None:
-        super().__init__(issuer, number, RULE, gain)
+    def __init__(
+        self, issuer: Issuer, number: int, rule: Rule, gain: float, may_differ: bool, keys: Mapping[str, str]
+    ) -> None:
+        super().__init__(issuer, number, rule, gain, may_differ, keys)
         reference, changes = issuer.reference, self.changes
         floats = [name for name in changes.statistics if reference[name].is_floating_point()]
         names = {PARAMETERS: changes.learning, STATISTICS: floats}
@@ -80,6 +79,10 @@ class SecureRound(SummedRound):
         self._scales: dict[str, float] = {}  # by block: whole numbers to one unit of the mean
         self._scores: dict[str, float] = {}
         self.means: Metrics = {}  # of the sites' metrics
+
+    def announce(self) -> None:
+        super().announce()
+        self._say(ANNOUNCED.format(self._run.settings.aggregation.min_sites))
 
     def request_of(self, client: str) -> Mapping[str, int | float | str]:
         """Give the setting that asks the client to keep its update, and to make an offer."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from fedwitness.secure.terms import FROZEN, HALF_PRECISION
 from fedwitness.server.changes import holds_differences
 from fedwitness.server.issuer import Issuer
 from fedwitness.server.limits import Applied
-from fedwitness.server.rules.base import Decided, Step
+from fedwitness.server.rules.base import Decided, Rule, Step
 from fedwitness.server.screening import BadReply
 from fedwitness.server.training_round import TrainingRound
 from fedwitness.tensors import State, norm
@@ -26,9 +27,14 @@ IMPOSSIBLE = "honest sites cannot have made it, so one broke the protocol"
 class SummedRound(TrainingRound):
     """A round that takes no single update. Its subclasses decide its step, and its bounds."""
 
-    def __init__(self, issuer: Issuer, number: int, rule: str, gain: float = 1.0) -> None:
-        super().__init__(issuer, number, Decided(rule, None), gain)
+    name: ClassVar[str]  # stands in the ledger for the rule, which a sum leaves no choice of
+
+    def __init__(
+        self, issuer: Issuer, number: int, rule: Rule, gain: float, may_differ: bool, keys: Mapping[str, str]
+    ) -> None:
+        super().__init__(issuer, number, Decided(self.name, None), gain)
         self._applied: Applied | None = None
+        self._asks_form = may_differ and not issuer.run.latest.round
 
     def accept(
         self, client: str, reply: Mapping[str, Tensor], examples: object, counted: bool = True
@@ -54,9 +60,7 @@ class SecAggRound(SummedRound):
     Nothing clips a client, so no theorem covers its copy.
     """
 
-    def __init__(self, issuer: Issuer, number: int, may_differ: bool) -> None:
-        super().__init__(issuer, number, "secure-flower")
-        self._asks_form = may_differ and not issuer.run.latest.round
+    name, can_cover = "secure-flower", False
 
     def take_mean(self, mean: State, claims: Mapping[str, object], made: SecAggSum) -> None:
         """Take the copies off the `mean` of the replies that made these claims, or else drop them all."""

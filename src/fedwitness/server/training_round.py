@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ from pydantic import JsonValue
 from torch import Tensor
 
 from fedwitness.defences.clipping import clip
-from fedwitness.defences.notices import margin_notice, notices_of
+from fedwitness.defences.notices import NO_NOISE, margin_notice, notices_of
 from fedwitness.defences.private_sites import may_follow_sites, noise_to_trace
 from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.errors import InputError
@@ -31,6 +32,7 @@ from fedwitness.server.rules.topagg import TopAgg
 from fedwitness.server.screening import BadReply, screen_examples
 from fedwitness.tensors import State, norm, size_in_bytes, tied_names
 from fedwitness.theorem.outlook import expected_score
+from fedwitness.watermark.coverage import coverage, coverage_warning
 
 # Whether the reply was taken, and which of two stand-ins its influence was measured from.
 REPLY_BITS = 2
@@ -47,13 +49,21 @@ class TrainingRound(Round):
     """Turns one round's replies into the next model.
 
     `gain` is how many times the rule enlarges noise that it is given, as a server's momentum does.
-    `may_differ` says that the replies might hold differences or gradients, and not weights.
+    `may_differ` says that the replies might hold differences or gradients, and not weights. `keys` has each
+    tensor's key in messages, for a round that names tensors to its clients.
     """
 
     keeps_copies = True
+    can_cover = True  # whether noise could hide the clients' codes in this kind of round
 
     def __init__(
-        self, issuer: Issuer, number: int, rule: Rule, gain: float = 1.0, may_differ: bool = False
+        self,
+        issuer: Issuer,
+        number: int,
+        rule: Rule,
+        gain: float = 1.0,
+        may_differ: bool = False,
+        keys: Mapping[str, str] = {},
     ) -> None:
         super().__init__(issuer, number, "train")
         check_rule(issuer.run, rule.name)
@@ -72,6 +82,20 @@ class TrainingRound(Round):
         self._limits = Limits(self._run, number, issuer.standings.before())
         self._backlog = Backlog(self._run.folder)
         self.changes = Changes(issuer, may_differ)
+
+    def announce(self) -> None:
+        """Say how the run marks and aggregates, before a process's first round."""
+        if layout := self._run.layout:
+            self._say(coverage(layout, self._run.interface))
+            if warning := coverage_warning(layout):
+                logger.warning("%s", warning)
+            if self._run.settings.watermark.has_code and self.can_cover and not self._bounds.covers:
+                logger.warning("%s", NO_NOISE)
+
+    def _say(self, text: str) -> None:
+        """Print it, since a log's INFO lines are usually off. Of a run's groups, only the first does."""
+        if not self._run.settings.clients.group:
+            print(f"fedwitness: {text}", file=sys.stderr)
 
     @cached_property
     def noise(self) -> Noise | None:

@@ -66,8 +66,7 @@ class Witness:
         self._open(resume)
 
     def _open(self, resume: bool) -> None:
-        self.engine, self._closed = Engine(self._run.open(resume)), False
-        self.engine.under_secagg = not self._run.bounded
+        self.engine, self._closed = Engine(self._run.open(resume), not self._run.bounded), False
         self.relays = Relays(self.engine.issuer)
         nature = self._nature
         is_guarded = nature.private or nature.robust_rule or not self._run.takes_plain_mean
