@@ -18,7 +18,7 @@ from fedwitness.server.opening import open_run
 from fedwitness.server.starting import KnownData
 from fedwitness.settings import parse_settings
 from fedwitness.tensors import norm
-from fedwitness.watermark.metric import Metric
+from fedwitness.watermark.marker import Marker
 
 
 def start(folder, model, test_inputs=None, **watermark):
@@ -84,7 +84,7 @@ def test_every_kind_of_run_is_rehearsed_and_can_be_retried(way, tmp_path, monkey
         return federate(way, tmp_path, rounds=1)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Metric, "add_softened", lambda self, rows, code, amplitude: code.copy_(1.001 * rows))
+        patch.setattr(Marker, "_coded", lambda self, _, layer, gain: 1.001 * self._weights[f"{layer}.weight"])
         with pytest.raises(InputError, match="could not be traced"):
             run()
     run()

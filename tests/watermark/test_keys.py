@@ -40,12 +40,12 @@ def test_any_stretch_of_a_stream_reads_alone(start, count):
     assert torch.equal(stream.gaussian(count, start=start), stream.gaussian(700)[start : start + count])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("count", [0, 1, 70_001])
-def test_a_long_stream_fills_any_type_with_the_same_levels(dtype, count):
-    stream, room = KEYS.stream("any"), torch.zeros(count + 1, dtype=dtype)
-    stream.fill_gaussian(room[1:], start=5)
-    assert room.tolist() == [0, *GAUSSIAN_LEVELS[stream.octets(count, 5)].tolist()]
+def test_a_long_stream_gives_the_same_levels_in_any_type(dtype, count):
+    stream, like = KEYS.stream("any"), torch.empty(0, dtype=dtype)
+    levels = torch.from_numpy(GAUSSIAN_LEVELS[stream.octets(count, 5)])
+    torch.testing.assert_close(stream.gaussian(count, start=5, like=like), levels.to(dtype), rtol=0, atol=0)
 
 
 def test_codes_of_different_copies_are_unrelated():

@@ -8,6 +8,7 @@ from fedwitness.data import as_inputs
 from fedwitness.evidence import paths
 from fedwitness.evidence.reading import Evidence
 from fedwitness.models.interface import Batch, Interface
+from fedwitness.models.products import quick_linears
 from fedwitness.models.running import probing
 from fedwitness.tensors import State
 from fedwitness.watermark.images import make_anchors
@@ -45,7 +46,7 @@ def ordinary_inputs(run: Evidence) -> Tensor | None:
 def _accepts(model: nn.Module, interface: Interface, batch: Batch) -> bool:
     """Whether the model runs on the batch. Made-up tokens may lack the placeholders for an image."""
     try:
-        with probing(model):
+        with torch.no_grad(), probing(model), quick_linears(model):
             interface.run(model, batch)
     except Exception:  # the model is the user's code
         return False

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedwitness.models.outputs import predictions_in
+from fedwitness.models.products import quick_linears
 
 CPU_BATCH = 32  # a larger batch's activations leave the cache, and take fresh pages every time
 
@@ -71,7 +72,7 @@ def input_of(layer: str, model: nn.Module, weights: Mapping[str, Tensor], inputs
         reached.append(arguments[0])
         raise _Reached
 
-    with model.get_submodule(layer).register_forward_pre_hook(stop), suppress(_Reached):
+    with model.get_submodule(layer).register_forward_pre_hook(stop), quick_linears(model), suppress(_Reached):
         functional_call(model, dict(weights), inputs, tie_weights=False)
     return reached[0]
 

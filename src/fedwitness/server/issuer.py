@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -82,7 +83,8 @@ class Issuer:
                 marker, origin = self._current_marker(), self.run.origin(self.number)
                 gain = self._release_gain(marker) if stage == "release" else 1.0
                 copy = marker.mark(CopyId(client, round, stage, origin), row, len(self.run.clients), gain)
-        mark_norm = _distance(copy, reference)
+        with ThreadPoolExecutor(1) as pool:  # each reads the whole copy, on one core
+            hashed, mark_norm = pool.submit(digest, copy), _distance(copy, reference)
         if marked and not 0 < mark_norm < float("inf"):
             raise InputError(
                 "This model cannot be marked: its weights are all zero, or training has diverged."
@@ -93,7 +95,7 @@ class Issuer:
                 round=round,
                 stage=stage,
                 model=self.number,
-                digest=digest(copy),
+                digest=hashed.result(),
                 marked=marked,
                 mark_norm=mark_norm,
                 origin=origin,

@@ -11,6 +11,7 @@ import hmac
 import json
 import math
 from dataclasses import dataclass, field
+from functools import cache
 from statistics import NormalDist
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ import numpy.typing as npt
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 if TYPE_CHECKING:  # checking a ledger needs the keys, and starts faster without torch
+    import torch
     from torch import Tensor
 
 SECRET_BYTES = 32
@@ -37,9 +39,15 @@ def _gaussian_levels() -> npt.NDArray[np.float32]:
 
 
 GAUSSIAN_LEVELS = _gaussian_levels()
-# Looking up two values at once halves the cost of a long code.
-_LEVEL_PAIRS = GAUSSIAN_LEVELS[np.arange(1 << 16, dtype="<u2").view(np.uint8)].view(np.uint64)
-_PAIRS_AT_ONCE = 1 << 14  # NumPy widens the indices first, and this many stay in the cache
+
+
+@cache
+def _level_pairs(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The two levels for each two bytes, as one word. Looking them up at once halves a long code's cost."""
+    import torch
+
+    levels = torch.from_numpy(GAUSSIAN_LEVELS[np.arange(1 << 16, dtype=np.uint16).view(np.uint8)])
+    return levels.to(device, dtype).view({2: torch.int32, 4: torch.int64}[dtype.itemsize])
 
 
 @dataclass(frozen=True)
@@ -52,29 +60,21 @@ class Stream:
         """`count` bytes of the stream, from `start` on."""
         block, skip = divmod(start, 16)
         cipher = Cipher(algorithms.AES(self.key), modes.CTR(block.to_bytes(16, "big")))
-        return np.frombuffer(cipher.encryptor().update(bytes(skip + count)), np.uint8, offset=skip)
+        octets = np.empty(skip + count + 15, np.uint8)  # the cipher asks for that much room to spare
+        cipher.encryptor().update_into(bytes(skip + count), octets.data)
+        return octets[skip : skip + count]
 
-    def gaussian(self, *shape: int, start: int = 0) -> Tensor:
-        """A tensor of nearly standard normal values, from `start` on."""
+    def gaussian(self, *shape: int, start: int = 0, like: Tensor | None = None) -> Tensor:
+        """Nearly standard normal values from `start` on: float32 on the CPU, or of the kind of `like`."""
         import torch
 
-        return self.fill_gaussian(torch.empty(shape, dtype=torch.float32, device="cpu"), start)
-
-    def fill_gaussian(self, out: Tensor, start: int = 0) -> Tensor:
-        """Write what `gaussian` gives to a contiguous tensor of any floating-point type, on any device."""
-        import torch
-
-        octets = self.octets(out.numel(), start)
-        if not (out.is_cpu and out.dtype == torch.float32):  # a quarter of the bytes on the bus
-            indices = torch.tensor(octets, device=out.device).int()
-            return out.copy_(out.new_tensor(GAUSSIAN_LEVELS)[indices].view(out.shape))
-        values, even = out.view(-1).numpy(), len(octets) // 2 * 2
-        values[even:] = GAUSSIAN_LEVELS[octets[even:]]
-        pairs, filled = octets[:even].view("<u2"), values[:even].view(np.uint64)
-        for first in range(0, len(pairs), _PAIRS_AT_ONCE):
-            part = slice(first, first + _PAIRS_AT_ONCE)
-            _LEVEL_PAIRS.take(pairs[part], out=filled[part], mode="wrap")  # "raise" would buffer `out`
-        return out
+        count, odd = math.prod(shape), start % 2
+        dtype, device = (torch.float32, torch.device("cpu")) if like is None else (like.dtype, like.device)
+        pairs = torch.from_numpy(self.octets((odd + count + 1) // 2 * 2, start - odd).view(np.uint16))
+        looked_up = dtype if dtype.itemsize == 2 else torch.float32
+        # Only a byte a value crosses the bus to a GPU.
+        words = _level_pairs(looked_up, device).index_select(0, pairs.to(device).int())
+        return words.view(looked_up)[odd : odd + count].view(shape).to(dtype)
 
     def uniform(self, *shape: int) -> Tensor:
         """A tensor of values drawn evenly from the 256 grey levels in [0, 1]."""

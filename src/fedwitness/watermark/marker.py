@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -10,18 +11,22 @@ from torch import Tensor, nn
 
 from fedwitness.models.evaluation import device_of
 from fedwitness.models.interface import Batch
+from fedwitness.models.products import LEAST_VALUES
 from fedwitness.models.running import widened
-from fedwitness.tensors import State
+from fedwitness.tensors import State, size_in_bytes
 from fedwitness.watermark.code.calibration import Calibration, calibrate, coded_size
 from fedwitness.watermark.code.distillation import DistillationCode, sample_of
 from fedwitness.watermark.keys import CopyId
 from fedwitness.watermark.layout import weight_name
+from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.scheme import Scheme
 from fedwitness.watermark.triggers.closed_form import ClosedFormSolver
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
 
 # A code is made a few rows at a time, which stay in the cache. Fewer rows would make slow products.
 CHUNK, LEAST_ROWS = 1 << 19, 128
+# Bytes of a copy that leave a GPU without a wait for each tensor. torch never frees the memory that it pins.
+MOST_PINNED = 1 << 27
 AMPLE_SCORE = 9.0  # real students lose a third or so of what a perfect one scores
 
 logger = logging.getLogger(__name__)
@@ -89,12 +94,8 @@ class Marker:
             )
         if self._against_distillation and copy.stage == "release":  # training would reveal all of it
             changed |= self._taught_head(copy, self._weights | scheme.interface.with_aliases(changed))
-        changed = scheme.interface.with_aliases(changed)
-        marked = {
-            name: changed[name].to(plain).contiguous() if name in changed else plain
-            for name, plain in self._reference.items()
-        }
-        return scheme.interface.as_held(marked)
+        brought = _brought_back(scheme.interface.with_aliases(changed), self._reference)
+        return scheme.interface.as_held(self._reference | brought)
 
     def _taught_head(self, copy: CopyId, weights: State) -> State:
         assert self._against_distillation
@@ -118,8 +119,22 @@ class Marker:
             )
         return code
 
+    @cached_property
+    def _quick_metrics(self) -> dict[str, Metric]:
+        """Metrics in bfloat16 for large layers, on processors that multiply those twice as fast or more."""
+        return {
+            layer: replace(metric, directions=metric.directions.bfloat16())
+            for layer in (self._calibration.roundable if torch.cpu._is_avx512_bf16_supported() else ())
+            if (metric := self._calibration.metrics[layer]).energy.numel()
+            and metric.energy.is_cpu
+            and metric.energy.dtype == torch.float32
+            and self._weights[self._scheme.layout.coded(layer)].numel() >= LEAST_VALUES
+        }
+
     def _coded(self, copy: CopyId, layer: str, gain: float) -> Tensor:
         layout, metric = self._scheme.layout, self._calibration.metrics[layer]
+        if copy.stage != "release":  # a trace from text rebuilds a release, down to how it is rounded
+            metric = self._quick_metrics.get(layer, metric)
         weight, code = layout.carrier(layer, self._weights), self._scheme.keys.code(copy, layer)
         coded, width = _blank_like(weight), weight[0].numel()
         amplitude = self.amplitudes[layer]
@@ -129,12 +144,25 @@ class Marker:
         step = max(LEAST_ROWS, CHUNK // width) if weight.is_cpu else len(weight)
         for first in range(0, len(weight), step):
             rows = weight[first : first + step].flatten(1)
-            values = code.fill_gaussian(coded[first : first + step].flatten(1), first * width)
+            values = code.gaussian(*rows.shape, start=first * width, like=metric.directions)
             # The row for padding is zero, and training would never bring it back.
             if layout.kind(layer).table:
                 values *= rows.any(1, keepdim=True)
-            metric.add_softened(rows, values, amplitude)
+            out = coded[first : first + step].flatten(1)
+            torch.add(rows, out.copy_(metric.soften(values)), alpha=amplitude, out=out)
         return layout.as_stored(layer, coded, self._weights[layout.coded(layer)].shape)
+
+
+def _brought_back(changed: State, reference: State) -> State:
+    """The tensors, contiguous, with the devices and types of the reference's."""
+    cards = {each.device for each in changed.values() if each.is_cuda}
+    pinned = bool(cards) and size_in_bytes(changed) <= MOST_PINNED
+    brought = {
+        n: changed[n].contiguous().to(t, non_blocking=pinned) for n, t in reference.items() if n in changed
+    }
+    for card in cards:
+        torch.cuda.synchronize(card)
+    return brought
 
 
 def _blank_like(weight: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,8 +18,9 @@ from fedwitness.models.discovery import refusal
 from fedwitness.models.interface import Batch
 from fedwitness.models.kinds import DENSE
 from fedwitness.models.outputs import has_class_logits, predictions_in
+from fedwitness.models.products import quick_linears
 from fedwitness.models.running import probing
-from fedwitness.models.watching import in_batches, patches, watching
+from fedwitness.models.watching import in_batches, patches
 from fedwitness.tensors import State
 from fedwitness.watermark.code.gradients import Gradient, Tape
 from fedwitness.watermark.layout import Layout, family_of
@@ -27,6 +29,9 @@ from fedwitness.watermark.scheme import Scheme
 
 # For the noise alone. An untrained classifier's scores hardly spread, and it has no accuracy to lose.
 LEAST_SCORE_SPREAD = 1.0
+# Rounding to bfloat16 adds white noise of about 0.4% of a code. Where a white code would be at most this many
+# times as loud as the softened one, that adds under 1% to the code's effect.
+MOST_SOFTENING = 32
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Calibration:
     # For each way of running the model: how far white noise of deviation 1 on every trained weight moves the
     # outputs, and their spread.
     responses: Sequence[tuple[float, float]] = ()
+    roundable: Collection[str] = ()  # the layers whose code is as faint if it is softened in bfloat16
 
     def sensitivity(self, is_classifier: bool) -> float:
         """The largest effect of that noise on the outputs, over their spread."""
@@ -104,6 +110,7 @@ def calibrate(
         sensitivity = _Pass("sensitivity", layout.changed, note_effect, trained)
         spread, slope = _differentiate(scheme, model, weights, few, directions, sensitivity)
 
+    roundable = [layer for layer in effects if 0 < slopes[layer] <= MOST_SOFTENING * effects[layer]]
     for layer, guess in _guessed_effects(scheme, weights, slopes, spread).items():
         slope = math.sqrt(slope**2 + max(0.0, guess**2 - slopes.get(layer, 0.0) ** 2))
         effects[layer] = max(effects.get(layer, 0.0), guess)
@@ -128,7 +135,8 @@ def calibrate(
         if dtype := interface.narrow.get(layout.coded(layer)):  # a fainter code would be rounded away
             least = torch.finfo(getattr(torch, dtype)).eps * rms(layout.carrier(layer, weights))
             amplitudes[layer] = max(amplitudes[layer], least)
-    return Calibration(metrics, amplitudes, allowed, samples.get(layout.feature_layer or ""), responses)
+    fed = samples.get(layout.feature_layer or "")
+    return Calibration(metrics, amplitudes, allowed, fed, responses, roundable)
 
 
 def coded_size(layout: Layout, layer: str, weights: State) -> float:
@@ -307,21 +315,24 @@ def _sample_inputs(scheme: Scheme, model: nn.Module, weights: State, anchors: Te
         and layer not in layout.stored_as
         and isinstance(model.get_submodule(layer), nn.Linear | nn.Conv2d)
     ]
-    samples: dict[str, list[Tensor]] = {}
+    samples = defaultdict[str, dict[int, Tensor]](dict)
     batches = in_batches(anchors, math.ceil(len(anchors) / recipe.forward_parts))
     wanted = recipe.samples // len(batches) + 1
-    for number, batch in enumerate(batches):
-        with watching(model, layers) as seen:
-            scheme.interface.run(model, [batch], weights)
-        for layer, call in seen.items():
-            if not call.output.numel():  # an expert that was given no rows
-                continue
-            positions = max(1, call.output[0].numel() // len(weights[layout.weight(layer)]))
-            fed = torch.atleast_2d(call.input)
-            # Anchors come in a cycle of kinds, so each batch gives others of them.
-            stride = len(fed) // max(math.ceil(recipe.least_sampled / len(batches)), wanted // positions) | 1
-            few = fed[number % min(stride, len(fed)) :: stride]
-            rows = patches(model.get_submodule(layer), few).flatten(0, 1)
-            # An odd stride, so that the sample does not keep to one column of the map.
-            samples.setdefault(layer, []).append(rows[:: len(rows) // wanted | 1].clone())
-    return {layer: torch.cat(rows) for layer, rows in samples.items()}
+
+    def keep(layer: str, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if not output.numel():  # an expert that was given no rows
+            return
+        positions = max(1, output[0].numel() // len(weights[layout.weight(layer)]))
+        fed = torch.atleast_2d(inputs[0])
+        # Anchors come in a cycle of kinds, so each batch gives others of them.
+        stride = len(fed) // max(math.ceil(recipe.least_sampled / len(batches)), wanted // positions) | 1
+        rows = patches(module, fed[number % min(stride, len(fed)) :: stride]).flatten(0, 1)
+        # An odd stride, so that the sample does not keep to one column of the map.
+        samples[layer][number] = rows[:: len(rows) // wanted | 1].clone()
+
+    with torch.no_grad(), quick_linears(model), ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(model.get_submodule(layer).register_forward_hook(partial(keep, layer)))
+        for number in range(len(batches)):
+            scheme.interface.run(model, [batches[number]], weights)
+    return {layer: torch.cat([*rows.values()]) for layer, rows in samples.items()}

@@ -13,6 +13,7 @@ from torch.func import functional_call
 from fedwitness.models.evaluation import device_of, on_device_of
 from fedwitness.models.outputs import main_scores
 from fedwitness.models.pretrained import context_of
+from fedwitness.models.products import quick_linears
 from fedwitness.models.running import probing, widened
 from fedwitness.tensors import State
 from fedwitness.watermark.scheme import Scheme
@@ -35,7 +36,7 @@ def gain_for_text(
     on real text varies severalfold with the family of model, and from round to round.
     """
     try:
-        with probing(model := build()):
+        with probing(model := build()), quick_linears(model):
             texts = _written(scheme, model).split(TEXTS)
             divergences = [
                 _divergence(*(_log_chances(scheme, model, state, own) for state in (unmarked, copy)))

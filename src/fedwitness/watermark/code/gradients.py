@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from fedwitness.models.products import plain_linears, product
 from fedwitness.overrides import overridden
 
 LEAST_SAVING = 2  # times fewer rows in the factors than on either side of the weight, to pay for their upkeep
@@ -31,13 +32,13 @@ class Gradient:
     @cached_property
     def condensed(self) -> Tensor:
         """A matrix that gives the gradient's norm, also after any linear map of the rows."""
-        return self.right if self.left is None else _root(self.left) @ self.right
+        return self.right if self.left is None else product(_root(self.left), self.right.T)
 
     def strongest(self, count: int) -> Self:
         """The `count` rows of the largest norms, in that order."""
         if self.left is None:
             return replace(self, right=self.right[self.right.norm(dim=1).argsort(descending=True)[:count]])
-        norms = (self.left.T @ _root(self.right).T).norm(dim=1)
+        norms = product(_root(self.right), self.left.T).norm(dim=0)
         return replace(self, left=self.left.T[norms.argsort(descending=True)[:count]].T)
 
     def rows(self, choose: Callable[[Tensor], Tensor]) -> Tensor:
@@ -61,9 +62,8 @@ class Tape:
     def recording(self, model: nn.Module, names: Collection[str]) -> Iterator[None]:
         """Run the model on the `leaves` within this. The gradients of `names` may come as factors."""
         with ExitStack() as stack:
-            for path, module in model.named_modules():
-                is_plain = type(module).forward is nn.Linear.forward and "forward" not in vars(module)
-                if is_plain and (name := f"{path}.weight") in names:
+            for path, module in plain_linears(model):
+                if (name := f"{path}.weight") in names:
                     stack.enter_context(overridden(module, forward=partial(self._linear, name, module)))
             yield
 
@@ -127,10 +127,10 @@ class _Factored(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, factors: Factors) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.factors = factors
-        return inputs @ weight.T
+        return product(inputs, weight)
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, None, None]:
         inputs, weight = ctx.saved_tensors
         ctx.factors.append((slope, inputs))
-        return slope.to(weight.dtype) @ weight if ctx.needs_input_grad[0] else None, None, None
+        return product(slope.to(weight.dtype), weight.T) if ctx.needs_input_grad[0] else None, None, None

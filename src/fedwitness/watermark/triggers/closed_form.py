@@ -1,5 +1,7 @@
 """DUW's injection, solved in closed form: a client costs one forward pass, often of a few triggers."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
@@ -50,10 +52,9 @@ class ClosedFormSolver:
         most_gain = (recipe.training_gain if for_training else recipe.release_gain) * _gain(
             weight.flatten(1), recipe.gain_steps
         )
+        fitted = Metric.fit(calibration.features_fed, recipe.rank, 1.0, update, recipe.update_weight)
         for ridge in recipe.ridges[-1:] if for_training else recipe.ridges:
-            self._metric = Metric.fit(
-                calibration.features_fed, recipe.rank, ridge, update, recipe.update_weight
-            )
+            self._metric = replace(fitted, ridge=ridge)
             self._any_key = self._metric.steer(
                 decoy_patches, decoys.new_ones(recipe.decoys, 1), recipe.slack
             )[0]
