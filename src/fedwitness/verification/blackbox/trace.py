@@ -13,13 +13,12 @@ from torch import Tensor, nn
 from fedwitness.data.labels import spread
 from fedwitness.errors import InputError
 from fedwitness.evidence.reading import Evidence
-from fedwitness.theorem.threshold import views_of
 from fedwitness.verification.blackbox.answers import Predict, Questioner, are_labels, likeness
 from fedwitness.verification.blackbox.endpoint import Endpoint
 from fedwitness.verification.blackbox.local import predictor_of
 from fedwitness.verification.blackbox.ownership import ownership_log10_p
 from fedwitness.verification.blackbox.queries import given_inputs, most_doubtful, opening_queries
-from fedwitness.verification.blackbox.reader import AnswerReader, looks_for, unmarked_scores
+from fedwitness.verification.blackbox.reader import AnswerReader, tests_for, unmarked_scores
 from fedwitness.verification.blackbox.students import TAUGHT, released_copies, students_source
 from fedwitness.verification.loading import load_suspect
 from fedwitness.verification.references import References
@@ -108,9 +107,9 @@ def trace_endpoint(
         notes.append("only the code against distillation was read; --all-rounds reads the other too")
     else:
         ranked = _ranked(fits[evidence], evidence)
-        reader = AnswerReader(evidence, references[evidence], model, ranked[0])
-        reader.question(asking, images, answers, queries - asking.asked if pool is None else 0)
-        notes += reader.feed(searches[evidence], ranked, looks_for(pool is not None))
+        reader = AnswerReader(evidence, references[evidence], model, ranked[0], images, answers)
+        reader.question(asking, queries - asking.asked if pool is None else 0)
+        notes += reader.feed(searches[evidence], ranked, given_inputs=pool is not None)
     if named:
         notes.append(TAUGHT)
     if pool is None and any(map(released_copies, runs)):
@@ -132,8 +131,8 @@ def trace_endpoint(
 
 def tests_of(evidence: Evidence, given_inputs: bool) -> int:
     """The most tests that tracing one suspect's answers could make in this run."""
-    views = views_of(len(evidence.scheme.layout.carriers)) * looks_for(given_inputs)
-    return len(evidence.copies) * views + (len(released_copies(evidence)) if given_inputs else 0)
+    each = tests_for(len(evidence.scheme.layout.carriers))
+    return len(evidence.copies) * each + (len(released_copies(evidence)) if given_inputs else 0)
 
 
 def _keep_freed_memory() -> None:
