@@ -15,17 +15,17 @@ LEAST_VALUES = 1 << 16  # in a weight: with fewer, the call to oneDNN costs what
 FEW_ROWS = 64  # oneDNN rearranges its second factor first, so with so few rows that had better be they
 
 
-def product(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`, to the same precision."""
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows @ weight.T + bias`, to the precision of torch's own `linear`."""
     if not (HAS_BOTH and _is_large(weight) and _is_plain(rows) and rows.shape[-1:] == weight.shape[1:]):
-        return nn.functional.linear(rows, weight)
+        return nn.functional.linear(rows, weight, bias)
     linear = partial(torch.ops.mkldnn._linear_pointwise, B=None, attr="none", scalars=[], algorithm="")
     flat = rows.reshape(-1, rows.shape[-1]).contiguous()
     if weight.T.is_contiguous() or len(flat) > FEW_ROWS:
         output = linear(flat, weight if weight.T.is_contiguous() else weight.contiguous())
     else:
         output = linear(weight, flat).T.contiguous()
-    return output.view(*rows.shape[:-1], -1)
+    return (output if bias is None else output.add_(bias)).view(*rows.shape[:-1], -1)
 
 
 def _is_large(weight: Tensor) -> bool:
@@ -55,8 +55,7 @@ def quick_linears(model: nn.Module) -> Iterator[None]:
     """Within this, the model's large linear layers use `product`."""
 
     def forward(module: nn.Linear, input: Tensor) -> Tensor:
-        output = product(input, module.weight)
-        return output if module.bias is None else output.add_(module.bias)
+        return product(input, module.weight, module.bias)
 
     with ExitStack() as stack:
         for _, module in plain_linears(model):

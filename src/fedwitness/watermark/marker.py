@@ -24,7 +24,7 @@ from fedwitness.watermark.triggers.closed_form import ClosedFormSolver
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
 
 # A code is made a few rows at a time, which stay in the cache. Fewer rows would make slow products.
-CHUNK, LEAST_ROWS = 1 << 19, 128
+CHUNK, LEAST_ROWS = 1 << 19, 64
 # Bytes of a copy that leave a GPU without a wait for each tensor. torch never frees the memory that it pins.
 MOST_PINNED = 1 << 27
 AMPLE_SCORE = 9.0  # real students lose a third or so of what a perfect one scores

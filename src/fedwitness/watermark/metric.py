@@ -58,7 +58,7 @@ class Metric:
         if not len(self.energy):
             return rows
         along = product(rows, self.directions.T).mul_(self._damping)
-        return product(along, self.directions).add_(rows)
+        return product(along, self.directions, rows)
 
     @cached_property
     def _damping(self) -> Tensor:
