@@ -1,5 +1,6 @@
 """The public port, over real TLS on loopback, with nodes that the test drives by hand."""
 
+import gc
 import json
 import shutil
 import threading
@@ -209,6 +210,21 @@ def test_a_small_upload_that_repeats_its_parts_counts_at_its_full_size(box, monk
     sent = box.send(node)
     node.push(Message(arrays(*sizes, fill=7), reply_to=node.pull()))
     assert "more than the limit" in box.grid.pull_messages(sent)[0].error.reason
+
+
+def test_an_upload_is_held_once_without_help_from_the_garbage_collector(box):
+    node, size = box.node("a"), LIMIT // 8
+    box.send(node)
+    reply = Message(arrays(*[size] * 6), reply_to=node.pull())
+    gc.disable()
+    tracemalloc.start()
+    try:
+        node.push(reply)
+        bodies = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/starlette/*")])
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert not [trace for trace in bodies.traces if trace.size >= size]
 
 
 def test_an_array_cannot_be_made_of_other_arrays():

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import Message
+from flwr.app.message.arraychunk import ArrayChunk
 from flwr.app.message.message import make_message
 from flwr.common.constant import (
     HEARTBEAT_DEFAULT_INTERVAL,

@@ -1,5 +1,6 @@
 """Sending copies over a Flower grid a few at a time."""
 
+import gc
 import time
 from collections.abc import Callable, Iterable, Iterator
 
@@ -37,7 +38,8 @@ def exchange(
         if pushed := message is not None:
             # A rejected push gives an empty id in deployment, and none in simulation.
             sent_at |= {each: time.monotonic() for each in grid.push_messages([message]) if each}
-            del message  # it is as large as the model
+            del message
+            _free_messages()
         elif not sent_at:
             return
         replies = list(grid.pull_messages(list(sent_at))) if sent_at else []
@@ -51,8 +53,18 @@ def exchange(
             if sent_at.pop(replies[0].metadata.reply_to_message_id, None) is not None:
                 yield replies[0]
             del replies[0]
+            _free_messages()
         if timeout is not None:
             sent_at = {each: at for each, at in sent_at.items() if polled - at < timeout}
+
+
+def _free_messages() -> None:
+    """Free those that are done with, each as large as the model.
+
+    Flower's views of a message, such as `array_records`, are cycles that hold all of it. They are young, so
+    the slow search of the oldest generation is not needed.
+    """
+    gc.collect(1)
 
 
 def failure_in(reply: Message, sent: Metadata) -> str | None:

@@ -14,9 +14,9 @@ from google.protobuf.message import DecodeError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, PlainTextResponse
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from fedwitness.deployment.common import site_keys
@@ -53,6 +53,17 @@ HOLD_SECONDS = 20  # a SuperNode waits 30 for an answer
 HOLD_STEP = 0.05
 
 
+class _Translation(ProtobufTranslationMiddleware):
+    """Lets go of each request's content. Starlette leaves it in a cycle, where uploads would pile up."""
+
+    async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
+        try:
+            return await super().dispatch(request, call_next)
+        finally:
+            vars(request).pop("_body", None)
+            request.state.protobuf_request = None
+
+
 def fleet_app(link: Link) -> FastAPI:
     """Build the SuperLink's app without its control and runtime routes, which need no login."""
     for path, expected in FLEET_ROUTES.items():
@@ -63,7 +74,7 @@ def fleet_app(link: Link) -> FastAPI:
             )
     middleware = [
         Middleware(BaseHTTPMiddleware, dispatch=http_error_translator),
-        Middleware(ProtobufTranslationMiddleware),
+        Middleware(_Translation),
         Middleware(NodeAuthMiddleware),
     ]
     app = FastAPI(openapi_url=None, middleware=middleware)

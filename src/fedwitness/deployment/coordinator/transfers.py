@@ -6,7 +6,7 @@ from pathlib import Path
 from fedwitness.files import nameless_file
 from fedwitness.flower._internals import InMemoryObjectStore, ObjectTree, iterate_object_tree
 
-IN_MEMORY_BYTES = 64 << 20  # a small model's round never touches the disk
+IN_MEMORY_BYTES = 16 << 20  # a small model's round never touches the disk
 # Flower cuts arrays into chunks of 5 MiB. Each gets a slot of its own, whose unused end takes no space.
 SMALLEST_BYTES, SLOT_BYTES = 64 << 10, 8 << 20
 

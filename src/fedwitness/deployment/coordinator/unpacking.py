@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterable
+from io import BytesIO
 
 from flwr.app import Array, Message
 
 from fedwitness.flower._internals import (
+    ArrayChunk,
     ObjectTree,
     get_object_body,
     get_object_head_values_from_object_content,
@@ -13,7 +15,6 @@ from fedwitness.flower._internals import (
 )
 
 MESSAGE_DEPTH = 5  # message, records, record, array, chunk
-CHUNK = "ArrayChunk"
 NAME_BYTES = 64  # what an array costs if it is empty
 
 
@@ -33,23 +34,18 @@ def is_plain(tree: ObjectTree) -> bool:
 def reassemble(root: str, objects: Iterable[str], read: Callable[[str], bytes], limit: int) -> Message:
     """Rebuild a message whose arrays come to at most `limit` bytes, or raise ValueError.
 
-    The chunks of only one array are in memory at a time.
+    Beside the arrays, only one chunk is in memory at a time.
     """
     try:
         chunk_sizes, arrays, others = dict[str, int](), dict[str, bytes](), dict[str, bytes]()
         for name in objects:
             kind, _, _ = get_object_head_values_from_object_content(content := read(name))
-            if kind == CHUNK:
+            if kind == ArrayChunk.__qualname__:
                 chunk_sizes[name] = len(content)
             else:
                 (arrays if kind == Array.__qualname__ else others)[name] = content
         _within(limit, (chunk_sizes[each] for content in arrays.values() for each in _chunks_of(content)))
-        whole = {
-            name: inflate_object_from_contents(
-                name, {name: content} | {c: read(c) for c in {*_chunks_of(content)}}
-            )
-            for name, content in arrays.items()
-        }
+        whole = {name: _array(content, read) for name, content in arrays.items()}
         message = inflate_object_from_contents(root, others, objects=whole)
         if not isinstance(message, Message):
             raise ValueError("it is not a message")
@@ -58,6 +54,15 @@ def reassemble(root: str, objects: Iterable[str], read: Callable[[str], bytes], 
     except Exception as error:  # Flower's readers trust their input, and fail in many ways
         raise ValueError(f"the reply cannot be unpacked: {error!s:.200}") from error
     return message
+
+
+def _array(content: bytes, read: Callable[[str], bytes]) -> Array:
+    """Flower's own way holds an array three times: as chunks, in a buffer, and as the result."""
+    chunks, data = _chunks_of(content), BytesIO()
+    array = Array.inflate(content, dict.fromkeys(chunks, ArrayChunk(memoryview(b""))))
+    data.writelines(get_object_body(read(chunk), ArrayChunk) for chunk in chunks)
+    array.data = data.getvalue()  # with no copy
+    return array
 
 
 def _chunks_of(array: bytes) -> list[str]:
