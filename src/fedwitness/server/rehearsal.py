@@ -32,6 +32,7 @@ from fedwitness.verification.whitebox.templates import own_adapters
 from fedwitness.watermark.code.calibration import LEAST_SCORE_SPREAD, centred, rms
 
 GLANCE = 4096  # values of a layer to read first. They score over 50, so the rest is seldom needed.
+LEAST_ROWS = 8  # the reader takes each column's scale out, and with one row that is all of the mark
 INPUTS = 4  # enough for a median, at a fraction of a copy's cost
 # Of the outputs' size. A sound copy stays within a few budgets, and at this much its answers are others.
 DAMAGE, DAMAGE_IN_BUDGETS = 0.5, 10
@@ -105,7 +106,7 @@ def _glance(issuer: Issuer, state: Mapping[str, Tensor], changes: Mapping[str, L
         weight = Matrices(layout, state).get(layer)
     if weight is None:
         return {}
-    region = Region(window.rows[: math.ceil(GLANCE / math.prod(shape[1:]))], window.columns)
+    region = Region(window.rows[: max(LEAST_ROWS, math.ceil(GLANCE / math.prod(shape[1:])))], window.columns)
     theirs, ours = (
         region.of(as_blocks(t)).float() for t in (weight, layout.carrier(layer, issuer.reference))
     )
