@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from scipy.signal import oaconvolve
+import scipy  # which loads a subpackage on first use: a server seldom needs this large one
 from torch import Tensor
 
 from fedwitness.verification.loading.finding.lines import Effort
@@ -70,7 +70,7 @@ def _start(matrix: Stored, values: Tensor, first: int, effort: Effort) -> int | 
         if not effort.allows(_COST * max(len(signs), _PROBE * 16)):
             break
         count = float(probe.abs().sum() * signs.abs().mean())  # of the products that are not zero
-        sums = oaconvolve(signs.numpy(), probe.flip(0).numpy(), "valid")
+        sums = scipy.signal.oaconvolve(signs.numpy(), probe.flip(0).numpy(), "valid")
         if sums.max() > max(min(_SIGMAS * count**0.5, 0.75 * count), _LEAST_ALIKE * count, 32):
             return low + int((sums > _AS_GOOD * sums.max()).argmax())
     return None
