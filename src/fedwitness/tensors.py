@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from fedwitness.errors import InputError
@@ -14,6 +14,25 @@ if TYPE_CHECKING:  # commands that only read evidence import this module, and do
     from torch import Tensor, nn
 
 State = dict[str, "Tensor"]
+
+
+class LazyState(Mapping[str, "Tensor"]):
+    """A state that makes a tensor anew at each look-up, so that a large model is never whole in memory."""
+
+    def __init__(self, names: Collection[str], make: Callable[[str], Tensor]) -> None:
+        self._names, self._make = names, make
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._make(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def state_of(model: nn.Module) -> State:
@@ -49,17 +68,24 @@ def size_in_bytes(state: Mapping[str, Tensor]) -> int:
 
 def norm(tensors: Iterable[Tensor]) -> float:
     """The L2 norm of all the tensors as one vector, in float64 so that huge entries cannot overflow."""
-    import torch
+    return math.hypot(*map(_length, tensors))
 
-    # In parts that stay in the cache: converting a whole large tensor costs eight times as much.
-    parts = (part for t in tensors for part in t.reshape(-1).split(1 << (24 if t.is_cuda else 16)))
-    return math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts))
+
+def _length(tensor: Tensor) -> float:
+    wide = (part.double() for part in parts_of(as_real(tensor.detach())))
+    return math.sqrt(sum(float(part.dot(part)) for part in wide))
+
+
+def parts_of(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The values, in parts that stay in the cache: widening a whole large tensor costs 8 times as much."""
+    flat, size = tensor.reshape(-1), 1 << (24 if tensor.is_cuda else 16)
+    return flat.split(size) if len(flat) > size else (flat,)
 
 
 def in_float64(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """Apply an elementwise function in float64, and round back. Only a small part is wide at a time."""
-    result, size = tensor.new_empty(tensor.shape), 1 << (24 if tensor.is_cuda else 16)
-    for out, part in zip(result.view(-1).split(size), tensor.reshape(-1).split(size), strict=True):
+    result = tensor.new_empty(tensor.shape)
+    for out, part in zip(parts_of(result), parts_of(tensor), strict=True):
         out.copy_(function(part.double()))
     return result
 

@@ -2,13 +2,16 @@
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from fedwitness.settings import Settings
 from fedwitness.settings.aggregation import AggregationSettings
-from fedwitness.tensors import State, in_float64, norm
+from fedwitness.tensors import LazyState, State, in_float64, norm
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # The "auto" update clip, in typical norms. Honest clients with more data, or other data, go past twice.
 AUTO_UPDATE_MULTIPLE = 3.0
@@ -34,13 +37,15 @@ VOTE_BITS, VOTES_AN_OCTAVE = 9, 8
 def clip(tensors: State, bound: float | None) -> tuple[State, float]:
     """Shrink `tensors`, as one vector, to a norm of at most `bound`. Also returns the norm before."""
     length = norm(tensors.values())
-    if bound is None or length <= bound:
-        return tensors, length
+    return tensors if bound is None or length <= bound else dict(shrunk(tensors, bound / length)), length
+
+
+def shrunk(tensors: Mapping[str, "Tensor"], ratio: float) -> LazyState:
+    """The tensors times just under `ratio`, so that rounding to their own types cannot take them past it."""
     import torch  # not at the top: `status` reads `Bounds`, and does without torch
 
-    # Rounding to the tensors' own types must not carry the result past the bound.
-    factor = bound / length * (1 - max(1e-6, *(torch.finfo(t.dtype).eps for t in tensors.values())))
-    return {name: in_float64(lambda part: part * factor, tensor) for name, tensor in tensors.items()}, length
+    factor = ratio * (1 - max(1e-6, *(torch.finfo(tensors[name].dtype).eps for name in tensors)))
+    return LazyState(tensors, lambda name: in_float64(lambda part: part * factor, tensors[name]))
 
 
 @dataclass(frozen=True)

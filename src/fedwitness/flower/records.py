@@ -33,7 +33,7 @@ def records_with(content: RecordDict, keys: Collection[str]) -> dict[str, ArrayR
     return {name: each for name, each in content.array_records.items() if all(key in each for key in keys)}
 
 
-def to_record(state: State) -> ArrayRecord:
+def to_record(state: Mapping[str, torch.Tensor]) -> ArrayRecord:
     """Convert a state to the record that Flower would make, with only one copy of the values."""
     record = ArrayRecord()
     for name, tensor in state.items():

@@ -18,10 +18,10 @@ from fedwitness.defences.recorded_rules import bounds_of, may_thaw
 from fedwitness.models.running import widened
 from fedwitness.models.sharing import HALF
 from fedwitness.phrases import listed
-from fedwitness.server.issuer import CHUNK, Issuer
+from fedwitness.server.issuer import Issuer
 from fedwitness.server.rules.base import Update
 from fedwitness.server.screening import BadReply, Misfit, screen_tensors
-from fedwitness.tensors import State, tied_names
+from fedwitness.tensors import LazyState, State, parts_of, tied_names
 
 NAMES_SHOWN = 3
 
@@ -59,21 +59,20 @@ class Changes:
         """Not kept here: a finished round would hold its model in memory beside the next."""
         return self._issuer.reference
 
-    def of(self, reply: Mapping[str, Tensor], sent: State) -> tuple[State, State]:
+    def of(self, reply: Mapping[str, Tensor], sent: Mapping[str, Tensor]) -> tuple[State, State]:
         """The reply's changes to the parameters and to the statistics. Raises BadReply.
 
-        Their tensors are taken out of `sent`, so that a large model is not held a third time.
+        They overwrite the reply's tensors, so that a large model is not held twice.
         """
-        given = screen_tensors(reply, sent, self._may_omit(reply))
+        given = screen_tensors(reply, self._reference, self._may_omit(reply))
         form = holds_differences(given, sent, self._trained) if self.asks_form else self.differences
         # Against the copy sent: otherwise the client's mark would settle in the global model.
-        reference = None if self._run.settings.aggregation.rebase else self._reference
+        base = sent if self._run.settings.aggregation.rebase else self._reference
 
         def change(name: str, widest: bool = False) -> Tensor:
-            copy = sent.pop(name)
-            value = given[name] if name in given else torch.zeros_like(copy)
+            value = given[name] if name in given else torch.zeros_like(self._reference[name])
             value = value.double() if widest else widened(value)
-            return value if form or name not in given else value - (reference[name] if reference else copy)
+            return value if form or name not in given else value.sub_(base[name])
 
         def moves(name: str) -> bool:
             return name in given and bool(given[name].any() if form else _differs(given[name], sent[name]))
@@ -113,11 +112,11 @@ class Changes:
     def final(self, update: Update) -> Update:
         """The update with changes for just the tensors that learn in this round."""
         given = update.parameters
-        parameters = {
-            name: given[name] if name in given else torch.zeros_like(widened(self._reference[name]))
-            for name in self.learning
-        }
-        return replace(update, parameters=parameters)
+
+        def change(name: str) -> Tensor:
+            return given[name] if name in given else torch.zeros_like(widened(self._reference[name]))
+
+        return replace(update, parameters=LazyState(dict.fromkeys(self.learning), change))
 
     @property
     def learning(self) -> list[str]:
@@ -168,7 +167,7 @@ class Changes:
         return {n for n in self._reference if n not in self._trained or n.rpartition(".")[0] not in layers}
 
 
-def holds_differences(tensors: State, model: State, names: Collection[str]) -> bool | None:
+def holds_differences(tensors: State, model: Mapping[str, Tensor], names: Collection[str]) -> bool | None:
     """Whether most of these tensors hold under half of the model's own values. None if it is all zeros."""
     pairs = ((widened(tensors[n]).flatten(), widened(model[n]).flatten()) for n in names if n in tensors)
     shares = [float(theirs @ ours) / size for theirs, ours in pairs if (size := float(ours @ ours))]
@@ -179,7 +178,7 @@ def _differs(tensor: Tensor, sent: Tensor) -> bool:
     """Whether it is neither what was sent, nor that as a client's half-precision model holds it."""
     if tensor.equal(sent):
         return False
-    parts = list(zip(tensor.flatten().split(CHUNK), sent.flatten().split(CHUNK), strict=True))
+    parts = list(zip(parts_of(tensor), parts_of(sent), strict=True))
     kinds = HALF if sent.is_floating_point() else ()
     return not any(all(theirs.equal(ours.to(kind).to(ours)) for theirs, ours in parts) for kind in kinds)
 

@@ -28,7 +28,7 @@ from fedwitness.server.secure_round import SecureRound
 from fedwitness.server.signatures import Signatures
 from fedwitness.server.summed_round import SecAggRound
 from fedwitness.server.training_round import TrainingRound
-from fedwitness.tensors import State, digest
+from fedwitness.tensors import LazyState, State, digest
 
 
 class Engine:
@@ -82,7 +82,8 @@ class Engine:
 
     def copy_for(self, client: str) -> ArrayRecord:
         """Mark and record the copy of a client that was claimed."""
-        return self.as_arrays(self.round.copy_for(client))
+        copy = self._under_keys(self.round.copy_for(client))
+        return to_record(LazyState(list(copy), copy.pop))  # each tensor goes once it is in the record
 
     def send(self, client: str, plain: Message, key: str) -> Message:
         """Give the message to push in place of `plain`: it has the client's copy as the record `key`."""
@@ -159,13 +160,11 @@ class Engine:
         if stray := arrays.keys() - names.keys():
             raise Misfit(f"tensor {min(stray)!r:.80} is not part of the model")
         try:
-            tensors = from_record(arrays)
+            take = arrays.__getitem__ if self.run.wrapped else arrays.pop
+            reply = {names[key]: from_record({key: take(key)})[key] for key in list(arrays)}
         except ValueError as error:
             raise BadReply(str(error)) from error
-        if not self.run.wrapped:
-            arrays.clear()
-        reply = self.run.interface.as_pairs({names[key]: each for key, each in tensors.items()})
-        self.training.accept(client, reply, examples, counted)
+        self.training.absorb(client, self.run.interface.as_pairs(reply), examples, counted)
 
     def refusal(self, client: str) -> Message:
         """Give a dropped reply in the form in which Flower reports a client's failure."""
@@ -187,8 +186,11 @@ class Engine:
 
     def as_arrays(self, state: State) -> ArrayRecord:
         """Convert a state to a record, under the keys that the run's messages use."""
+        return to_record(self._under_keys(state))
+
+    def _under_keys(self, state: State) -> State:
         state = self.run.interface.as_complex(state)
-        return to_record({key: state[name] for name, key in self._keys.items() if name in state})
+        return {key: state[name] for name, key in self._keys.items() if name in state}
 
     def as_state(self, arrays: ArrayRecord) -> State:
         """A whole model from the server's own code, under the model's names, shapes and dtypes."""

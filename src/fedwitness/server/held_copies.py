@@ -1,10 +1,12 @@
 """The copies that are out. Each is needed again with its reply, and all but a few wait on the disk."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from fedwitness.server.shelf import Place, Shelf
-from fedwitness.tensors import State, size_in_bytes
+from torch import Tensor
+
+from fedwitness.server.shelf import Shelf
+from fedwitness.tensors import LazyState, State, size_in_bytes
 
 IN_MEMORY_BYTES = 64 << 20  # all the copies of a small model, and little beside a large one
 
@@ -14,9 +16,7 @@ class HeldCopies:
 
     def __init__(self, folder: Path) -> None:
         self._shelf = Shelf(folder)
-        self._copies: dict[
-            str, State | tuple[State, Place]
-        ] = {}  # or the reference, and what differs from it
+        self._copies: dict[str, Mapping[str, Tensor]] = {}
         self._in_memory = 0
 
     @property
@@ -28,14 +28,16 @@ class HeldCopies:
             self._copies[client] = copy
             self._in_memory += size_in_bytes(copy)
             return
-        marked = {name: each for name, each in copy.items() if each is not reference[name]}
-        self._copies[client] = reference, self._shelf.put(marked)
+        marked = self._shelf.put({name: each for name, each in copy.items() if each is not reference[name]})
+        self._copies[client] = LazyState(
+            reference, lambda name: (marked if name in marked else reference)[name]
+        )
 
-    def take(self, client: str) -> State:
-        """Give the client's copy in a dict of its own, and forget it."""
+    def take(self, client: str) -> Mapping[str, Tensor]:
+        """Give the client's copy, and forget it."""
         held = self._copies[client]
         self.forget(client)
-        return dict(held) if isinstance(held, dict) else held[0] | self._shelf.get(held[1])
+        return held
 
     def forget(self, client: str) -> None:
         if isinstance(held := self._copies.pop(client, None), dict):

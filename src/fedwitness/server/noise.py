@@ -71,22 +71,26 @@ class Noise:
         self.unmoved: set[str] = set()  # parameters that no reply changed, and so got no noise
 
     def cover(self, step: State, clients: Collection[str], influence: Influence, scale: float = 1.0) -> State:
-        """Add `scale` times the noise to the parameters' `step`, and charge the clients for it."""
+        """Put `scale` times the noise on the parameters' `step`, in that dict, and charge the clients."""
         moved = self._moved(step, clients)
-        self.unmoved |= step.keys() - moved.keys()
-        return step | self._covered(moved, scale * self.sigma, clients, influence)
+        self.unmoved |= step.keys() - moved
+        return self._covered(step, moved, scale * self.sigma, clients, influence)
 
     def cover_units(self, step: State, clients: Collection[str], influence: Influence) -> State:
         """Add noise to a `step` of the buffers that is in their units already, as the `influence` is."""
         moved = self._moved(step, clients)
-        return step | self._covered(moved, self._buffer_sigma(max(1, len(moved))), clients, influence)
+        return self._covered(step, moved, self._buffer_sigma(max(1, len(moved))), clients, influence)
 
-    def _covered(self, moved: State, sigma: float, clients: Collection[str], influence: Influence) -> State:
-        count = sum(each.numel() for each in moved.values())
-        slack = FLOAT_ERROR * norm(moved.values()) / sigma + math.sqrt(count) / GRID
+    def _covered(
+        self, step: State, moved: list[str], sigma: float, clients: Collection[str], influence: Influence
+    ) -> State:
+        count = sum(step[name].numel() for name in moved)
+        slack = FLOAT_ERROR * norm(step[name] for name in moved) / sigma + math.sqrt(count) / GRID
         for client in clients:
             self._squares[client] += (influence(client) / sigma + slack) ** 2
-        return {name: _noised(each, sigma) for name, each in moved.items()}
+        for name in moved:  # only now, since an influence may be measured from the step
+            step[name] = _noised(step[name], sigma)
+        return step
 
     def _buffer_sigma(self, buffers: int) -> float:
         return STATISTICS_SHARE * (self.effect or self._run.settings.watermark.budget) / math.sqrt(buffers)
@@ -101,7 +105,7 @@ class Noise:
             return step | counters
         sigma = self._buffer_sigma(len(moved))
         before = {name: reference[name].double() for name in step}
-        values = {name: before[name] + change for name, change in moved.items()}
+        values = {name: before[name] + step[name] for name in moved}
         # A mean's unit is the deviation beside it, so the variances come first.
         noised = {
             n: _noised(logarithm(t), sigma).exp() - LEAST_VARIANCE
@@ -110,7 +114,7 @@ class Noise:
         }
         units = {name: unit(name, before | noised) for name in values if name not in noised}
         noised |= {name: _noised(values[name] / each, sigma) * each for name, each in units.items()}
-        slack = math.sqrt(sum(each.numel() for each in moved.values())) / GRID
+        slack = math.sqrt(sum(step[name].numel() for name in moved)) / GRID
         for group, added in influences:
             distance = norm(
                 added[n] / units[n] if n in units else logarithm(t) - logarithm(t - added[n])
@@ -137,9 +141,9 @@ class Noise:
         self._squares.clear()
         self._bits.clear()
 
-    def _moved(self, step: State, clients: Collection[str]) -> State:
+    def _moved(self, step: State, clients: Collection[str]) -> list[str]:
         """The tensors that change. The others are frozen or constant: nothing would repair their noise."""
-        moved = {name: each for name, each in step.items() if each.any()}
+        moved = [name for name, each in step.items() if each.any()]
         for client in clients:
             self.charge(client, bool(step) + len(step) * (len(moved) < len(step)))
         return moved

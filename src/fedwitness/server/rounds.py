@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from torch import Tensor
+
 from fedwitness.defences.notices import Topic, cut_claim, holders_that_train, release_advice
 from fedwitness.defences.recorded_rules import metric_weights
 from fedwitness.evidence.entries import Drop, Stage
@@ -55,7 +57,7 @@ class Round:
         """Give the further settings that go with the client's copy."""
         return self.request
 
-    def settle(self, client: str) -> State:
+    def settle(self, client: str) -> Mapping[str, Tensor]:
         """Give what was kept of the client's copy, and forget it: only one reply to it counts."""
         return self._outstanding.take(client)
 

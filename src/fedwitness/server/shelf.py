@@ -1,20 +1,17 @@
 """Tensors that wait on the disk."""
 
+from collections.abc import Mapping
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedwitness.files import nameless_file
-from fedwitness.tensors import State
+from fedwitness.tensors import LazyState
 
-
-class Place(NamedTuple):
-    """Where a state lies on a shelf."""
-
-    start: int
-    like: State  # its shapes and dtypes, without values
+Layout = dict[str, tuple[int, torch.Size, torch.dtype]]  # each tensor's offset in its state, and its form
 
 
 class Shelf:
@@ -22,23 +19,23 @@ class Shelf:
 
     def __init__(self, folder: Path, in_memory: int = 1) -> None:
         self._file = nameless_file(self, folder, in_memory)
-        self._likes: dict[tuple[str, ...], State] = {}  # a round's states are alike, and may be thousands
+        self._layouts: dict[tuple[str, ...], Layout] = {}  # a round's states are alike, and may be thousands
 
-    def put(self, state: State) -> Place:
-        """Store a state. Those with the same names must have the same shapes and dtypes."""
-        if (names := tuple(state)) not in self._likes:
-            self._likes[names] = {name: tensor.to("meta") for name, tensor in state.items()}
-        start = self._file.seek(0, 2)
+    def put(self, state: Mapping[str, Tensor]) -> LazyState:
+        """Store a state, and give it back as read from here. Those of the same names must have one form."""
+        if (names := tuple(state)) not in self._layouts:
+            offsets = accumulate((tensor.nbytes for tensor in state.values()), initial=0)
+            self._layouts[names] = {name: (next(offsets), t.shape, t.dtype) for name, t in state.items()}
+        start, layout = self._file.seek(0, 2), self._layouts[names]
         for tensor in state.values():
             self._file.write(_octets(tensor.contiguous()))
-        return Place(start, self._likes[names])
+        return LazyState(layout, partial(self._read, start, layout))
 
-    def get(self, place: Place) -> State:
-        self._file.seek(place.start)
-        state = {name: torch.empty(like.shape, dtype=like.dtype) for name, like in place.like.items()}
-        for tensor in state.values():
-            self._file.readinto(_octets(tensor))
-        return state
+    def _read(self, start: int, layout: Layout, name: str) -> Tensor:
+        offset, shape, dtype = layout[name]
+        self._file.seek(start + offset)
+        self._file.readinto(_octets(tensor := torch.empty(shape, dtype=dtype)))
+        return tensor
 
 
 def _octets(tensor: Tensor) -> memoryview:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import ClassVar
 
 import torch
-from torch import Tensor
 
 from fedwitness.defences.clipping import clip
 from fedwitness.evidence.entries import Contribution
@@ -36,9 +35,7 @@ class SummedRound(TrainingRound):
         self._applied: Applied | None = None
         self._asks_form = may_differ and not issuer.run.latest.round
 
-    def accept(
-        self, client: str, reply: Mapping[str, Tensor], examples: object, counted: bool = True
-    ) -> None:
+    def absorb(self, client: str, reply: State, examples: object, counted: bool = True) -> None:
         raise BadReply(NOT_MASKED)
 
     def flush(self) -> Applied:

@@ -11,7 +11,7 @@ from functools import cached_property
 from pydantic import JsonValue
 from torch import Tensor
 
-from fedwitness.defences.clipping import clip
+from fedwitness.defences.clipping import clip, shrunk
 from fedwitness.defences.notices import NO_NOISE, margin_notice, notices_of
 from fedwitness.defences.private_sites import may_follow_sites, noise_to_trace
 from fedwitness.defences.recorded_rules import bounds_of
@@ -30,7 +30,7 @@ from fedwitness.server.rounds import Round
 from fedwitness.server.rules.base import Decided, Rule, Step, Update
 from fedwitness.server.rules.topagg import TopAgg
 from fedwitness.server.screening import BadReply, screen_examples
-from fedwitness.tensors import State, norm, size_in_bytes, tied_names
+from fedwitness.tensors import State, norm, parts_of, size_in_bytes, tied_names
 from fedwitness.theorem.outlook import expected_score
 from fedwitness.watermark.coverage import coverage, coverage_warning
 
@@ -151,7 +151,11 @@ class TrainingRound(Round):
     def accept(
         self, client: str, reply: Mapping[str, Tensor], examples: object, counted: bool = True
     ) -> None:
-        """Add the client's update to the round, or raise BadReply.
+        """As `absorb`, for a caller that still needs the reply."""
+        self.absorb(client, {name: tensor.clone() for name, tensor in reply.items()}, examples, counted)
+
+    def absorb(self, client: str, reply: State, examples: object, counted: bool = True) -> None:
+        """Add the client's update to the round, or raise BadReply. The reply's tensors are overwritten.
 
         Unless `counted`, `examples` only stands in for a count, and the ledger gets none.
         """
@@ -194,7 +198,9 @@ class TrainingRound(Round):
     def _add(self, update: Update, bound: float | None) -> None:
         update = self.changes.final(update)
         if bound is not None and self._limits.norms[update.client] > bound:
-            update = replace(update, parameters=clip(update.parameters, bound)[0])
+            length = norm(update.parameters.values())  # now without the tensors that stay frozen
+            if length > bound:
+                update = replace(update, parameters=shrunk(update.parameters, bound / length))
         self.rule.add(self.on_update(update))
 
     def flush(self) -> Applied:
@@ -205,11 +211,10 @@ class TrainingRound(Round):
             self._observe_outputs()
         applied, backlog = self._limits.close(self.issuer.reference), self._backlog
         self._backlog = Backlog(self._run.folder)
-        for update in backlog:
+        for update in backlog.updates:
             self._flushed, self._widest = True, max(self._widest, applied.update_clip or 0)
             bound = applied.clips.get(update.client, applied.update_clip)
             self._add(replace(update, weight=applied.weights[update.client]), bound)
-            del update  # before the next is read
         return replace(applied, update_clip=applied.update_clip and max(applied.update_clip, self._widest))
 
     def _decide(self) -> None:
@@ -325,23 +330,24 @@ class TrainingRound(Round):
 
     def _take(self, step: Step, rho: float | None, sigma: float) -> tuple[State, float]:
         """The next model, and its norm before the clip."""
-        reference = self.issuer.reference
-        moved = {name: reference[name] + change for name, change in step.parameters.items()}
-        # The bound was set for the tensors that are trained from the start.
-        clipped, length = clip({name: moved[name] for name in self._run.start.trainable}, rho)
-        moved |= clipped
-        del clipped
-        if self.noise:
-            if rho is not None and length > rho:  # the clip never moves two models apart, so influences hold
-                step = replace(step, parameters={name: t.sub_(reference[name]) for name, t in moved.items()})
-            del moved  # each state here is as large as the model
-            step = self.with_noise(step)
-            changes, step = dict(step.parameters), replace(step, parameters={})
-            moved = {name: reference[name] + changes.pop(name) for name in list(changes)}
-        elif sigma:
-            for value in moved.values():
-                value += gaussian_noise(value.shape, sigma).to(value)
-        return self.model_with(moved, step.buffers), length
+        reference, trainable = self.issuer.reference, self._run.start.trainable  # the bound was set for these
+        pairs = (zip(parts_of(reference[n]), parts_of(step.parameters[n]), strict=True) for n in trainable)
+        length = norm(before + change for parts in pairs for before, change in parts)
+        if not self.noise or (rho is not None and length > rho):
+            moved = {name: reference[name] + change for name, change in step.parameters.items()}
+            moved |= clip({name: moved[name] for name in trainable}, rho)[0]
+            if not self.noise:
+                for value in moved.values() if sigma else ():
+                    value += gaussian_noise(value.shape, sigma).to(value)
+                return self.model_with(moved, step.buffers), length
+            # The clip never moves two models apart, so influences hold.
+            step = replace(
+                step, parameters={name: moved.pop(name).sub_(reference[name]) for name in [*moved]}
+            )
+        step = self.with_noise(step)
+        for name in step.parameters:
+            step.parameters[name] = reference[name] + step.parameters[name]
+        return self.model_with(step.parameters, step.buffers), length
 
     def model_with(self, parameters: State, buffer_changes: State) -> State:
         """The round's model with these parameters, and these changes to its buffers, in its own dtypes."""

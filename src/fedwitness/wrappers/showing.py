@@ -11,12 +11,13 @@ Where noise covers the clients' codes, no update may reach a model without it. S
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache, partial
 
 import torch
 from flwr.app import ArrayRecord
+from torch import Tensor
 
 from fedwitness.defences.recorded_rules import bounds_of
 from fedwitness.errors import InputError
@@ -87,7 +88,8 @@ class Showing:
             return {client: ArrayRecord() for client in clients}
         shared = State()
         if clients and (self._pools or self._noises_each) and (step := self._round.rule.finish()):
-            if self._noise:
+            if self._noise:  # further replies may yet join the rule's own step
+                step = replace(step, parameters=dict(step.parameters))
                 step = self._round.with_noise(step if self._pools else replace(step, influence=None))
             self._covered = step
             shared = self._model(step.parameters if self._pools else {}, step.buffers)
@@ -146,7 +148,7 @@ class Showing:
         changes.thawed = [name for name in changes.frozen if name in found]
         return found
 
-    def _buffer_change(self, name: str, result: State) -> torch.Tensor:
+    def _buffer_change(self, name: str, result: State) -> Tensor:
         before = self._reference[name]
         if self._nature.private and not before.is_floating_point():  # it was not shown the clients' counters
             return torch.ones_like(before, dtype=torch.float64)
@@ -168,7 +170,8 @@ class Showing:
             # Together these leave the round's noise in an even mean.
             length, scale = norm(update.parameters.values()), math.sqrt(len(self._round.addressed))
             update = replace(
-                update, parameters=self._noise.cover(update.parameters, [client], lambda _: length, scale)
+                update,
+                parameters=self._noise.cover(dict(update.parameters), [client], lambda _: length, scale),
             )
         if not self._pools:
             # A counter would use up the bound of a strategy that clips.
@@ -190,10 +193,10 @@ class Showing:
             arrays.update(self._spool.keep(self._engine.as_arrays(shared)))
         return arrays
 
-    def _model(self, changes: State, buffer_changes: State) -> State:
+    def _model(self, changes: Mapping[str, Tensor], buffer_changes: State) -> State:
         reference = self._reference
         if self._round.changes.differences:
-            given = self._engine.run.interface.with_aliases(changes | buffer_changes)
+            given = self._engine.run.interface.with_aliases({**changes, **buffer_changes})
             model = {
                 n: given[n].to(t.dtype) if n in given else torch.zeros_like(t) for n, t in reference.items()
             }

@@ -1,11 +1,12 @@
 """What a rule is given and what it returns."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from pydantic import JsonValue
+from torch import Tensor
 
 from fedwitness.server.noise import BufferInfluence, Influence
 from fedwitness.tensors import State
@@ -17,13 +18,13 @@ MOST_GROUPS = 10
 
 @dataclass(frozen=True)
 class Update:
-    """One client's clipped changes, with its weight."""
+    """One client's clipped changes, with its weight. A look-up may read a tensor from the disk."""
 
     client: str
     examples: int
     weight: float  # what it counts for: its claim, perhaps cut, or its declared size, or 1
-    parameters: State  # reply minus copy sent, clipped
-    buffers: State  # the same for running statistics and counters, in float64, not clipped
+    parameters: Mapping[str, Tensor]  # reply minus copy sent, clipped
+    buffers: Mapping[str, Tensor]  # the same for running statistics and counters, in float64, not clipped
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Step:
     """What to add to the global model, and how much of it each client caused.
 
     An influence is None where that part needs no more noise. It is worked out only in a run that has noise.
+    The round that takes the step replaces the tensors in `parameters`, so as not to hold them twice.
     """
 
     parameters: State

@@ -21,7 +21,7 @@ class Holding:
         self._buffers = BufferVotes("median")
 
     def add(self, update: Update) -> None:
-        self._updates.append(update)
+        self._updates.append(replace(update, parameters=dict(update.parameters)))
         self._buffers.add(update)
 
     def finish(self) -> Step | None:

@@ -1,5 +1,9 @@
 """FedAvg, one update at a time, so that memory does not grow with the number of clients."""
 
+from collections.abc import Mapping
+
+from torch import Tensor
+
 from fedwitness.server.rules.base import Step, Update
 from fedwitness.server.rules.buffers import BufferVotes, Combine
 from fedwitness.tensors import State, norm, size_in_bytes
@@ -16,13 +20,17 @@ class RunningMean:
         self.mean: State = {}
         self.weight = 0.0
 
-    def add(self, tensors: State, weight: float) -> None:
+    def add(self, tensors: Mapping[str, Tensor], weight: float) -> float:
+        """Add a state, and give its norm: it may lie on the disk, and is then read only once."""
         self.weight += weight
-        for name, tensor in tensors.items():
-            if name in self.mean:
-                self.mean[name].lerp_(tensor, weight / self.weight)
-            else:
-                self.mean[name] = tensor.clone()
+        return norm(self._blend(name, tensors[name], weight) for name in tensors)
+
+    def _blend(self, name: str, tensor: Tensor, weight: float) -> Tensor:
+        if name in self.mean:
+            self.mean[name].lerp_(tensor, weight / self.weight)
+        else:
+            self.mean[name] = tensor.clone()
+        return tensor
 
 
 class Mean:
@@ -33,15 +41,14 @@ class Mean:
         self._parameters, self.buffers = RunningMean(), BufferVotes(buffers)
         self._weights: dict[str, float] = {}
         self._norms: dict[str, float] = {}
-        self._kept: dict[str, State] = {}
+        self._kept: dict[str, Mapping[str, Tensor]] = {}
 
     def add(self, update: Update) -> None:
-        self._parameters.add(update.parameters, update.weight)
         self.buffers.add(update)
         self._weights[update.client] = update.weight
-        self._norms[update.client] = norm(update.parameters.values())
+        self._norms[update.client] = self._parameters.add(update.parameters, update.weight)
         self._kept[update.client] = update.parameters
-        if len(self._weights) * size_in_bytes(update.parameters) > KEPT_BYTES:
+        if len(self._weights) * size_in_bytes(self._parameters.mean) > KEPT_BYTES:
             self._kept.clear()
 
     def finish(self) -> Step | None:
