@@ -1,6 +1,6 @@
 """The weighted geometric median, by RFA's smoothed Weiszfeld iteration (Pillutla et al., 2022)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ MAX_STEPS = 1000  # a generous cap, since a step costs only a product with the s
 _CHUNK = 1 << 22  # float64 values in memory at once: 32 MiB
 
 
-def geometric_median(points: Sequence[State], weights: Sequence[float]) -> tuple[State, list[float]]:
+def geometric_median(
+    points: Sequence[Mapping[str, Tensor]], weights: Sequence[float]
+) -> tuple[State, list[float]]:
     """The point with the least weighted sum of distances, and the shares that mix `points` into it."""
     shares = _shares(_gram(points), torch.tensor(weights, dtype=torch.float64)).tolist()
     median = {}
@@ -42,7 +44,7 @@ def _shares(gram: Tensor, weights: Tensor) -> Tensor:
     return shares
 
 
-def _gram(points: Sequence[State]) -> Tensor:
+def _gram(points: Sequence[Mapping[str, Tensor]]) -> Tensor:
     gram = torch.zeros(len(points), len(points), dtype=torch.float64)
     width = max(1, _CHUNK // len(points))
     for name in points[0]:

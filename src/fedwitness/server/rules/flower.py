@@ -1,9 +1,11 @@
 """Flower's own median, trimmed mean and Krum, run on the clipped updates."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from flwr.app import Message, MessageType, Metadata, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
+from torch import Tensor
 
 from fedwitness.flower._internals import make_message
 from fedwitness.flower.records import from_record, to_record
@@ -31,6 +33,6 @@ def by_flower(round: RuleRound, strategy: FedAvg) -> State | None:
     return {name: step[name].to(like.dtype) for name, like in round.by_name[0].items()}
 
 
-def _as_reply(update: State, weight: float) -> Message:
+def _as_reply(update: Mapping[str, Tensor], weight: float) -> Message:
     content = RecordDict({"arrays": to_record(update), "metrics": MetricRecord({"num-examples": weight})})
     return make_message(Metadata(0, "", 0, 0, "", "", 0.0, 1.0, MessageType.TRAIN), content)
