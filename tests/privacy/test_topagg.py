@@ -47,9 +47,15 @@ def test_signs_average_to_the_clipped_and_normalised_top_k():
     assert torch.allclose(mean, torch.tensor([[1, -0.5, 0.25, 0], [0, 0.25, -0.5, 1]]), atol=0.035)
 
 
-def test_a_repeated_coordinate_counts_once():
+@pytest.mark.parametrize("dimension", [5, 1 << 21])
+def test_a_repeated_coordinate_counts_once(dimension):
     votes = Votes(torch.full((3, 5), 2), torch.ones(3, 5, dtype=torch.bool))
-    assert tally(votes, 1 << 21)[:4].tolist() == [0, 0, 3, 0]
+    assert tally(votes, dimension)[:4].tolist() == [0, 0, 3, 0]
+
+
+def test_dense_and_sparse_votes_are_tallied_alike():
+    votes = compress(torch.randn(300, 2, 12, generator=torch.Generator().manual_seed(0)), 5, 1.0)
+    assert torch.equal(tally(votes, 12), tally(votes, 1000)[:, :12])
 
 
 @pytest.mark.parametrize(("index", "sign"), [(4, True), (-1, True), (0, 100), (0.0, True)])

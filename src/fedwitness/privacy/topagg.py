@@ -3,12 +3,14 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedwitness.randomness import rounded_noise, uniform_noise
 
 _VOTES_AT_ONCE = 1 << 19  # only bounds memory
+_DENSE = 8  # coordinates a vote, up to which a row for each voter is smaller than its indices
 
 
 class Votes(NamedTuple):
@@ -33,10 +35,17 @@ def compress(gradients: Tensor, top_k: int, clip: float) -> Votes:
     if not clip > 0:
         raise ValueError(f"clip must be positive, not {clip}")
     gradients = gradients.detach().float().nan_to_num()
-    indices = gradients.abs().topk(top_k, sorted=False).indices
+    indices = _largest(gradients.abs(), top_k)
     kept = gradients.gather(-1, indices).clamp(-clip, clip)
     scaled = (kept / kept.abs().amax(-1, keepdim=True)).nan_to_num()
     return Votes(indices, uniform_noise(kept.shape).to(kept.device) < (1 + scaled) / 2)
+
+
+def _largest(values: Tensor, count: int) -> Tensor:
+    if values.device.type != "cpu":
+        return values.topk(count, sorted=False).indices
+    # NumPy's selection is vectorised, and three times as fast as torch's.
+    return torch.from_numpy(np.argpartition(values.numpy(), -count)[..., -count:]).contiguous()
 
 
 def tally(votes: Votes, dimension: int) -> Tensor:
@@ -49,6 +58,9 @@ def tally(votes: Votes, dimension: int) -> Tensor:
         raise ValueError("votes must be int64 indices and bool signs of one shape")
     if ((indices < 0) | (indices >= dimension)).any():
         raise ValueError(f"a vote names a coordinate outside 0 to {dimension - 1}")
+    if dimension <= _DENSE * indices.shape[-1]:  # needs no sorting, which takes twenty times as long
+        rows = indices.new_zeros((*indices.shape[:-1], dimension), dtype=torch.int8)
+        return rows.scatter_(-1, indices, 2 * positive.char() - 1).sum(0, dtype=torch.int32).long()
     total = indices.new_zeros((*indices.shape[1:-1], dimension))
     query_starts = torch.arange(0, total.numel(), dimension, device=total.device).view(*total.shape[:-1], 1)
     voters_at_once = max(1, _VOTES_AT_ONCE // max(1, math.prod(indices.shape[1:])))
