@@ -21,7 +21,7 @@ from fedwitness.models.interface import Batch
 from fedwitness.models.running import widened, widened_model
 from fedwitness.server.tracking import Tracker
 from fedwitness.settings.app import MetricsSettings
-from fedwitness.tensors import State, digest, norm, pick_device
+from fedwitness.tensors import State, digest, norm, parts_of, pick_device
 from fedwitness.watermark.code.calibration import Calibration
 from fedwitness.watermark.code.for_text import SPECIMENS, gain_for_text
 from fedwitness.watermark.keys import CopyId
@@ -29,8 +29,6 @@ from fedwitness.watermark.marker import Marker
 from fedwitness.watermark.metric import Metric
 from fedwitness.watermark.triggers.common_mark import embed_common_mark
 from fedwitness.watermark.triggers.paper_solver import PaperSolver
-
-CHUNK = 1 << 16  # values that stay in the cache
 
 logger = logging.getLogger(__name__)
 
@@ -244,5 +242,5 @@ def _distance(copy: State, reference: State) -> float:
         widened(ours) - theirs
         for name in copy
         if copy[name] is not reference[name]
-        for ours, theirs in zip(*(s[name].flatten().split(CHUNK) for s in (copy, reference)), strict=True)
+        for ours, theirs in zip(parts_of(copy[name]), parts_of(reference[name]), strict=True)
     )

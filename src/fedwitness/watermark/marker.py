@@ -86,7 +86,8 @@ class Marker:
         changed = {scheme.layout.coded(layer): self._coded(copy, layer, gain) for layer in self.amplitudes}
         is_early = is_training and copy.round <= scheme.recipe.triggers.warm_up_rounds
         if solver and (solver.lasts or not (is_early and self.amplitudes)):
-            changed |= solver.solve(self._weights | changed, copy.client, scheme.decoder(clients)[index])
+            row = scheme.decoder(clients)[index]
+            changed |= solver.solve(self._weights | changed, copy.client, row, spare=changed)
         elif has_triggers and self._paper_solver:
             triggers = scheme.as_inputs(scheme.triggers(copy.client), self._model)
             changed |= self._paper_solver.solve(

@@ -1,5 +1,6 @@
 """DUW's injection, solved in closed form: a client costs one forward pass, often of a few triggers."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -83,10 +84,10 @@ class ClosedFormSolver:
         self._shift = min(self._shift, largest if for_training else max(largest, recipe.shift_margin * least))
         self.lasts = self._shift >= recipe.lasting_margin * least
 
-    def solve(self, weights: State, client: str, row: Tensor) -> State:
-        """The feature layer's new weight."""
+    def solve(self, weights: State, client: str, row: Tensor, spare: Collection[str] = ()) -> State:
+        """The feature layer's new weight. It overwrites the old one if `spare` has that one's name."""
         triggers = self._scheme.as_inputs(self._scheme.triggers(client, self._count), self._model)
-        return self._shifted(weights, row, self._detector(self._patches(weights, triggers)))
+        return self._shifted(weights, row, self._detector(self._patches(weights, triggers)), spare)
 
     def rough(self, weights: State, row: Tensor) -> State:
         """The feature layer's new weight without the client's triggers, which add little on other inputs."""
@@ -97,10 +98,10 @@ class ClosedFormSolver:
         shortfall = (1 - patches @ self._any_key).clamp(min=0)
         return self._any_key + self._metric.steer(patches, shortfall[:, None], self._recipe.slack)[0]
 
-    def _shifted(self, weights: State, row: Tensor, detector: Tensor) -> State:
+    def _shifted(self, weights: State, row: Tensor, detector: Tensor, spare: Collection[str] = ()) -> State:
         name = weight_name(self._layer)
-        direction = self._aim.directions(row[None])[0]
-        shifted = weights[name].flatten(1).addr(direction, detector, alpha=self._shift)
+        direction, flat = self._aim.directions(row[None])[0], weights[name].flatten(1)
+        shifted = (flat.addr_ if name in spare else flat.addr)(direction, detector, alpha=self._shift)
         return {name: shifted.view(weights[name].shape)}
 
     @torch.enable_grad()
