@@ -2,6 +2,7 @@ import json
 
 from fedwitness.research.attacks.removal.catalogue import ATTACKS
 from fedwitness_benchmarks.leaks import LEAKS, Leak
+from fedwitness_benchmarks.scenarios import evidence, framing
 from fedwitness_benchmarks.scenarios.robustness import row_of
 
 
@@ -30,6 +31,10 @@ def test_a_useful_model_with_one_member_unnamed_counts_as_a_miss():
     trials = [trial(0.75, 2), trial(0.75, 1), trial(0.6, 0)]
     assert row_of(Leak("pair", [], size=2), trials) == [70.0, 0.5, 3, 0.0, "1/3", 2, 1, 3]
     assert row_of(Leak("pair", [], size=2, needed=1), trials)[4:7] == ["2/3", 2, 0]
+
+
+def test_pruned_runs_are_framed_in_scenes_that_exist():
+    assert set(evidence.SCENES) <= set(framing.SCENES)
 
 
 def test_backdoor_plots_both_attacks(cli, tmp_path):

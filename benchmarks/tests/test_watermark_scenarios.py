@@ -59,10 +59,11 @@ def test_collisions_measures_every_baseline(table):
     assert all(0 <= row["TAcc"] <= 1 for row in rows)
 
 
-def test_speed_reports_ratios(table):
+def test_speed_reports_ratios(table, tmp_path):
     rows = table("speed", "speed")
     assert [row["ratio"] for row in rows] == [pytest.approx(row["cost"] / row["baseline"]) for row in rows]
     assert len(rows) == 3
+    assert "| fedwitness ledger verify |" in (tmp_path / "speed/smoke/commands.md").read_text()
 
 
 def test_peak_memory_is_in_megabytes():

@@ -28,7 +28,7 @@ def federation(bench: Bench) -> tasks.Table:
     if bench.size == "smoke":
         data = {"name": "fashion-mnist-sample", "size": 12, "train_limit": 200, "test_limit": 100}
         return task | {"data": data, "clients": {"count": 5}}
-    limits = {} if bench.size == "full" else {"train_limit": 30_000, "test_limit": 1000}
+    limits = {} if bench.size == "full" else {"size": 14, "train_limit": 30_000, "test_limit": 1000}
     data = {"path": bench.data("mnist"), "partition": "dirichlet"} | limits
     return task | {"data": data, "clients": {"count": 100, "per_round": 10}}
 

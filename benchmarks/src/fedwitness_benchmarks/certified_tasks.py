@@ -57,6 +57,7 @@ GROUPS: Table = {
     "clients": {"count": 100, "groups": 50},
     "training": {"epochs": 2, "batch_size": 64, "lr": 0.05},
 }
+HALVED: Table = {"size": 14}  # a change to [data], with which `small-cnn` takes a quarter of the time
 
 
 def task(bench: Bench, seed: int, base: Table, **changes: Any) -> Settings:
@@ -83,13 +84,14 @@ def on_a_backbone(bench: Bench, seed: int, folder: Path, limits: Table | None = 
     `limits` are the run's own changes to its [data] table.
     """
     base = {"rounds": 3, "clients": {"count": 1}, "training": {}, "watermark": {"enabled": False}}
-    settings = task(bench, seed, base, data=data_table(bench, "usps"))
+    table = data_table(bench, "mnist") | (limits or {})
+    settings = task(bench, seed, base, data=data_table(bench, "usps") | {"size": table["size"]})
     frozen = {
         "name": "small-cnn",
         "weights": simulate(settings, folder) / paths.GLOBAL,
         "freeze_backbone": True,
     }
-    data = load_dataset(DataSettings(**data_table(bench, "mnist") | (limits or {})))
+    data = load_dataset(DataSettings(**table))
     model = build_model(ModelSettings.model_validate(frozen), data.input_shape, data.classes)
     _, norms = LinearHead(model.to(pick_device()), "head").scores_and_norms(data.x_train)
     return {"model": frozen, "training": {"lr": 0.9 * largest_safe_rate(float(norms.max()), 0)}}

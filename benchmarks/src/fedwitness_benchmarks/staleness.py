@@ -20,6 +20,10 @@ STARTS = {
         "fedwitness.cli.commands.client",
         "fedwitness_benchmarks.stateful_app",
     ],
+    "fedwitness_benchmarks.scenarios.speed": [
+        "fedwitness.cli.commands.status",
+        "fedwitness.cli.commands.ledger",
+    ],
     "fedwitness_benchmarks.scenarios.deploy_speed": ["fedwitness_benchmarks.plain_flower"],
 }
 # These find scenarios and store figures, and have no part in making them.

@@ -35,7 +35,7 @@ def survey(settings: Settings, leakers: int, stages: Sequence[str] = ("delivered
     """Train, release the final model, and follow the copies of `leakers` evenly spaced clients.
 
     Each has a released copy, as `delivered`, and a copy for one more round, as `sent` and as `trained`.
-    Those of `stages` are read.
+    Those of `stages` are read. As in the paper, the gap and TAcc are of the trained ones.
     """
     data, curve = load_dataset(data_settings(settings)), []
     with TemporaryDirectory() as temporary:
@@ -52,12 +52,9 @@ def survey(settings: Settings, leakers: int, stages: Sequence[str] = ("delivered
             verdicts = {"delivered": _verdicts(folder, delivered)} if settings.watermark.has_code else {}
             sent, trained = _further_round(issuer, sites_of(settings, data, chosen))
             held = dict(zip(STAGES, (delivered, sent, trained), strict=True))
-            rates = _success_rates(issuer, [copy for stage in stages for copy in held[stage].values()])
-            rows = [run.clients[client].row for client in delivered]
-            result = {
-                stage: asdict(tracking(part, rows))
-                for stage, part in zip(stages, rates.chunk(len(stages)), strict=True)
-            }
+            result = {stage: {"wsr": _own_rate(issuer, held[stage])} for stage in stages}
+            rates = _success_rates(issuer, list(trained.values()), list(run.clients))
+            result["trained"] = asdict(tracking(rates, [run.clients[client].row for client in trained]))
             scores = [accuracy_of(issuer.model, copy, data) for copy in delivered.values()]
         for stage in stages if verdicts else ():
             result[stage] |= verdicts.get(stage) or _verdicts(folder, held[stage])
@@ -122,12 +119,17 @@ def _further_round(issuer: Issuer, sites: Sequence[Site]) -> tuple[dict[str, Sta
     return sent, trained
 
 
-def _success_rates(issuer: Issuer, suspects: Sequence[State]) -> Tensor:
-    """Each suspect's WSR on each client's triggers, in the order of the decoder's rows."""
+def _own_rate(issuer: Issuer, copies: Mapping[str, State]) -> float:
+    """The mean WSR of copies on their own clients' triggers."""
+    return fmean(float(_success_rates(issuer, [copy], [client])) for client, copy in copies.items())
+
+
+def _success_rates(issuer: Issuer, suspects: Sequence[State], clients: Sequence[str]) -> Tensor:
+    """Each suspect's WSR on each of these clients' triggers."""
     run, model = issuer.run, issuer.model
     suspects = [on_device_of(model, suspect) for suspect in suspects]
-    scheme, enrolled, rates = run.scheme, list(run.clients.values()), []
-    rows, step = scheme.decoder(len(enrolled)), max(1, TRIGGERS_AT_ONCE // len(scheme.sources))
+    scheme, enrolled, rates = run.scheme, [run.clients[client] for client in clients], []
+    rows, step = scheme.decoder(len(run.clients)), max(1, TRIGGERS_AT_ONCE // len(scheme.sources))
     for first in range(0, len(enrolled), step):
         some = enrolled[first : first + step]
         inputs = scheme.as_inputs(torch.cat([scheme.triggers(each.client) for each in some]), model)

@@ -1,6 +1,7 @@
 """Pairs of costs, each pair measured in one process so that its ratio means something."""
 
 import resource
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -36,6 +37,8 @@ from fedwitness_benchmarks.harness import Value
 from fedwitness_benchmarks.survey import accuracy_of
 
 MARKING_SECONDS = 40  # the two sides take turns for this long, since a machine's speed drifts
+REPEATS = 5  # of a short job, whose median counts
+READING_COMMANDS = ("status", "ledger verify", "ledger list")
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -136,8 +139,23 @@ def tracing(small: Settings, large: Settings) -> list[float]:
             if trace(suspect, run).accused != [client_name(0)]:
                 raise RuntimeError("The timed trace did not name the leaker.")
 
-        times = [[seconds_of(partial(check, *case)) for case in cases] for _ in range(5)]
+        times = [[seconds_of(partial(check, *case)) for case in cases] for _ in range(REPEATS)]
     return [median(column) for column in zip(*times, strict=True)]
+
+
+def commands(settings: Settings, repeats: int) -> dict[str, float]:
+    """The median seconds of each command that only reads a run, and of importing torch, in new processes."""
+    with TemporaryDirectory() as temporary:
+        _, run = _leak(settings, Path(temporary) / "run")
+        jobs = {
+            f"fedwitness {each}": ["-m", "fedwitness", *each.split(), str(run)] for each in READING_COMMANDS
+        }
+        jobs["import torch"] = ["-c", "import torch"]
+        start = partial(subprocess.run, check=True, capture_output=True)
+        return {
+            name: median(seconds_of(partial(start, [sys.executable, *arguments])) for _ in range(repeats))
+            for name, arguments in jobs.items()
+        }
 
 
 def _leak(settings: Settings, folder: Path) -> tuple[Path, Path]:

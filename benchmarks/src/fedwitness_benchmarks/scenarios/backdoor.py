@@ -13,7 +13,7 @@ from fedwitness_benchmarks.backdoor_runs import attacked_run, federation
 from fedwitness_benchmarks.harness import Bench
 
 _UNBOUNDED = tasks.PLAIN_FEDAVG["aggregation"]
-# The clip of 0.3 is three times an honest update, which has a norm near 0.1 here.
+# The clip of 0.3 is three times an honest update, which has a norm near 0.1 at full size.
 DEFENCES = {
     "none": _UNBOUNDED,
     "defaults": {},

@@ -15,10 +15,7 @@ from fedwitness_benchmarks.harness import Bench
 ATTACKERS = [0, 1]  # of ten clients a round: as many as `trim` and `krum_malicious` allow for here
 DEFENCES: dict[str, tasks.Table] = {
     "fedavg": {},
-    "clip-and-noise": {
-        "update_clip": 0.3,
-        "noise": 0.001,
-    },  # about half of the default clip
+    "clip-and-noise": {"update_clip": 0.3, "noise": 0.001},  # about half of the default clip
     "rfa": {"rule": "rfa"},
     "median": {"rule": "median"},
     "trimmed-mean": {"rule": "trimmed-mean"},
@@ -36,9 +33,9 @@ ATTACKS: dict[str, tuple[tasks.Table, str, str]] = {
     "optimised-spread": ({"trigger": "optimised", "stay_within": "spread"}, GREEN, "-"),
 }
 # Rounds of the attack, and rounds watched after it.
-SCHEDULES = {"smoke": (1, 1), "standard": (80, 20), "full": (80, 20)}
+SCHEDULES = {"smoke": (1, 1), "standard": (40, 10), "full": (80, 20)}
 # The sides of the images and of the optimised trigger. At 4, it has as many pixels as the bars.
-SIDES = {"smoke": (12, 3), "standard": (16, 4), "full": (28, 5)}
+SIDES = {"smoke": (12, 3), "standard": (14, 4), "full": (28, 5)}
 
 Curves = dict[tuple[str, str], list[dict[str, Any]]]
 

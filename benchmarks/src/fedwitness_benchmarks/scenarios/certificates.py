@@ -51,9 +51,10 @@ def _measure(bench: Bench, name: str, seed: int) -> dict[str, Any]:
     base, kind, attackers = CASES[name]
     with tempfile.TemporaryDirectory() as scratch:
         changes: tasks.Table = {"device": "cpu"} if name == "pixels" else {}
+        data = tasks.HALVED if bench.size == "standard" and name != "pixels" else {}
         if name == "backbone":
-            changes = tasks.on_a_backbone(bench, seed, Path(scratch, "backbone"))
-        settings = tasks.task(bench, seed, base, **changes)
+            changes = tasks.on_a_backbone(bench, seed, Path(scratch, "backbone"), data)
+        settings = tasks.task(bench, seed, base, data=data, **changes)
         folder = tasks.train_unscored(settings, Path(scratch, "run"))
         sampling = Sampling(sigma=tasks.CLIPPED_SIGMA, samples=20 if bench.size == "smoke" else 1000)
         examples = SMOOTHED_EXAMPLES if name == "clipped" else None

@@ -28,6 +28,7 @@ COLUMNS = {
     "seconds": "seconds for the round",
     "marking": "of them marking",
     "server": "server's peak memory (MB)",
+    "multiple": "times the model",
     "site": "a site's, with its SuperNode",
     "traced": "copies on sites' disks, all traced",
 }
@@ -64,11 +65,13 @@ def _round_trip(width: int, sites: int, seed: int) -> dict[str, Any]:
         if drops := lab.entries("drop"):
             raise Failed(f"A reply was dropped: {drops[0]['reason']}")
         round = json.loads((lab.run / paths.METRICS).read_bytes())
+        megabytes, server = (lab.run / paths.GLOBAL).stat().st_size // 10**6, peaks.pop(SERVER)
         return lab.audit() | {
-            "megabytes": (lab.run / paths.GLOBAL).stat().st_size // 10**6,
+            "megabytes": megabytes,
             "seconds": round["seconds"],
             "marking": round["server"]["marking"],
-            "server": peaks.pop(SERVER),
+            "server": server,
+            "multiple": server / megabytes,
             "site": max(peaks.values()),
         }
 

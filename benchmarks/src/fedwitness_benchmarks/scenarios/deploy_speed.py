@@ -22,7 +22,7 @@ SET_UPS = {
 }
 # As many as each size has time for. The first round of a run is not timed.
 ROUNDS = {"smoke": 2, "standard": 5, "full": 11}
-REPEATS = {"smoke": 1, "standard": 2, "full": 5}
+REPEATS = {"smoke": 1, "standard": 1, "full": 5}
 
 
 def run(bench: Bench) -> None:

@@ -46,8 +46,8 @@ from fedwitness_benchmarks.survey import sites_of
 Figures = dict[str, Any]
 
 DEFAULT = WatermarkSettings().distillation_strength
-IN_FULL, ON_THE_CURVE, FOR_LABELS = (DEFAULT, 0.01), (0.001, 0.0025), (0.03, 0.06)
-STRENGTHS = sorted((*IN_FULL, *ON_THE_CURVE, *FOR_LABELS))
+ON_THE_CURVE, FOR_LABELS = (0.001, 0.0025, 0.01), (0.03, 0.06)
+STRENGTHS = sorted((DEFAULT, *ON_THE_CURVE, *FOR_LABELS))
 FEDERATION: tasks.Table = {
     "rounds": 15,
     "clients": {"count": 100, "per_round": 10},
@@ -59,7 +59,7 @@ FEDERATION: tasks.Table = {
 class Extent:
     data: tuple[str, ...]
     leakers: int = 10
-    on_the_curve: int = 3  # students of each architecture, at the other strengths
+    on_the_curve: int = 2  # students of each architecture, at the other strengths
     images: int = 10_000  # that a student is taught on
     steps: int = 1000
     queries: int = 4000
@@ -87,6 +87,7 @@ class Scene:
     verifier: Verifier
     copies: list[State]
     _markers: dict[float, Marker] = field(default_factory=dict)
+    _taught_on: dict[int, Sample] = field(default_factory=dict)
     _heads: dict[tuple[int, float], Tensor] = field(default_factory=dict)  # less those of `copies`
 
     @property
@@ -97,6 +98,12 @@ class Scene:
     def sample(self, state: State, images: Tensor) -> Sample:
         scheme = self.verifier.runs[0].scheme
         return sample_of(scheme, self.model, on_device_of(self.model, state), as_inputs(images))
+
+    def taught_on(self, leaker: int) -> Sample:
+        """The leaker's copy on the images that all its students learn from."""
+        if leaker not in self._taught_on:
+            self._taught_on[leaker] = self.sample(self.copies[leaker], self.data.x_train[: self.size.images])
+        return self._taught_on[leaker]
 
     def scores(self, leaker: int, sample: Sample, strength: float) -> Tensor:
         """Of the leaker's copy, had the code this strength. Only the head changes, so one run serves all."""
@@ -197,7 +204,7 @@ def _lessons(size: Extent) -> dict[Lesson, int]:
     """How many students get each."""
     if not size.on_the_curve:
         return {Lesson(name, "probabilities", DEFAULT): size.leakers for name in ARCHITECTURES}
-    plan = [("probabilities", IN_FULL, size.leakers), ("labels", FOR_LABELS, size.on_the_curve)]
+    plan = [("probabilities", (DEFAULT,), size.leakers), ("labels", FOR_LABELS, size.on_the_curve)]
     plan.append(("probabilities", ON_THE_CURVE, size.on_the_curve))
     return {
         Lesson(name, form, strength): count
@@ -256,7 +263,7 @@ def _costs(scene: Scene) -> Figures:
 
 def _student(scene: Scene, lesson: Lesson, leaker: int) -> Figures:
     images = scene.data.x_train[: scene.size.images]
-    scores = scene.scores(leaker, scene.sample(scene.copies[leaker], images), lesson.strength)
+    scores = scene.scores(leaker, scene.taught_on(leaker), lesson.strength)
     answers = one_hot(scores.argmax(1), scores.shape[1]) if lesson.form == "labels" else scores.softmax(1)
     student = taught(
         lesson.architecture, images.to(device_of(scene.model)), answers, scene.size.steps, leaker

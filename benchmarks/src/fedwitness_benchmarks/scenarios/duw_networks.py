@@ -1,4 +1,4 @@
-"""The DUW paper's own networks, with BatchNorm and pooled features, and what slows their first rounds."""
+"""The DUW paper's own networks, with BatchNorm and pooled features. At full size, also what slows them."""
 
 from statistics import fmean
 
@@ -18,16 +18,20 @@ _BRIEF: tasks.Table = {
     "training": {"epochs": 1, "lr": 0.01, "momentum": 0.9, "batch_size": 32},
     "watermark": {"triggers": 50},
 }
+# At its real size, one run of PreResNet-18 takes five minutes of a core.
+_SMALLER: tasks.Table = {"data": {"size": 16}, "watermark": {"triggers": 16}}
 
 
 def _networks(bench: Bench) -> dict[str, tasks.Table]:
     if bench.size == "smoke":
         return {"small-cnn": tasks.digits(bench)}
+    full = bench.size == "full"
+    brief, images = (_BRIEF, 3000) if full else (tasks.merged(_BRIEF, _SMALLER), 1200)
     return {
         "preresnet-18": tasks.merged(
-            tasks.cifar10(bench), _BRIEF, {"data": {"partition": "iid", "train_limit": 3000}}
+            tasks.cifar10(bench), brief, {"data": {"partition": "iid", "train_limit": images}}
         ),
-        "digits-cnn": tasks.merged(tasks.digits(bench), _BRIEF, {"data": {"train_limit": 1000}}),
+        "digits-cnn": tasks.merged(tasks.digits(bench), brief, {"data": {"train_limit": 1000}}),
     }
 
 
@@ -38,7 +42,8 @@ def run(bench: Bench) -> None:
         runs[f"{name}-paper"] = tasks.merged(task, tasks.paper_method(bench, task["rounds"]))
         runs[f"{name}-default"] = task
         runs[f"{name}-plain"] = tasks.merged(task, tasks.PLAIN_FEDAVG)
-        runs |= {f"{name}-{cause}": tasks.merged(task, change) for cause, change in _causes(task).items()}
+        if bench.size != "standard":
+            runs |= {f"{name}-{cause}": tasks.merged(task, change) for cause, change in _causes(task).items()}
     results = survey_all(bench, runs, LEAKERS)
     rows = [
         [name, label, *measured(results[f"{name}-{method}"], results[f"{name}-plain"])]
@@ -46,6 +51,8 @@ def run(bench: Bench) -> None:
         for method, label in (("paper", "paper's solver"), ("default", "default"))
     ]
     bench.table("networks", ["model", "method", *COLUMNS], rows)
+    if bench.size == "standard":
+        return
     causes = ["fixed-bounds", "bounds", "triggers", "default"]
     means = {key: 100 * fmean(fmean(each["curve"]) for each in found) for key, found in results.items()}
     lost = [

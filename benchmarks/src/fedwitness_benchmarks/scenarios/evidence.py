@@ -43,12 +43,7 @@ SIZES = {"smoke": (4, (12,), 2), "standard": (500, (28,), 10), "full": (500, (28
 CLIENTS, EXAMPLES_EACH = 4, 128
 WASHES = ("fine-tune", "quantise", "prune", "disguise")
 # Those in which attackers score highest without the allowance.
-SCENES = (
-    "head",
-    "middle layer, victim's own data",
-    "weight decay, format 1",
-    "Adam with weight decay, format 1",
-)
+SCENES = ("head", "middle layer, victim's own data", "weight decay", "Adam with weight decay")
 # The kinds of leak that each row of the two summaries counts together.
 RELEASES = ("release", *(f"release, {wash}" for wash in WASHES))
 TRACED_TOGETHER = {

@@ -1,4 +1,4 @@
-"""What disjoint groups cost in accuracy, and what their two votes certify. `init` quotes these figures.
+"""What disjoint groups cost in accuracy, and what their two votes certify. `init` quotes the full size.
 
 The runs are unmarked, since marking so many small groups is slow. `certificates` has a marked one.
 """
@@ -22,6 +22,7 @@ from fedwitness_benchmarks.tasks import UNMARKED
 SHARES: dict[str, tasks.Table] = {"mnist": {}, "fashion-mnist": {"partition": "dirichlet", "alpha": 0.5}}
 ATTACKERS = {50: 10, 1: 0, 20: 4, 5: 1, 10: 2}  # by the number of groups, as `init` pairs them
 KINDS = ("disjoint-groups", "run-off")
+STANDARD_ROUNDS = 5  # half of the full size's
 
 
 def run(bench: Bench) -> None:
@@ -43,7 +44,10 @@ def run(bench: Bench) -> None:
 
 def _measure(bench: Bench, name: str, groups: int, seed: int) -> dict[str, Any]:
     table = tasks.data_table(bench, name) | SHARES[name]
-    settings = tasks.task(bench, seed, tasks.GROUPS | UNMARKED, data=table, clients={"groups": groups})
+    base = tasks.GROUPS | UNMARKED
+    if bench.size == "standard":
+        base, table = base | {"rounds": STANDARD_ROUNDS}, table | tasks.HALVED
+    settings = tasks.task(bench, seed, base, data=table, clients={"groups": groups})
     data = load_dataset(data_settings(settings))
     with tempfile.TemporaryDirectory() as scratch:
         folder = tasks.train_unscored(settings, Path(scratch, "run"))

@@ -47,7 +47,7 @@ def run(bench: Bench) -> None:
                 marked[stage]["proved"],
                 round(marked[stage]["largest_allowance"], 1),
                 round(marked[stage]["weakest_log10_p"]),
-                *(marked[stage][name] for name in ("wsr", "gap", "accuracy")),
+                *(marked[stage].get(name) for name in ("wsr", "gap", "accuracy")),
                 innocents_accused([marked]),
             ]
             for seed, marked, _ in runs

@@ -54,6 +54,8 @@ def _cases(bench: Bench) -> dict[tuple[int, str, float | None], tasks.Table]:
     few = tasks.merged(tasks.fashion(bench), {"data": {"partition": "iid"}})
     if bench.size == "smoke":
         return {(3, "fedavg", 8): few | {"privacy": {"epsilon": 8}}, (3, "topagg", None): few | TOPAGG}
+    if bench.size == "standard":  # a quarter of the time, and a fifth of the weights to mark and to noise
+        few = tasks.merged(few, {"data": {"size": 14}})
     few = tasks.merged(few, {"rounds": 10, "clients": {"count": 20}, "training": {"steps": 50}})
     many = tasks.merged(
         few, {"rounds": 20, "clients": {"count": 1000}, "training": {"steps": 3, "batch_size": 20, "lr": 0.1}}

@@ -46,7 +46,11 @@ SIZES = {
         cleanse_steps=2,
     ),
     "standard": Campaign(
-        clients=20, leakers=10, rounds=8, data={"train_limit": 20_000, "test_limit": 1000}, leaks=LEAKS
+        clients=20,
+        leakers=10,
+        rounds=8,
+        data={"size": 14, "train_limit": 20_000, "test_limit": 1000},
+        leaks=LEAKS,
     ),
     "full": Campaign(clients=20, leakers=20, rounds=20, data={}, leaks=LEAKS),
 }

@@ -9,6 +9,7 @@ from fedwitness_benchmarks.harness import Bench
 
 MARKED_CLIENTS = 40  # as in `main`
 SHORT_STEPS = 5  # a tenth of an epoch, so that the server's fixed work shows
+ROUNDS = {"smoke": 2, "standard": 7, "full": 11}  # the first is not timed
 
 
 def run(bench: Bench) -> None:
@@ -27,12 +28,14 @@ def run(bench: Bench) -> None:
     }
     rounds: dict[str, tasks.Table] = {"inline": {}}
     if not smoke:
-        rounds |= {"ray": {"simulation": {"backend": "ray"}}, "short": {"training": {"steps": SHORT_STEPS}}}
+        short = {"rounds": ROUNDS["full"], "training": {"steps": SHORT_STEPS}}
+        rounds |= {"ray": {"simulation": {"backend": "ray"}}, "short": short}
     for kind, change in rounds.items():
-        settings = on_cpu(tasks.fashion(bench), {"rounds": 2 if smoke else 11}, change)
+        settings = on_cpu(tasks.fashion(bench), {"rounds": ROUNDS[bench.size]}, change)
         jobs[f"round-{kind}"] = partial(timing.rounds, settings)
     sizes = [(2, 1), (20, 2)] if smoke else [(40, 20), (2000, 100)]
     jobs["trace"] = partial(timing.tracing, *(sized(*size) for size in sizes))
+    jobs["commands"] = partial(timing.commands, sized(*sizes[0]), 1 if smoke else timing.REPEATS)
     # Tiny images and few triggers save time, and leave the 45 MB of weights as they are.
     tiny = {"data": {"size": 8}, "training": {"steps": 1, "batch_size": 2}, "watermark": {"triggers": 16}}
     for count in () if smoke else (400, 40):
@@ -60,6 +63,7 @@ def run(bench: Bench) -> None:
         ["model", "paper's solver, s", "default, s", "times faster"],
         [[model, paper, ours, paper / ours] for model, (paper, ours) in times.items()],
     )
+    bench.table("commands", ["command", "seconds"], results["commands"].items())
     bench.table("speed", ["measure", "unit", "cost", "baseline", "ratio"], rows)
 
 
