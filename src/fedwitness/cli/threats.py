@@ -10,7 +10,7 @@ from fedwitness.settings.task import MAX_GROUPS
 THREATS = ("none", "one-round", "anything")
 # Attackers can swing up to two fifths of the vote. More groups would leave each too little data.
 GROUPS_AN_ATTACKER = 5
-# From `fedwitness bench groups`, in per cent, on MNIST and on Fashion-MNIST with uneven shares.
+# From `fedwitness bench groups --size full`, in per cent, on MNIST and on Fashion-MNIST with uneven shares.
 ONE_MODEL = (97.1, 81.8)
 ELECTIONS = {  # by the number of groups: each data set's accuracy, and how much of it is certified
     5: ((97.0, 96.3), (81.4, 76.9)),
