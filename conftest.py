@@ -2,8 +2,10 @@
 
 import gc
 import os
+import random
 import shutil
 import sys
+import zlib
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -31,16 +33,26 @@ def pytest_collection(session):
         gc.enable()
 
 
+def seeded(name):
+    """Makes keys, noise and the global random streams follow from a name, so that a failure repeats."""
+    import numpy as np
+    import torch
+
+    from fedwitness.randomness import _seeded
+
+    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed(zlib.crc32(name.encode()))
+    return _seeded(name)
+
+
 class SeededFixtures:
     """Seeds each shared fixture by its own name, so that it is the same whichever test asks first."""
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef, request):
-        from fedwitness.randomness import _seeded
-
         if fixturedef.scope == "function":
             return (yield)
-        with _seeded(f"{request.node.nodeid} {fixturedef.argname} {request.param_index}"):
+        with seeded(f"{request.node.nodeid} {fixturedef.argname} {request.param_index}"):
             return (yield)
 
 
@@ -51,10 +63,7 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def seeded_secrets(request):
-    """Makes a test's keys and noise follow from its name, so that a failure repeats."""
-    from fedwitness.randomness import _seeded
-
-    with nullcontext() if request.node.get_closest_marker("unseeded") else _seeded(request.node.nodeid):
+    with nullcontext() if request.node.get_closest_marker("unseeded") else seeded(request.node.nodeid):
         yield
 
 
