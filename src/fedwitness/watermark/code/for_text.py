@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedwitness.models.evaluation import device_of, on_device_of
@@ -37,7 +37,7 @@ def gain_for_text(
     """
     try:
         with probing(model := build()), quick_linears(model):
-            texts = _written(scheme, model).split(TEXTS)
+            texts = _written(scheme, model, unmarked).split(TEXTS)
             divergences = [
                 _divergence(*(_log_chances(scheme, model, state, own) for state in (unmarked, copy)))
                 for copy, own in zip(copies, texts, strict=True)
@@ -52,19 +52,36 @@ def gain_for_text(
     return round(min(MOST_GAIN, max(1.0, math.sqrt(DIVERGENCE / max(fmean(divergences), 1e-12)))), 2)
 
 
-def _written(scheme: Scheme, model: Any) -> Tensor:
-    """Samples from the model's whole distribution, after a random first token."""
+def _written(scheme: Scheme, model: Any, state: State) -> Tensor:
+    """Samples from the whole distribution of the model with these weights, after a random first token."""
     stream, length = scheme.keys.stream("text"), min(LENGTH, context_of(model) or LENGTH) - 1
     tokens = stream.below(len(model.get_input_embeddings().weight), SPECIMENS * TEXTS)
     starts = torch.tensor(tokens, device=device_of(model))[:, None]
     torch.default_generator.manual_seed(stream.below(1 << 32, 1)[0])
     sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "pad_token_id": 0}
     lengths = {"min_new_tokens": length, "max_new_tokens": length}
-    return model.generate(input_ids=starts, attention_mask=torch.ones_like(starts), **sampling, **lengths)
+    options = {"input_ids": starts, "attention_mask": torch.ones_like(starts), **sampling, **lengths}
+    weights = {f"model.{name}": each for name, each in _weights(scheme, model, state).items()}
+    return functional_call(_Writer(model), weights, (), options, tie_weights=False)
+
+
+class _Writer(nn.Module):
+    """Generates when it is called, since `functional_call` lends weights to nothing but a call."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model: Any = model
+
+    def forward(self, **options: Any) -> Any:
+        return self.model.generate(**options)
+
+
+def _weights(scheme: Scheme, model: Any, state: State) -> State:
+    return scheme.interface.with_aliases({n: widened(t) for n, t in on_device_of(model, state).items()})
 
 
 def _log_chances(scheme: Scheme, model: Any, state: State, texts: Tensor) -> Tensor:
-    weights = scheme.interface.with_aliases({n: widened(t) for n, t in on_device_of(model, state).items()})
+    weights = _weights(scheme, model, state)
     return main_scores(functional_call(model, weights, (texts,), tie_weights=False)).float().log_softmax(-1)
 
 
