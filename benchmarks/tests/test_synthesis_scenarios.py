@@ -22,7 +22,14 @@ def test_the_table_sums_up_the_stored_measurements(cli, tmp_path):
         "accuracy": 0.6,
         "lowest": 0.5,
         "highest": 0.7,
-        "published": None,
         "on real images": 0.95,
         "seconds": 2,
     }
+
+
+def test_datalens_is_scored_both_ways_beside_the_published_networks(cli, tmp_path):
+    result = cli("bench", "synthesis-datalens", "--size", "smoke", "--out", tmp_path)
+    assert result.code == 0, result.err
+    rows = json.loads((tmp_path / "synthesis-datalens/smoke/departures.json").read_text())["rows"]
+    assert {"published", "published, leaky", "ours"} <= {row["variant"] for row in rows}
+    assert all(0 < row["their last"] <= row["their best"] for row in rows)

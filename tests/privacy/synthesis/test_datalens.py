@@ -1,93 +1,17 @@
-"""DataLens's networks are the published ones, they learn, and no teacher can hear another."""
+"""DataLens's teachers vote by their discriminators, none can hear another, and the generator learns."""
 
 import random
 
 import pytest
 import torch
-from torch.nn.functional import batch_norm, conv2d, leaky_relu, one_hot
 
 from fedwitness.errors import InputError
 from fedwitness.privacy import topagg
-from fedwitness.privacy.accounting import noise_for_budget
-from fedwitness.privacy.synthesis import DataLensRecipe, shards, synthesize
+from fedwitness.privacy.synthesis import DataLensRecipe, release, shards, synthesize
 from fedwitness.privacy.synthesis.datalens import teachers
-from fedwitness.privacy.synthesis.datalens.discriminators import Discriminators, weight_shapes
+from fedwitness.randomness import _seeded
 
-SHAPE, CLASSES, TOP_K = (1, 6, 6), 3, 9
-RECIPE = DataLensRecipe(shard_size=5, teacher_width=8)
-
-
-def plain_discriminator(weights, images, labels):
-    """One teacher as the paper draws it: the label is joined to every layer's input."""
-
-    def joined(x):
-        return torch.cat(
-            [x, labels if x.ndim == 2 else labels[..., None, None].expand(-1, -1, *x.shape[2:])], 1
-        )
-
-    def kernel(name):
-        outputs = len(weights[name])
-        planes = weights[f"{name}_label"].view(outputs, 5, 5, -1).movedim(-1, 1)
-        return torch.cat([weights[name].view(outputs, -1, 5, 5), planes], 1)
-
-    def dense(name, x):
-        return joined(x) @ torch.cat([weights[name], weights[f"{name}_label"]], 1).T
-
-    def activated(name, x):
-        gain, shift = 1 + weights[f"{name}_gain"], weights[f"{name}_shift"]
-        return leaky_relu(batch_norm(x, None, None, gain, shift, training=True), 0.2)
-
-    x = leaky_relu(conv2d(joined(images), kernel("first"), weights["first_shift"], 2, 2), 0.2)
-    x = activated("second", conv2d(joined(x), kernel("second"), None, 2, 2))
-    return dense("head", activated("dense", dense("dense", x.flatten(1))))[:, 0] + weights["head_shift"]
-
-
-@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 7, 10), (1, 1, 1)])
-def test_batched_teachers_compute_what_each_would_alone(shape):
-    coins = torch.Generator().manual_seed(0)
-    networks = Discriminators(3, weight_shapes(shape, 4, 6), coins, torch.float64)
-    for weight in networks.parameters():
-        weight.data.normal_(std=0.3, generator=coins)
-    images = torch.rand(3, 2, 5, *shape, generator=coins, dtype=torch.float64)
-    labels = one_hot(torch.randint(4, (3, 5), generator=coins), 4).double()
-    together = networks(images.permute(0, 3, 1, 4, 5, 2), labels.mT)
-    for teacher in range(3):
-        weights = {name: weight[teacher] for name, weight in networks.weights.items()}
-        for batch in range(2):
-            alone = plain_discriminator(weights, images[teacher, batch], labels[teacher])
-            torch.testing.assert_close(together[teacher, batch], alone)
-
-
-@pytest.mark.parametrize(("epsilon", "top_k", "sigma", "beta"), [(1, 200, 5000, 0.7), (10, 300, 800, 0.2)])
-def test_the_defaults_on_mnist_are_the_published_settings(epsilon, top_k, sigma, beta):
-    recipe = DataLensRecipe()
-    ours = noise_for_budget(epsilon, recipe.steps * recipe.shard_size, 1e-5) * topagg.sensitivity(top_k)
-    assert recipe.top_k(epsilon, 784) == top_k
-    assert (ours, recipe.threshold(epsilon) * ours / 4000) == pytest.approx((sigma, beta), rel=0.03)
-
-
-@pytest.fixture
-def votes_after_training(monkeypatch):
-    """Couples runs: the same shards, starting weights, fakes and coins, in cohorts of three teachers."""
-
-    def seeded(shape):
-        return torch.rand(tuple(shape), generator=torch.Generator().manual_seed(0))
-
-    monkeypatch.setattr(shards, "SecretRandom", lambda: random.Random(0))
-    monkeypatch.setattr(teachers, "SecretRandom", lambda: random.Random(0))
-    monkeypatch.setattr(topagg, "uniform_noise", seeded)
-    monkeypatch.setitem(teachers.COHORT_VALUES, "cpu", 3 * 5 * 36)
-
-    def train(images, labels, sabotage=lambda panel: None):
-        panel = teachers.Teachers(images, labels, CLASSES, RECIPE, torch.device("cpu"))
-        sabotage(panel)
-        fakes = seeded([5, CLASSES, *SHAPE])
-        for _ in range(2):
-            panel.learn(fakes, steps=2)
-            votes = panel.vote(fakes[:, 0], torch.arange(5) % CLASSES, TOP_K)
-        return votes
-
-    return train
+SHAPE, CLASSES = (1, 6, 6), 3
 
 
 def private_data():
@@ -96,47 +20,83 @@ def private_data():
     return images, torch.randint(CLASSES, (42,), generator=coins)
 
 
-def changed_teachers(before, after):
-    changed = (before.indices != after.indices) | (before.positive != after.positive)
-    return changed.flatten(1).any(1).nonzero()[:, 0].tolist()
+def test_each_teacher_votes_for_the_largest_of_its_own_discriminators_gradient(monkeypatch):
+    coins = torch.Generator().manual_seed(0)
+    recipe = DataLensRecipe(teacher_width=8, locality=2)
+    mixing = torch.rand(8, 7, generator=coins)
+    monkeypatch.setattr(teachers, "uniform_noise", lambda shape: mixing)
+    images, labels = private_data()[0].unflatten(0, (6, 7)), (torch.arange(42) % CLASSES).view(6, 7)
+    rivals, fakes = torch.randint(256, (9, 36), generator=coins).double().split([7, 2])
+    mean = rivals.mean(0).round()
+    gates = torch.where(mixing < 0.5, 1.0, -1.0).double() @ (rivals - mean)
+
+    def term(x, other):
+        likeness = ((gates @ (x - mean) > 0) == (gates @ (other - mean) > 0)).double().mean() ** 2
+        return likeness * (x - mean) @ (other - mean)
+
+    panel = teachers.Teachers(images, labels, recipe)
+    for fake, votes in zip(fakes, panel.votes(1, rivals.float() / 255, fakes.float() / 255), strict=True):
+        for teacher, (indices, positive) in enumerate(zip(*votes, strict=True)):
+            x, places = fake.clone().requires_grad_(), (labels[teacher] == 1).nonzero()[:, 0]
+            sum(term(x, images[teacher, i].flatten()) - term(x, rivals[i]) for i in places).backward()
+            assert x.grad[indices].abs().min() == x.grad.abs().topk(panel.top_k).values[-1]
+            assert torch.equal(positive, x.grad[indices] > 0)
 
 
 @pytest.mark.parametrize("replaced", ["image", "label"])
-def test_one_record_changes_only_its_own_teacher_however_long_they_train(votes_after_training, replaced):
+def test_one_record_changes_only_its_own_teachers_votes_in_a_whole_run(monkeypatch, replaced):
+    """Two runs share their coins and their released tallies, which is what composition asks about."""
+    monkeypatch.setattr(shards, "SecretRandom", lambda: random.Random(0))
+    recipe = DataLensRecipe(shard_size=5, steps=3, fakes=6, replays=1)
+
+    def all_votes(images, labels):
+        cast = []
+
+        def watched(votes, dimension, sigma):
+            cast.append(
+                [topagg.tally(topagg.Votes(i[None], p[None]), 36) for i, p in zip(*votes, strict=True)]
+            )
+            return sigma * (len(cast) * torch.arange(dimension)).sin()
+
+        monkeypatch.setattr(release, "noisy_tally", watched)
+        with _seeded("coupled"):
+            told = synthesize(images, labels, CLASSES, 1.0, count=1, recipe=recipe).guarantee
+        return torch.stack([torch.stack(query) for query in cast]), told
+
     images, labels = private_data()
-    before = votes_after_training(images, labels)
+    before, told = all_votes(images, labels)
+    assert (before.abs().sum(2) == told.top_k).all()  # even from a teacher that lacks the class
     for teacher, (row, *_) in enumerate(shards.deal(42, 5).tolist()):
         other_images, other_labels = images.clone(), labels.clone()
         if replaced == "image":
-            other_images[row] = 255
+            other_images[row] = 255 - images[row]
         else:
             other_labels[row] = (labels[row] + 1) % CLASSES
-        after = votes_after_training(other_images, other_labels)
-        assert changed_teachers(before, after) == [teacher]
-        moved = (topagg.tally(before, 36) - topagg.tally(after, 36)).double().norm(dim=1)
-        assert moved.max() <= topagg.sensitivity(TOP_K)
+        moved = all_votes(other_images, other_labels)[0] - before
+        assert moved.any(2).any(0).nonzero()[:, 0].tolist() == [teacher]
+        assert moved.sum(1).double().norm(dim=1).max() <= topagg.sensitivity(told.top_k)
 
 
-def test_a_teacher_that_diverges_still_casts_k_signs_and_infects_no_other(votes_after_training):
-    def sabotage(panel):
-        for weight in panel._cohorts[0]._networks.parameters():
-            weight.data[1] = torch.nan
-
-    before, after = votes_after_training(*private_data()), votes_after_training(*private_data(), sabotage)
-    assert changed_teachers(before, after) == [1]
-    alone = topagg.Votes(after.indices[1:2], after.positive[1:2])
-    assert topagg.tally(alone, 36).abs().sum(1).tolist() == [TOP_K] * 5
+def quadrants():
+    return 255 * torch.eye(4).view(4, 1, 2, 2).repeat_interleave(4, 2).repeat_interleave(4, 3)
 
 
 def test_the_generator_learns_each_class_from_the_votes():
-    quadrants = 255 * torch.eye(4).view(4, 1, 2, 2).repeat_interleave(2, 2).repeat_interleave(2, 3)
-    labels = torch.arange(120) % 4
-    recipe = DataLensRecipe(steps=40, teacher_width=64, latent_size=2, generator_width=256)
-    made = synthesize(quadrants[labels].byte(), labels, 4, 1e4, count=400, recipe=recipe)
-    pixels = made.images.float().flatten(1)
-    brightest = ((pixels - pixels.mean(0)) @ quadrants.flatten(1).T).argmax(1)
-    assert (brightest == made.labels).float().mean() > 0.6  # chance is 0.25, and nearly every run gives 1
+    labels = torch.arange(600) % 4
+    made = synthesize(quadrants()[labels].byte(), labels, 4, 100.0, recipe=DataLensRecipe(steps=10))
+    brightest = (made.images.float().flatten(1) @ quadrants().flatten(1).T).argmax(1)
+    assert (brightest == made.labels).float().mean() > 0.9  # chance is 0.25
     assert not made.mostly_noise
+
+
+@pytest.mark.parametrize(("locality", "spreads"), [(0, False), (4, True)])
+def test_likeness_lets_the_generator_learn_both_shapes_of_a_class(locality, spreads):
+    images, labels = quadrants()[torch.arange(600) % 2].byte(), torch.zeros(600, dtype=torch.int64)
+    recipe = DataLensRecipe(steps=20, locality=locality, warp=0, grain=0)
+    made = synthesize(images, labels, 1, 1e4, recipe=recipe).images.float()
+    left_over_right = made[..., :4, :4].mean((1, 2, 3)) - made[..., :4, 4:].mean((1, 2, 3))
+    rarer = min((side * left_over_right > 128).float().mean() for side in (1, -1))
+    assert (rarer > 0.2) == spreads
 
 
 def test_too_few_images_for_one_teacher_are_refused():

@@ -88,7 +88,7 @@ def test_the_command_runs_datalens_on_any_shape_and_says_what_it_left_out(cli, t
         "synthesize", tmp_path / "data.npz", "--epsilon", 1, "--out", tmp_path / "made.npz", *options
     )
     told = json.loads(result.out)
-    assert (told["method"], told["teachers"], told["queries"]) == ("datalens", 2, 30)
+    assert (told["method"], told["teachers"], told["queries"]) == ("datalens", 2, 60)
     assert "4 of the images" in result.err
     assert "mostly noise" in result.err
     with np.load(told["out"]) as made:
@@ -111,7 +111,7 @@ def test_the_command_runs_datalens_on_any_shape_and_says_what_it_left_out(cli, t
         (["--method", "magic"], "magic"),
         (["--teacher-width", 8], "needs --method datalens"),
         (["--method", "datalens", "--classes", 101], "up to 100 classes"),
-        (["--method", "datalens", "--teacher-width", 10**10], "GB free"),
+        (["--method", "datalens", "--teacher-width", 10**10], "--teacher-width"),
         (["--out", "."], "must name the .npz"),
     ],
 )

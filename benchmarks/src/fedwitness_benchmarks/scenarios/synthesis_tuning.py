@@ -13,6 +13,7 @@ from fedwitness_benchmarks.harness import Bench
 
 VALIDATION_SHARE = 1 / 6  # 10,000 of 60,000 images, as many as the test split has
 IMAGES = 20_000  # fewer than the source has, to save time
+STANDARD_STEPS = 400  # of the classifier, which would otherwise take most of the time
 CHANGES: dict[str, dict[str, Any]] = {
     "defaults": {},
     "15 images a teacher": {"shard_size": 15},
@@ -32,7 +33,7 @@ CHANGES: dict[str, dict[str, Any]] = {
 
 def run(bench: Bench) -> None:
     changes = list(CHANGES)[:2] if bench.size == "smoke" else list(CHANGES)
-    cases = list(product(synthetic.names(bench), synthetic.EPSILONS))
+    cases = list(product(synthetic.names(bench), synthetic.EPSILONS if bench.size == "full" else (1.0,)))
     results = bench.measure_all(
         {
             _key(change, *case, seed): partial(_validation_score, bench, change, *case, seed)
@@ -56,4 +57,6 @@ def _validation_score(bench: Bench, change: str, name: str, epsilon: float, seed
     x, y, cut = whole.x_train, whole.y_train, round(len(whole.y_train) * (1 - VALIDATION_SHARE))
     data = Dataset(x[:cut], y[:cut], x[cut:], y[cut:], whole.domain_train[:cut])
     recipe = replace(MixtureRecipe(), **CHANGES[change])
-    return synthetic.synthesize_and_score(bench, data, epsilon, seed, recipe, min(IMAGES, cut))[1]["accuracy"]
+    steps = synthetic.STEPS if bench.size == "full" else STANDARD_STEPS
+    _, result = synthetic.synthesize_and_score(bench, data, epsilon, seed, recipe, min(IMAGES, cut), steps)
+    return float(result["accuracy"])

@@ -76,12 +76,14 @@ def synthesize(
         Method,
         typer.Option(
             help="mixture: Gaussians fitted to nearest-neighbour votes. "
-            "datalens: the published GAN, which is less accurate and wants a GPU."
+            "datalens: a GAN whose discriminators vote, which is less accurate."
         ),
     ] = Method.mixture,
     teacher_width: Annotated[
         int | None,
-        typer.Option(min=1, help="For datalens: fewer dense units a teacher save memory. Default: 256."),
+        typer.Option(
+            min=1, max=4096, help="For datalens: the gates by which a teacher compares images. Default: 32."
+        ),
     ] = None,
     unchecked: Annotated[
         bool,
@@ -94,7 +96,7 @@ def synthesize(
 ) -> None:
     """Make labelled synthetic images under differential privacy."""
     if teacher_width and method != Method.datalens:
-        raise InputError("--teacher-width needs --method datalens. The mixture's teachers have no weights.")
+        raise InputError("--teacher-width needs --method datalens. The mixture's teachers have no gates.")
     sheet = _sheet_beside(out, data)
     import torch
 

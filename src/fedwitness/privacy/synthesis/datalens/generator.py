@@ -1,4 +1,4 @@
-"""The student: a conditional DCGAN generator. It sees public labels and agreed signs, and nothing else."""
+"""The student: a small conditional DCGAN generator. It sees public labels and noisy tallies alone."""
 
 import math
 
@@ -6,20 +6,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from fedwitness.privacy.synthesis.datalens.recipe import INITIAL_DEVIATION, KERNEL, STRIDE, DataLensRecipe
+from fedwitness.privacy.synthesis.datalens.recipe import DataLensRecipe
+from fedwitness.privacy.synthesis.variation import IMAGES_AT_ONCE, varied
 from fedwitness.randomness import gaussian_noise, uniform_noise
 
-IMAGES_AT_ONCE = 256  # only bounds memory
+INITIAL_DEVIATION = 0.02  # of every weight, as in DCGAN
 
 
 class Generator(nn.Module):
-    """Two dense layers and two transposed convolutions, each also given the label."""
+    """Two dense layers and two convolutions, each also given the label.
+
+    It draws at half the resolution, where each value gets the mean of four pixels' noise.
+    """
 
     def __init__(self, shape: tuple[int, ...], classes: int, recipe: DataLensRecipe) -> None:
         super().__init__()
-        self.shape, self.classes, self._latent_size = shape, classes, recipe.latent_size
+        self._shape, self._classes, self._recipe = shape, classes, recipe
         width, channels = recipe.generator_width, recipe.generator_channels
-        coarse = (channels, *(math.ceil(side / STRIDE**2) for side in shape[1:]))
+        coarse = (channels, *(math.ceil(side / 4) for side in shape[1:]))
         # Batches are always normalised by their own statistics, as in the authors' code.
         self.stages = nn.ModuleList(
             [
@@ -33,49 +37,46 @@ class Generator(nn.Module):
                     nn.BatchNorm1d(math.prod(coarse), track_running_stats=False),
                     nn.ReLU(),
                     nn.Unflatten(1, coarse),
+                    nn.Upsample(scale_factor=2),
                 ),
                 nn.Sequential(
-                    _doubling(channels + classes, channels),
+                    nn.Conv2d(channels + classes, channels, 3, padding=1),
                     nn.BatchNorm2d(channels, track_running_stats=False),
                     nn.ReLU(),
                 ),
-                nn.Sequential(_doubling(channels + classes, shape[0]), nn.Sigmoid()),
+                nn.Sequential(
+                    nn.Conv2d(channels + classes, shape[0], 3, padding=1),
+                    nn.Upsample(scale_factor=2, mode="bilinear"),
+                    nn.Sigmoid(),
+                ),
             ]
         )
         for layer in self.modules():
-            if isinstance(layer, nn.Linear | nn.ConvTranspose2d) and layer.bias is not None:
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
                 layer.weight.data = gaussian_noise(layer.weight.shape, INITIAL_DEVIATION)
                 nn.init.zeros_(layer.bias)
 
     def latents(self, count: int) -> Tensor:
-        """`count` fresh latent vectors, uniform in [-1, 1]."""
-        return (2 * uniform_noise([count, self._latent_size]) - 1).to(next(self.parameters()).device)
+        """`count` fresh latent vectors for each class, uniform in [-1, 1]."""
+        latents = 2 * uniform_noise([count, self._classes, self._recipe.latent_size]) - 1
+        return latents.to(next(self.parameters()).device)
 
-    def forward(self, latents: Tensor, labels: Tensor) -> Tensor:
-        """NCHW images in [0, 1]."""
-        x, hot = latents, one_hot(labels, self.classes).to(latents)
+    def forward(self, latents: Tensor) -> Tensor:
+        """Images in [0, 1], shaped (count, classes, C, H, W)."""
+        x = latents.flatten(0, 1)
+        hot = one_hot(torch.arange(len(x)) % self._classes, self._classes).to(x)
         for stage in self.stages:
             planes = hot if x.ndim == 2 else hot[..., None, None].expand(-1, -1, *x.shape[2:])
             x = stage(torch.cat([x, planes], 1))
-        return x[..., : self.shape[1], : self.shape[2]]
-
-    @torch.no_grad()
-    def in_every_class(self, latents: Tensor) -> Tensor:
-        """Images shaped (latents, classes, C, H, W)."""
-        labels = torch.arange(self.classes).repeat(len(latents))
-        return self(latents.repeat_interleave(self.classes, 0), labels).unflatten(0, (-1, self.classes))
+        return x[..., : self._shape[1], : self._shape[2]].unflatten(0, latents.shape[:2])
 
     @torch.no_grad()
     def draw(self, count: int) -> Tensor:
         """uint8 images on the CPU, of the classes in turn."""
-        images = torch.empty((count, *self.shape), dtype=torch.uint8)
-        for start in range(0, count, IMAGES_AT_ONCE):
+        images = torch.empty((count, *self._shape), dtype=torch.uint8)
+        each = math.ceil(IMAGES_AT_ONCE / self._classes)
+        for part in images.split(each * self._classes):
             # A whole batch even at the end: a few images alone would be normalised differently.
-            labels = torch.arange(start, start + IMAGES_AT_ONCE) % self.classes
-            batch = (255 * self(self.latents(IMAGES_AT_ONCE), labels)).round().to(torch.uint8)
-            images[start : start + IMAGES_AT_ONCE] = batch[: count - start]
+            batch = self(self.latents(each)).flatten(0, 1)[: len(part)].cpu()
+            part.copy_(varied(batch, self._recipe.warp, self._recipe.grain))
         return images
-
-
-def _doubling(inputs: int, outputs: int) -> nn.ConvTranspose2d:
-    return nn.ConvTranspose2d(inputs, outputs, KERNEL, STRIDE, KERNEL // 2, output_padding=STRIDE - 1)

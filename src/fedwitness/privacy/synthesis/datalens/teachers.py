@@ -1,102 +1,71 @@
-"""DataLens's only code that reads the private images. Nothing leaves it but votes."""
+"""DataLens's only code that reads the private images. Nothing leaves it but votes.
+
+A teacher is a kernel discriminator, which needs no training. It pairs each of its images with a fake of the
+same class, and scores an image x of that class by
+
+    D(x) = sum of likeness(x, real) <x, real>  -  sum of likeness(x, fake) <x, fake>
+
+over those pairs, with all images measured from the fakes' mean. The likeness is a power of the share of gates
+that two images open or close alike. So D's gradient pulls x towards real images that are like it, and pushes
+it from fakes that are.
+"""
 
 import math
+from collections.abc import Iterator
 
-import psutil
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, softplus
+from torch.nn.functional import embedding_bag
 
-from fedwitness.errors import InputError
-from fedwitness.privacy.synthesis.datalens.discriminators import Discriminators, weight_shapes
-from fedwitness.privacy.synthesis.datalens.recipe import BETAS, CLIP, LEARNING_RATE, DataLensRecipe
-from fedwitness.privacy.synthesis.shards import deal
+from fedwitness.privacy.synthesis.datalens.recipe import DataLensRecipe
+from fedwitness.privacy.synthesis.variation import IMAGES_AT_ONCE
 from fedwitness.privacy.topagg import Votes, compress
-from fedwitness.randomness import SecretRandom
+from fedwitness.randomness import uniform_noise
 
-# Pixel values in the shards of one cohort: enough to keep a GPU busy, or few enough for a CPU's cache.
-COHORT_VALUES = {"cuda": 6_000_000, "cpu": 100_000}
-ACTIVATIONS = 120  # held for each of those values while a cohort trains; rounded up from a measurement
-VOTING_BYTES = 32  # for each value of all shards: a vote's gradients, their copies and the signs' indices
+CLIP = 1e-5  # of each pixel's gradient: the paper's, and so small that nearly every sign is certain
 
 
 class Teachers:
-    """A discriminator for each shard. Its votes depend on its shard, the public fakes and its own coins."""
+    """A discriminator for each row of `images` and `labels`.
 
-    def __init__(
-        self, images: Tensor, labels: Tensor, classes: int, recipe: DataLensRecipe, device: torch.device
-    ) -> None:
-        shards = deal(len(images), recipe.shard_size)
-        self.count, self._classes = len(shards), classes
-        shapes = weight_shapes(tuple(images.shape[1:]), classes, recipe.teacher_width)
-        # On a GPU, thousands of teachers are bound by memory and its speed. No privacy rests on precision.
-        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        shard_values = recipe.shard_size * images[0].numel()
-        cohort_size = min(self.count, max(1, COHORT_VALUES[device.type] // shard_values))
-        weight_bytes = sum(map(math.prod, shapes.values())) * dtype.itemsize
-        kept = self.count * (3 * weight_bytes + VOTING_BYTES * shard_values)  # with Adam's two moments
-        working = cohort_size * (weight_bytes + ACTIVATIONS * dtype.itemsize * shard_values)
-        _check_memory(kept + working, self.count, device)
+    Its votes depend on that shard, the public fakes and its own coins.
+    """
 
-        coins = torch.Generator(device).manual_seed(SecretRandom().getrandbits(63))  # for starting weights
-        self._cohorts = [
-            _Cohort(
-                Discriminators(len(rows), shapes, coins, dtype),
-                (images[rows].to(device) / 255).to(dtype),
-                labels[rows].to(device),
-                classes,
-            )
-            for rows in shards.split(cohort_size)
-        ]
+    def __init__(self, images: Tensor, labels: Tensor, recipe: DataLensRecipe) -> None:
+        self.count, self.shape, self.device = len(images), tuple(images.shape[2:]), images.device
+        self.top_k = max(1, round(recipe.top_k_share * math.prod(self.shape)))
+        self._images, self._labels, self._recipe = images.flatten(2), labels, recipe
 
-    def learn(self, fakes: Tensor, steps: int) -> None:
-        """Train each teacher against the fakes of its labels. `fakes` is (shard size, classes, C, H, W).
+    def votes(self, label: int, rivals: Tensor, fakes: Tensor) -> Iterator[Votes]:
+        """For each of `fakes`, (teachers, top_k) signs: how each teacher would change it to find it real.
 
-        So no private label ever passes through the generator.
+        `rivals` has a fake for each place in a shard. All are of the class `label`, with pixels in [0, 1].
+        A teacher that has no image of that class tosses coins.
         """
-        for cohort in self._cohorts:
-            cohort.learn(fakes, steps)
+        held = self._labels == label  # (teachers, places)
+        rivals, fakes = ((255 * each.flatten(1)).round() for each in (rivals, fakes))
+        mean = rivals.mean(0).round()
+        reals, rivals, fakes = (each.float().sub_(mean) for each in (self._images[held], rivals, fakes))
+        # Gates lie along the directions in which the fakes vary, so they are public.
+        mixing = 2 * (uniform_noise([self._recipe.teacher_width, len(rivals)]) < 0.5).to(rivals) - 1
+        gates = mixing @ rivals
+        real_gates, rival_gates = _opened(gates, reals), _opened(gates, rivals)
+        rows, firsts = torch.arange(len(reals), device=reals.device), held.sum(1).cumsum(0) - held.sum(1)
+        for own in _opened(gates, fakes):
+            likeness = self._likeness(own, real_gates)
+            gradients = embedding_bag(rows, reals, firsts, mode="sum", per_sample_weights=likeness)
+            gradients.addmm_(held * self._likeness(own, rival_gates), rivals, alpha=-1)
+            yield compress(gradients, self.top_k, CLIP)
 
-    def vote(self, fakes: Tensor, labels: Tensor, top_k: int) -> Votes:
-        """(teachers, fakes, top_k) signs: how each teacher would change each fake to find it more real."""
-        hot = one_hot(labels, self._classes).T.to(fakes)
-        return compress(torch.cat([cohort.gradients(fakes, hot) for cohort in self._cohorts]), top_k, CLIP)
-
-
-class _Cohort:
-    """Teachers that are computed together. Adam works value by value, so each has moments of its own."""
-
-    def __init__(self, networks: Discriminators, images: Tensor, labels: Tensor, classes: int) -> None:
-        self._networks, self._real, self._labels = networks, images.movedim(1, -1), labels
-        self._hot = one_hot(labels, classes).mT.to(images)
-        self._optimizer = torch.optim.Adam(networks.parameters(), LEARNING_RATE, BETAS, fused=True)
-
-    def learn(self, fakes: Tensor, steps: int) -> None:
-        matching = fakes.to(self._real)[torch.arange(len(fakes), device=fakes.device), self._labels]
-        both = torch.stack([self._real, matching.movedim(1, -1)], 2)
-        for _ in range(steps):
-            real, fake = self._networks(both, self._hot).float().unbind(1)
-            (softplus(-real) + softplus(fake)).mean(1).sum().backward()
-            self._optimizer.step()
-            self._optimizer.zero_grad()
-
-    def gradients(self, fakes: Tensor, hot: Tensor) -> Tensor:
-        teachers = len(self._real)
-        shown = fakes.detach().to(self._real).movedim(0, -1)[:, None]
-        shown = shown.expand(teachers, *shown.shape).requires_grad_()
-        logits = self._networks(shown, hot.to(self._real).expand(teachers, -1, -1)).float()
-        (gradients,) = torch.autograd.grad(-softplus(-logits).mean(2).sum(), shown)
-        return gradients.movedim(-1, 1).flatten(2)
+    def _likeness(self, own: Tensor, others: Tensor) -> Tensor:
+        return ((own == others).sum(1) / len(own)) ** self._recipe.locality
 
 
-def _check_memory(needed: int, teachers: int, device: torch.device) -> None:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        free = psutil.virtual_memory().available
-    if needed > free:
-        raise InputError(
-            f"DataLens needs about {needed / 1e9:,.1f} GB for these {teachers:,} teachers, and {device} has "
-            f"{free / 1e9:,.1f} GB free. Lower --teacher-width or --size, or use the default --method."
-        )
+def _opened(gates: Tensor, images: Tensor) -> Tensor:
+    """Which gates each image opens.
+
+    These are whole numbers, which float64 multiplies exactly. Rounding could depend on the number of rows,
+    and so let one teacher's label reach another's gates.
+    """
+    gates = gates.double().T
+    return torch.cat([part.double() @ gates > 0 for part in images.split(IMAGES_AT_ONCE)])

@@ -1,51 +1,41 @@
-"""DataLens's loop: the teachers learn to tell the fakes, and the generator follows their noisy votes."""
+"""DataLens's loop: the teachers vote on how to change each fake, and the generator follows their tallies."""
 
 import math
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
+from torch.optim.swa_utils import AveragedModel
 
 from fedwitness.errors import InputError
 from fedwitness.privacy.synthesis.datalens.generator import Generator
-from fedwitness.privacy.synthesis.datalens.recipe import BETAS, LEARNING_RATE, PIXEL_STEP, DataLensRecipe
+from fedwitness.privacy.synthesis.datalens.recipe import DataLensRecipe
 from fedwitness.privacy.synthesis.datalens.teachers import Teachers
 from fedwitness.privacy.synthesis.job import Job, Synthesis
 from fedwitness.privacy.synthesis.release import Releases
+from fedwitness.privacy.synthesis.shards import deal
 from fedwitness.privacy.topagg import agreed_signs
 
-MAX_CLASSES = 100  # each step draws its fakes in every class
-# Sigmas that all of a class's queries would add up to, were the teachers unanimous. At epsilon 0.6, where
-# the paper's accuracy is 42%, it has 5.5.
-LEAST_SIGNAL = 5.0
+MAX_CLASSES = 100  # each step has queries in every class
+LEARNING_RATE, BETAS = 5e-3, (0.5, 0.999)  # Adam's: a tuned rate, and DCGAN's moments
+CALM_NOISE = 0.5  # tuned: with more noise than this in a mean vote, steps shrink in proportion
+# Sigmas that all of a class's queries would add up to, were the teachers unanimous. MNIST has 10 at
+# epsilon 1. With a quarter of that, about half of its test images are still told right.
+LEAST_SIGNAL = 2.5
 
 
-@torch.enable_grad()
 def train_datalens(job: Job, recipe: DataLensRecipe) -> Synthesis:
     """Train a generator by DataLens within the job's budget, and draw its images."""
-    batch, shape, device = recipe.shard_size, tuple(job.images.shape[1:]), torch.device(job.device)
-    if len(job.images) < batch:
-        raise InputError(f"A DataLens teacher needs {batch} images, and there are {len(job.images)}.")
+    if len(job.images) < recipe.shard_size:
+        raise InputError(
+            f"A DataLens teacher needs {recipe.shard_size} images, and there are {len(job.images)}."
+        )
     if job.classes > MAX_CLASSES:
         raise InputError(f"DataLens takes up to {MAX_CLASSES} classes, not {job.classes}.")
-    teachers = Teachers(job.images, job.labels.long(), job.classes, recipe, device)
-    top_k = recipe.top_k(job.epsilon, math.prod(shape))
-    releases = Releases(job.epsilon, job.delta, recipe.steps * batch, top_k, teachers.count)
-    level = recipe.threshold(job.epsilon) * releases.sigma
-
-    generator = Generator(shape, job.classes, recipe).to(device)
-    optimizer = torch.optim.Adam(generator.parameters(), LEARNING_RATE, BETAS, fused=True)
-    for step in range(recipe.steps):
-        latents = generator.latents(batch)
-        lessons = recipe.teacher_steps if step else recipe.first_teacher_steps
-        teachers.learn(generator.in_every_class(latents), lessons)
-        labels = torch.arange(step * batch, (step + 1) * batch) % job.classes
-        fakes = generator(latents, labels)
-        released = releases.release(teachers.vote(fakes, labels, top_k), math.prod(shape))
-        targets = fakes.detach() + PIXEL_STEP * agreed_signs(released, level).view_as(fakes)
-        (fakes - targets).square().sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        job.progress(f"query {releases.asked} of {releases.queries}")
-
+    shards = deal(len(job.images), recipe.shard_size)
+    teachers = Teachers(job.images[shards].to(job.device), job.labels[shards].to(job.device), recipe)
+    releases = Releases(job.epsilon, job.delta, recipe.queries(job.classes), teachers.top_k, teachers.count)
+    generator = teach(teachers, releases, job.classes, recipe, job.progress)
     signal = teachers.count * math.sqrt(releases.queries / job.classes) / releases.sigma
     return Synthesis(
         generator.draw(job.count),
@@ -53,5 +43,46 @@ def train_datalens(job: Job, recipe: DataLensRecipe) -> Synthesis:
         releases.guarantee,
         absent_classes=[],  # no class is counted
         mostly_noise=signal < LEAST_SIGNAL,
-        unused_images=len(job.images) % batch,
+        unused_images=len(job.images) % recipe.shard_size,
     )
+
+
+@torch.enable_grad()
+def teach(
+    teachers: Teachers,
+    releases: Releases,
+    classes: int,
+    recipe: DataLensRecipe,
+    progress: Callable[[str], None],
+) -> Generator:
+    """A new generator, which has learnt from all the tallies that `releases` pays for."""
+    generator = Generator(teachers.shape, classes, recipe).to(teachers.device)
+    averaged = AveragedModel(generator)
+    optimizer = torch.optim.Adam(generator.parameters(), LEARNING_RATE, BETAS, fused=True)
+    noise = releases.sigma / teachers.count
+    for step in range(recipe.steps):
+        latents = generator.latents(releases.queries // (recipe.steps * classes))
+        with torch.no_grad():
+            fakes, rivals = generator(latents), generator(generator.latents(recipe.shard_size))
+        moves = _mean_votes(teachers, releases, rivals, fakes)
+        if recipe.threshold:
+            moves = noise * agreed_signs(moves, recipe.threshold * noise)
+        targets = fakes + recipe.step / (1 + recipe.decay * step) / math.hypot(1, noise / CALM_NOISE) * moves
+        for _ in range(recipe.replays):  # a released tally may be used any number of times, at no cost
+            optimizer.zero_grad()
+            (generator(latents) - targets).square().sum().backward()
+            optimizer.step()
+        if step >= recipe.steps - recipe.averaged_steps:
+            averaged.update_parameters(generator)
+        progress(f"query {releases.asked} of {releases.queries}")
+    generator.load_state_dict(averaged.module.state_dict())
+    return generator
+
+
+def _mean_votes(teachers: Teachers, releases: Releases, rivals: Tensor, fakes: Tensor) -> Tensor:
+    """The noisy mean vote on each pixel of `fakes`, which are shaped (count, classes, C, H, W)."""
+    tallies = torch.empty_like(fakes)
+    for label in range(fakes.shape[1]):
+        for row, votes in enumerate(teachers.votes(label, rivals[:, label], fakes[:, label])):
+            tallies[row, label] = releases.release(votes, math.prod(teachers.shape)).view(teachers.shape)
+    return tallies / teachers.count

@@ -1,15 +1,12 @@
-"""From the generator's coefficients to pictures, with the small variations that any real image has."""
+"""From the generator's coefficients to pictures."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import affine_grid, grid_sample, interpolate
 
 from fedwitness.privacy.synthesis.mixture.generator import Generator
 from fedwitness.privacy.synthesis.mixture.recipe import MixtureRecipe
-from fedwitness.randomness import gaussian_noise, uniform_noise
-
-IMAGES_AT_ONCE = 256  # only bounds memory
-WARP_KNOTS = 4  # a side: few, so that the warp is smooth
+from fedwitness.privacy.synthesis.variation import IMAGES_AT_ONCE, varied
+from fedwitness.randomness import uniform_noise
 
 
 def render(generator: Generator, labels: Tensor, recipe: MixtureRecipe) -> Tensor:
@@ -20,19 +17,5 @@ def render(generator: Generator, labels: Tensor, recipe: MixtureRecipe) -> Tenso
         rows = rows[uniform_noise(rows.shape).argsort()]  # draws come sorted by mixture component
         drawn = generator.draw(label, len(rows), recipe.spread)
         for where, coefficients in zip(rows.split(IMAGES_AT_ONCE), drawn.split(IMAGES_AT_ONCE), strict=True):
-            batch = _grain(_warp(generator.basis.decode(coefficients), recipe.warp), recipe.grain)
-            images[where] = (255 * batch).round().to(torch.uint8)
+            images[where] = varied(generator.basis.decode(coefficients), recipe.warp, recipe.grain)
     return images
-
-
-def _warp(images: Tensor, strength: float) -> Tensor:
-    knots = gaussian_noise([len(images), 2, WARP_KNOTS, WARP_KNOTS], 2 * strength)  # the grid spans 2
-    shifts = interpolate(knots, images.shape[2:], mode="bicubic", align_corners=True).permute(0, 2, 3, 1)
-    grid = affine_grid(torch.eye(2, 3)[None], [1, *images.shape[1:]], align_corners=False)
-    return grid_sample(images, grid + shifts, padding_mode="border", align_corners=False).clamp(0, 1)
-
-
-def _grain(images: Tensor, strength: float) -> Tensor:
-    """Add pixel noise. Voting averages texture away, and a model trained without any fails on real images."""
-    amount = 2 * strength * uniform_noise([len(images), 1, 1, 1]) * (images * (1 - images)).sqrt()
-    return (images + amount * gaussian_noise([len(images), 1, *images.shape[2:]], 1)).clamp(0, 1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, leaky_relu, pad
 
-from fedwitness.privacy.synthesis.datalens.recipe import INITIAL_DEVIATION, KERNEL, STRIDE
+from fedwitness_benchmarks.published_datalens.settings import INITIAL_DEVIATION, KERNEL, STRIDE
 
 # The authors' network for ten classes.
 EXTRA_FIRST_CHANNELS = 10  # beyond the image's own

@@ -1,0 +1,1 @@
+"""DataLens with the networks and loop that its authors published, to measure ours against."""
