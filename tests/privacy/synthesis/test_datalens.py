@@ -47,7 +47,7 @@ def test_each_teacher_votes_for_the_largest_of_its_own_discriminators_gradient(m
 def test_one_record_changes_only_its_own_teachers_votes_in_a_whole_run(monkeypatch, replaced):
     """Two runs share their coins and their released tallies, which is what composition asks about."""
     monkeypatch.setattr(shards, "SecretRandom", lambda: random.Random(0))
-    recipe = DataLensRecipe(shard_size=5, steps=3, fakes=6, replays=1)
+    recipe = DataLensRecipe(shard_size=5, steps=(3, 3), fakes=6, replays=1)
 
     def all_votes(images, labels):
         cast = []
@@ -83,7 +83,7 @@ def quadrants():
 
 def test_the_generator_learns_each_class_from_the_votes():
     labels = torch.arange(600) % 4
-    made = synthesize(quadrants()[labels].byte(), labels, 4, 100.0, recipe=DataLensRecipe(steps=10))
+    made = synthesize(quadrants()[labels].byte(), labels, 4, 100.0, recipe=DataLensRecipe(steps=(10, 10)))
     brightest = (made.images.float().flatten(1) @ quadrants().flatten(1).T).argmax(1)
     assert (brightest == made.labels).float().mean() > 0.9  # chance is 0.25
     assert not made.mostly_noise
@@ -92,7 +92,7 @@ def test_the_generator_learns_each_class_from_the_votes():
 @pytest.mark.parametrize(("locality", "spreads"), [(0, False), (4, True)])
 def test_likeness_lets_the_generator_learn_both_shapes_of_a_class(locality, spreads):
     images, labels = quadrants()[torch.arange(600) % 2].byte(), torch.zeros(600, dtype=torch.int64)
-    recipe = DataLensRecipe(steps=20, locality=locality, warp=0, grain=0)
+    recipe = DataLensRecipe(steps=(20, 20), locality=locality, warp=0, grain=0)
     made = synthesize(images, labels, 1, 1e4, recipe=recipe).images.float()
     left_over_right = made[..., :4, :4].mean((1, 2, 3)) - made[..., :4, 4:].mean((1, 2, 3))
     rarer = min((side * left_over_right > 128).float().mean() for side in (1, -1))

@@ -26,7 +26,7 @@ from fedwitness.privacy.synthesis.mixture.teachers import Teachers
 from fedwitness.privacy.synthesis.mixture.training import fit_mixture
 
 SHAPE, CLASSES = (1, 6, 6), 3
-SMALL_DATALENS = DataLensRecipe(steps=3, fakes=6, replays=2)
+SMALL_DATALENS = DataLensRecipe(steps=(2, 3), fakes=6, replays=2)
 both_methods = pytest.mark.parametrize(
     "recipe", [MixtureRecipe(), SMALL_DATALENS], ids=["mixture", "datalens"]
 )

@@ -1,5 +1,4 @@
 import json
-from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -7,7 +6,7 @@ import torch
 from PIL import Image
 
 from fedwitness.data import DEMO_DATA, load_dataset, load_images
-from fedwitness.privacy.synthesis import DataLensRecipe, synthesize
+from fedwitness.privacy.synthesis import synthesize
 from fedwitness.settings.task import DataSettings
 
 
@@ -79,8 +78,7 @@ def test_the_user_hears_when_the_list_of_classes_comes_from_the_data(cli, data, 
     assert "highest label" not in cli(*command, "--classes", 3).err
 
 
-def test_the_command_runs_datalens_on_any_shape_and_says_what_it_left_out(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(DataLensRecipe.__init__, "__defaults__", astuple(DataLensRecipe(steps=2)))
+def test_the_command_runs_datalens_on_any_shape_and_says_what_it_left_out(cli, tmp_path):
     x, y = bars(34)
     np.savez(tmp_path / "data.npz", x=np.stack([x[:, :7, :5]] * 3, -1), y=y)
     options = ["--method", "datalens", "--teacher-width", 4, "--count", 257, "--json", "--unchecked"]
@@ -88,7 +86,7 @@ def test_the_command_runs_datalens_on_any_shape_and_says_what_it_left_out(cli, t
         "synthesize", tmp_path / "data.npz", "--epsilon", 1, "--out", tmp_path / "made.npz", *options
     )
     told = json.loads(result.out)
-    assert (told["method"], told["teachers"], told["queries"]) == ("datalens", 2, 60)
+    assert (told["method"], told["teachers"], told["queries"]) == ("datalens", 2, 480)
     assert "4 of the images" in result.err
     assert "mostly noise" in result.err
     with np.load(told["out"]) as made:

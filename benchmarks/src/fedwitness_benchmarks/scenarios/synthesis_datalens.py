@@ -77,7 +77,7 @@ def _key(variant: str) -> str:
 
 
 def _recipe(bench: Bench) -> DataLensRecipe:
-    return DataLensRecipe(steps=1, replays=1) if bench.size == "smoke" else DataLensRecipe()
+    return DataLensRecipe(steps=(1, 1), replays=1) if bench.size == "smoke" else DataLensRecipe()
 
 
 def _private(bench: Bench, name: str, epsilon: float, seed: int) -> dict[str, Any]:
@@ -118,6 +118,7 @@ def _ours(bench: Bench, change: dict[str, Any], data: Dataset, leaky: bool) -> t
     shards = _shards(data, leaky)[: SAMPLES[bench.size][1]]
     recipe, device = replace(_recipe(bench), **change), pick_device()
     teachers = Teachers(data.x_train[shards].to(device), data.y_train[shards].to(device), recipe)
-    releases = SampledReleases(data, recipe.queries(data.classes), teachers.top_k, teachers.count)
+    queries = recipe.queries(settings.EPSILON, data.classes)
+    releases = SampledReleases(data, queries, teachers.top_k, teachers.count)
     generator = teach(teachers, releases, data.classes, recipe, lambda text: None)
     return generator.draw(IMAGES[bench.size]), len(shards)

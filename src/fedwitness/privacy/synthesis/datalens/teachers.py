@@ -58,7 +58,9 @@ class Teachers:
             yield compress(gradients, self.top_k, CLIP)
 
     def _likeness(self, own: Tensor, others: Tensor) -> Tensor:
-        return ((own == others).sum(1) / len(own)) ** self._recipe.locality
+        # By a table, since a power's last bit can depend on its place in a tensor.
+        shares = torch.linspace(0, 1, len(own) + 1, device=own.device)
+        return (shares**self._recipe.locality)[(own == others).sum(1)]
 
 
 def _opened(gates: Tensor, images: Tensor) -> Tensor:

@@ -34,9 +34,10 @@ def train_datalens(job: Job, recipe: DataLensRecipe) -> Synthesis:
         raise InputError(f"DataLens takes up to {MAX_CLASSES} classes, not {job.classes}.")
     shards = deal(len(job.images), recipe.shard_size)
     teachers = Teachers(job.images[shards].to(job.device), job.labels[shards].to(job.device), recipe)
-    releases = Releases(job.epsilon, job.delta, recipe.queries(job.classes), teachers.top_k, teachers.count)
+    queries = recipe.queries(job.epsilon, job.classes)
+    releases = Releases(job.epsilon, job.delta, queries, teachers.top_k, teachers.count)
     generator = teach(teachers, releases, job.classes, recipe, job.progress)
-    signal = teachers.count * math.sqrt(releases.queries / job.classes) / releases.sigma
+    signal = teachers.count * math.sqrt(queries / job.classes) / releases.sigma
     return Synthesis(
         generator.draw(job.count),
         torch.arange(job.count) % job.classes,
@@ -60,19 +61,19 @@ def teach(
     averaged = AveragedModel(generator)
     optimizer = torch.optim.Adam(generator.parameters(), LEARNING_RATE, BETAS, fused=True)
     noise = releases.sigma / teachers.count
-    for step in range(recipe.steps):
-        latents = generator.latents(releases.queries // (recipe.steps * classes))
+    while (done := releases.asked / releases.queries) < 1:
+        latents = generator.latents(recipe.fakes_per_class(classes))
         with torch.no_grad():
             fakes, rivals = generator(latents), generator(generator.latents(recipe.shard_size))
         moves = _mean_votes(teachers, releases, rivals, fakes)
         if recipe.threshold:
             moves = noise * agreed_signs(moves, recipe.threshold * noise)
-        targets = fakes + recipe.step / (1 + recipe.decay * step) / math.hypot(1, noise / CALM_NOISE) * moves
+        targets = fakes + recipe.step / (1 + recipe.decay * done) / math.hypot(1, noise / CALM_NOISE) * moves
         for _ in range(recipe.replays):  # a released tally may be used any number of times, at no cost
             optimizer.zero_grad()
             (generator(latents) - targets).square().sum().backward()
             optimizer.step()
-        if step >= recipe.steps - recipe.averaged_steps:
+        if releases.asked > (1 - recipe.averaged_share) * releases.queries:
             averaged.update_parameters(generator)
         progress(f"query {releases.asked} of {releases.queries}")
     generator.load_state_dict(averaged.module.state_dict())
