@@ -51,6 +51,14 @@ def in_background(function, *arguments, **keywords):
     return future
 
 
+def outcome_of(server, *sites):
+    """What the server returns, once every site has the final model."""
+    for ended in wait([server, *sites], PATIENCE, FIRST_EXCEPTION).done:
+        ended.result()  # a site's failure, for which the server would wait in vain
+    assert all(site.result(0) for site in sites)
+    return server.result(0)
+
+
 def start_app_site(kit_folder, node_config):
     """Returns once the site has started, since these threads share one import system."""
 
@@ -81,9 +89,7 @@ def deploy_app(lab):
     for at, name in enumerate(lab.sites):
         config = {"data": str(lab.data(name)), "partition-id": at, "num-partitions": 2}
         sites.append(start_app_site(lab.kit(name), config))
-    for ended in wait([server, *sites], PATIENCE, FIRST_EXCEPTION).done:
-        ended.result()  # a site's failure, for which the server would wait in vain
-    assert server.result(0) == {} and all(site.result(0) for site in sites)
+    assert outcome_of(server, *sites) == {}
     return lab.audit()
 
 

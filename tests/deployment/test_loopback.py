@@ -5,11 +5,13 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from deployment.federations import PATIENCE, QUICK, Sandbox, in_background, wait_until
+from deployment.federations import PATIENCE, QUICK, Sandbox, in_background, outcome_of, wait_until
 from deployment.hand_node import HandNode
 from runs import SMALL
+from starlette.exceptions import HTTPException
 
 from fedwitness.deployment.common.kit import Kit
+from fedwitness.deployment.coordinator.gate import Gate
 from fedwitness.deployment.coordinator.status import status
 from fedwitness.deployment.provisioning.folder import provision, revoke
 from fedwitness.deployment.site import watch
@@ -166,3 +168,16 @@ def test_flwr_run_starts_the_same_run(monkeypatch):
         assert lab.processes[SERVER].wait(PATIENCE) == 143
         assert site.result(PATIENCE) == participant.final_model
         assert lab.audit() == {"rounds": 1, "recorded": 2, "receipts": 2, "traced": 2}
+
+
+def test_a_site_comes_back_after_an_error_that_flower_does_not_retry(tmp_path, monkeypatch):
+    box, hold, faults = Sandbox(tmp_path, rounds=1), Gate._hold, [HTTPException(500)]
+
+    async def fail_once(*arguments):
+        if faults:
+            raise faults.pop()
+        await hold(*arguments)
+
+    monkeypatch.setattr(Gate, "_hold", fail_once)
+    assert outcome_of(box.start_server(), *(box.start_site(box.participant(name)) for name in "ab")) == {}
+    assert not faults and box.contributors() == [{"a", "b"}]

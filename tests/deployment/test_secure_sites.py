@@ -1,7 +1,7 @@
 """Secure sums among provisioned sites."""
 
 import pytest
-from deployment.federations import PATIENCE, Sandbox, coordinate
+from deployment.federations import Sandbox, coordinate, outcome_of, wait_until
 from deployment.test_own_app import Project
 from secure.rounds import step_of
 
@@ -88,8 +88,11 @@ def test_a_classic_workflow_runs_over_tls_with_receipts(flowers, tmp_path):
     project = Project(tmp_path, f"[aggregation]\nsecure = {str(not flowers).lower()}\nnoise = 0", "abc")
     (tmp_path / "tiny.py").write_text(WORKFLOW.format(flowers=flowers))
     provision(project.settings, project.fed)
-    server, sites = project.serve(), [project.join(name) for name in "abc"]
-    assert server.result(PATIENCE) == {} and all(site.result(PATIENCE) for site in sites)
+    server = project.serve()
+    wait_until(
+        lambda: server.done() or (project.run / "status.json").exists()
+    )  # it has imported all it needs
+    assert outcome_of(server, *map(project.join, "abc")) == {}
     run = Evidence.open(project.run)
     check_everything(run)
     assert len(run.of_kind(Receipt)) == len(run.copies) == 6 and not run.of_kind(Withheld)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import distribution
@@ -54,4 +55,9 @@ if __name__ == "__main__":
     program = distribution("flwr").entry_points[sys.argv.pop(1)].load()
     gc.freeze()
     gc.enable()
-    program()
+    try:
+        program()
+    except Exception:
+        traceback.print_exc()
+    # Only an error leads here. A SuperNode's HTTP thread would keep the process alive, and its site offline.
+    os._exit(1)
