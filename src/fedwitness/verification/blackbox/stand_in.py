@@ -39,7 +39,7 @@ def misfit(answers: Tensor, effect: float) -> Callable[[Tensor, Tensor], Tensor]
 def head_change(sample: Sample, answers: Tensor, spread: float, effect: float) -> Tensor:
     """The most probable change of the head's weight, if nothing else had changed.
 
-    The model need not run for that, so it takes a hundredth of a `StandIn`'s time.
+    The model need not run for that, so it takes a fiftieth of a `StandIn`'s time.
     """
     loss_of = misfit(answers, effect)
     _, sizes, axes = torch.linalg.svd(sample.features, full_matrices=False)
