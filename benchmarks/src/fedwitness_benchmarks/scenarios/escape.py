@@ -77,7 +77,6 @@ SIZES = {
         "cnn": _fashion("small-cnn", 20, size=12, **_FEW),
         "resnet": replace(
             _resnet(4, train_limit=2000, test_limit=1000),
-            clients=[10],  # each federation's traces take five minutes of a core
             compared=[10],
             cheated=[],
             steps=20,
