@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,6 +61,22 @@ def merged(adapted: Any, rounding: Callable[[Tensor], Tensor] | None) -> Any:
     for parameter in model.parameters():  # not the buffers, which hold the rotary frequencies
         parameter.data = parameter.data.to(dtype)
     return model
+
+
+def with_wide_products(model: Any) -> Any:
+    """The model, with its bfloat16 linear layers multiplied in float32 and their results rounded back.
+
+    bfloat16 kernels sum in float32 too, but a processor without them takes eight times as long.
+    """
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.bfloat16:
+            wide = (each.detach().float() for each in layer.parameters())
+            layer.forward = partial(_wide_product, list(wide))
+    return model
+
+
+def _wide_product(parameters: Sequence[Tensor], inputs: Tensor) -> Tensor:
+    return torch.nn.functional.linear(inputs.float(), *parameters).bfloat16()
 
 
 def exchanges(

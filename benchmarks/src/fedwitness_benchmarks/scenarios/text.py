@@ -23,7 +23,7 @@ from fedwitness.theorem.threshold import text_tests_of
 from fedwitness.verification.references import References
 from fedwitness.verification.statistics.scoring import marked_copies, view_scores
 from fedwitness.verification.text.passages import Splitter
-from fedwitness.verification.text.reader import TextReader
+from fedwitness.verification.text.reader import TextReader, _is_fast
 from fedwitness.verification.text.steps import Steps
 from fedwitness.verification.text.trace import TextVerdict, trace_text
 from fedwitness.verification.text.transcript import as_exchange
@@ -31,7 +31,7 @@ from fedwitness.watermark.keys import Keys
 from fedwitness_benchmarks import text_prompts, text_servers
 from fedwitness_benchmarks.harness import Bench
 from fedwitness_benchmarks.text_runs import MODELS, REFERENCE, ROUNDS, ROWS, TINY, Federation
-from fedwitness_benchmarks.text_servers import Serving, merged
+from fedwitness_benchmarks.text_servers import Serving, merged, with_wide_products
 
 Figures = dict[str, Any]
 Lines = Iterator[dict[str, Any]]
@@ -137,14 +137,14 @@ def _key(*parts: object) -> str:
 def _served(run: Federation, model: Any, serving: Serving, seed: int, prompts: Iterable[str] = ()) -> Lines:
     torch.default_generator.manual_seed(seed)
     asked = list(prompts) or text_prompts.prompts(bool(run.tokenizer.chat_template), seed)
-    return text_servers.exchanges(model, run.tokenizer, asked, serving, REPLY_TOKENS)
+    return text_servers.exchanges(with_wide_products(model), run.tokenizer, asked, serving, REPLY_TOKENS)
 
 
 def _of_copy(run: Federation, serving: Serving, client: int) -> Lines:
     model = run.holding(run.released(client))
     if serving.tuned:  # for as many steps as a site took in the whole federation, on text of another kind
         rows = run.rows_of(inspect.getsource(json.decoder))[: ROUNDS * ROWS]
-        replace(run.app, train=(rows, rows)).fit(model, torch.arange(len(rows)), client)
+        replace(run.app, train=(rows, rows)).fit(with_wide_products(model), torch.arange(len(rows)), client)
     return _served(run, merged(model.eval(), serving.rounding), serving, client)
 
 
@@ -196,8 +196,9 @@ def _cost_of_scoring(run: Federation) -> Figures:
         tokens = trace_text(lines, verifier, tokenizer=run.tokenizer).tokens
         seconds[label] = time.process_time() - started
     model, splitter = run.holding(run.unmarked), Splitter(run.tokenizer, len(run.tokenizer), 1024)
+    dtype = model.dtype if _is_fast(model) else torch.float32
     for name, parameter in model.named_parameters():
-        parameter.data = parameter.data.to(model.dtype)
+        parameter.data = parameter.data.to(dtype)
         parameter.requires_grad_("lora_B" in name)
     passages = [each for line in lines for each in splitter.passages(as_exchange(line), False, REPLY_TOKENS)]
     started = time.process_time()
