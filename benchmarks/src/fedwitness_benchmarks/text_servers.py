@@ -71,7 +71,7 @@ def with_wide_products(model: Any) -> Any:
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.bfloat16:
             wide = (each.detach().float() for each in layer.parameters())
-            layer.forward = partial(_wide_product, list(wide))
+            layer.forward = partial(_wide_product, list(wide))  # type: ignore[method-assign]
     return model
 
 
