@@ -185,7 +185,7 @@ def test_an_unclear_column_is_asked_about_with_its_values_or_set_by_a_flag(cli, 
 
 def test_the_costs_that_it_quotes_are_those_in_the_manual():
     page = (Path(__file__).parents[2] / "docs/explanation/certificates.md").read_text()
-    assert "| 1 | | {}% | | | {}% | | |".format(*threats.ONE_MODEL) in page
+    assert "| 1 | 0 | {}% | | | {}% | | |".format(*threats.ONE_MODEL) in page
     assert "| {}% | {}% |".format(*threats.LINEAR) in page
     for groups, (mnist, fashion) in threats.ELECTIONS.items():
         cells = r"\| {}% \| [\d.]+% \| {}% "

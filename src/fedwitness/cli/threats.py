@@ -11,12 +11,12 @@ THREATS = ("none", "one-round", "anything")
 # Attackers can swing up to two fifths of the vote. More groups would leave each too little data.
 GROUPS_AN_ATTACKER = 5
 # From `fedwitness bench groups --size full`, in per cent, on MNIST and on Fashion-MNIST with uneven shares.
-ONE_MODEL = (97.1, 81.8)
+ONE_MODEL = (97.2, 81.8)
 ELECTIONS = {  # by the number of groups: each data set's accuracy, and how much of it is certified
-    5: ((97.0, 96.3), (81.4, 76.9)),
-    10: ((97.0, 96.0), (81.6, 74.2)),
-    20: ((96.8, 95.4), (80.0, 68.1)),
-    50: ((96.1, 94.0), (81.2, 58.7)),
+    5: ((97.1, 96.5), (81.7, 77.1)),
+    10: ((97.0, 96.0), (81.5, 74.2)),
+    20: ((96.8, 95.5), (80.1, 68.5)),
+    50: ((96.2, 94.2), (81.6, 58.0)),
 }
 LINEAR = (85.9, 84.6)  # the same two figures for `one_round`'s settings, with 20 clients on MNIST
 RATE_SHARE = 0.55  # of the highest rate that the proof allows: a higher one learns faster and certifies less
