@@ -68,6 +68,7 @@ class TextReader:
         self._repeats, self._energies = Repeats(), list[float]()
         self._picks: Picks | None = None
         self._taken = 0
+        self._early: list[Sequence[Passage]] = []  # the batches to read again, if a rounding is found
 
     def mean_likelihood(self, passages: Sequence[Passage]) -> float:
         """How well the likeliest model explains a token of the first replies, in nats."""
@@ -82,17 +83,9 @@ class TextReader:
             is_due = self._taken in ROUNDING_BATCHES and not self.rounding
             if is_due and self._picks and not self.fit.sampler.is_sharp(self._picks):
                 self._try_roundings(batch)
-            changes = {
-                layer: self._shaped(layer, code).requires_grad_() for layer, code in self._code.items()
-            }
-            weights = torch.tensor([each for passage in batch for each in self._repeats.weights(passage)])
-            with probing(self._model), torch.enable_grad():
-                stand_in = self.fit.weights | dict(map(self._changed, changes, changes.values()))
-                logits, tokens = self._logits(stand_in, batch)
-                surprise = self._surprise(logits.detach().float(), tokens, batch)
-                surprise = surprise.mul_(weights[:, None].to(surprise)).to(logits)
-                found = torch.autograd.grad(logits, list(changes.values()), surprise, materialize_grads=True)
-            self._step(dict(zip(changes, found, strict=True)), float(weights.square().sum()))
+            if self._taken < max(ROUNDING_BATCHES):
+                self._early.append(batch)
+            self._learn(batch)
 
     def reading(self) -> Reading:
         """For each carrier, the code that would make the stand-in of the reference."""
@@ -100,6 +93,17 @@ class TextReader:
             layer: LayerReading(range(len(code)), code.flatten().to("cpu", copy=True))
             for layer, code in self._code.items()
         }
+
+    def _learn(self, batch: Sequence[Passage]) -> None:
+        changes = {layer: self._shaped(layer, code).requires_grad_() for layer, code in self._code.items()}
+        weights = torch.tensor([each for passage in batch for each in self._repeats.weights(passage)])
+        with probing(self._model), torch.enable_grad():
+            stand_in = self.fit.weights | dict(map(self._changed, changes, changes.values()))
+            logits, tokens = self._logits(stand_in, batch)
+            surprise = self._surprise(logits.detach().float(), tokens, batch)
+            surprise = surprise.mul_(weights[:, None].to(surprise)).to(logits)
+            found = torch.autograd.grad(logits, list(changes.values()), surprise, materialize_grads=True)
+        self._step(dict(zip(changes, found, strict=True)), float(weights.square().sum()))
 
     def _choose_reference(self, passages: Sequence[Passage]) -> None:
         """Find the round that explains these first replies best. The likeliest has a head start."""
@@ -119,44 +123,49 @@ class TextReader:
         self._start(Fit(self._state(whole[0]), samplers[whole[0]], 0.0))
 
     def _try_roundings(self, batch: Sequence[Passage]) -> None:
-        """Start afresh from the first rounded reference that explains the batch clearly better, if any.
+        """Read all again from the first rounded reference that explains the text clearly better, if any.
 
-        Rounding may have misled the choice of the round, and only the right round is rounded alike.
+        The batch only proposes one, cheaply: a single loop in it can favour any reference by many nats. The
+        batches before it decide. Rounding may have misled the choice of the round, and only the right round
+        is rounded alike.
         """
+        before = [passage for each in self._early[-min(ROUNDING_BATCHES) :] for passage in each]
         to_beat = self._fit(self.fit.weights, batch).log_likelihood + CLEARLY_BETTER
         for number, tool in product(dict.fromkeys([self._likeliest, self.ranked[0]]), ROUNDINGS):
             whole = {**self._model.state_dict(), **self._state(number)}
-            merged = Rounding(self._layout, whole, tool, merged=True)
-            forms = [merged, Rounding(self._layout, whole, tool, merged=False)][
-                : 1 + bool(self._layout.adapters)
-            ]
+            merges = (True, False) if self._layout.adapters else (True,)
+            forms = [Rounding(self._layout, whole, tool, merged) for merged in merges]
             if not any(self._fit(each.weights(), batch).log_likelihood > to_beat for each in forms):
                 continue
-            self.ranked.insert(0, self.ranked.pop(self.ranked.index(number)))
             gain = release_gain(self._evidence, number) or 1.0
-            amplitudes = {layer: gain * each for layer, each in self._amplitudes().items()}
+            amplitudes = {layer: gain * each for layer, each in self._amplitudes(number).items()}
             # Only as the mean over codes does the merged form fit merged text better than the other does.
             means = ((each.description, *each.expected(amplitudes)) for each in forms)
-            fits = ((self._fit(weights, batch), how, slopes) for how, weights, slopes in means)
-            fit, self.rounding, self._slopes = max(fits, key=lambda each: each[0].log_likelihood)
-            return self._start(fit)
+            fits = ((self._fit(weights, before), how, slopes) for how, weights, slopes in means)
+            fit, how, slopes = max(fits, key=lambda each: each[0].log_likelihood)
+            if fit.log_likelihood > self._fit(self.fit.weights, before).log_likelihood + CLEARLY_BETTER:
+                self.ranked.insert(0, self.ranked.pop(self.ranked.index(number)))
+                self.rounding, self._slopes = how, slopes
+                return self._start(fit)
 
     def _start(self, fit: Fit) -> None:
-        """Begin a stand-in at that reference."""
+        """Begin a stand-in at that reference, and bring it up to the text that was read so far."""
         self.fit, self._picks, self._energies, self._repeats = fit, None, [], Repeats()
         self._shapes = self._code_shapes()
         self._code = {
             layer: torch.zeros_like(self._layout.carrier(layer, fit.weights).flatten(1), dtype=torch.float32)
             for layer in self._shapes
         }
+        for batch in self._early:
+            self._learn(batch)
 
     def _state(self, number: int) -> State:
         return self._runnable(self._references.whole_near(number)[1])
 
-    def _amplitudes(self) -> dict[str, float]:
-        """Those of the model nearest to the reference that has marked copies."""
+    def _amplitudes(self, near: int) -> dict[str, float]:
+        """Those of the model nearest to that one that has marked copies."""
         recorded = {number: each for number, each in self._evidence.amplitudes.items() if each}
-        return recorded[min(recorded, key=lambda number: abs(number - self.ranked[0]))]
+        return recorded[min(recorded, key=lambda number: abs(number - near))]
 
     @torch.no_grad()
     def _fit(self, weights: State, passages: Sequence[Passage]) -> Fit:
@@ -171,7 +180,7 @@ class TextReader:
     def _code_shapes(self) -> dict[str, tuple[float, Metric | None]]:
         """For each carrier, the amplitude and the softening that turn a code into a change of weights."""
         evidence, layout, nearest = self._evidence, self._layout, self.ranked[0]
-        amplitudes, metrics = self._amplitudes(), dict[str, Metric]()
+        amplitudes, metrics = self._amplitudes(nearest), dict[str, Metric]()
         if not all(map(layout.is_white, layout.carriers)):
             model = widened_model(borrowed(self._model))
             weights = {
