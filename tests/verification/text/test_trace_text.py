@@ -190,6 +190,26 @@ def test_without_noise_a_training_copy_pays_the_measured_allowance(tmp_path):
     assert verdict.clients[0].allowance > 0
 
 
+def at_four_bits(model):
+    kind = gguf.GGMLQuantizationType.Q4_0
+    for name, weight in model.state_dict().items():
+        if "_proj" in name and "lora_" not in name:
+            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+    return model
+
+
+@pytest.mark.parametrize("is_rounded", [False, True])
+def test_the_text_before_a_change_of_reference_decides_it_and_still_counts(tuned, is_rounded):
+    """Four steps of a copy's text, and then one of a rounded model without a mark."""
+    copy, each = tuned.copy_of("client-1").merge_and_unload(), 8
+    greedy = {"temperature": 0, "length": reader.STEP_TOKENS // each}
+    lines = written_by(at_four_bits(copy) if is_rounded else copy, 4 * each, **greedy)
+    lines += written_by(at_four_bits(writer()), 5 * each, **greedy)[-each:]
+    verdict = tuned.trace(lines)
+    assert verdict.notes[-1].endswith("Q4_0" if is_rounded else "not rounded")
+    assert verdict.accused == ["client-1"]
+
+
 def test_a_default_release_traces_from_its_greedy_text_at_four_bits(tmp_path):
     federate(with_lora(writer()), example(), tmp_path / "run", rounds=1)
     folder = fedwitness.release(tmp_path / "run", "client-1", tmp_path / "copy")
@@ -197,12 +217,9 @@ def test_a_default_release_traces_from_its_greedy_text_at_four_bits(tmp_path):
     texts = [tokenizer().encode(line["reply"]) for line in written_by(merged, 32, temperature=1)]
     plain, marked = (each(torch.tensor(texts)).logits.log_softmax(2) for each in (writer(), merged))
     assert 0.004 < (plain.exp() * (plain - marked)).sum(2).mean() < 0.012
-    kind, verifier = gguf.GGMLQuantizationType.Q4_0, fedwitness.Verifier(tmp_path / "run")
+    verifier = fedwitness.Verifier(tmp_path / "run")
     for model, how in [(merged.merge_and_unload(), "1, rounded"), (apart, "1, on a base rounded")]:
-        for name, weight in model.state_dict().items():
-            if "_proj" in name and "lora_" not in name:
-                weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
-        lines = written_by(model, 64, temperature=0, length=48)
+        lines = written_by(at_four_bits(model), 64, temperature=0, length=48)
         verdict = fedwitness.trace_text(lines, verifier, tokenizer=tokenizer())
         assert verdict.accused == ["client-1"] and verdict.notes[-1].endswith(f"{how} as by llama.cpp's Q4_0")
 
